@@ -1,0 +1,23 @@
+"""Where llamaroll keeps things."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+def cache() -> Path:
+    return Path(os.environ.get("LLAMAROLL_CACHE") or platformdirs.user_cache_dir("llamaroll")).expanduser().resolve()
+
+
+def checkout() -> Path | None:
+    """The folder that holds an editable patches/ and vendor/. An installed package has none."""
+    if home := os.environ.get("LLAMAROLL_HOME"):
+        return Path(home).expanduser().resolve()
+    return None if (PACKAGE / "patches").is_dir() else PACKAGE.parent
+
+
+def patches() -> Path:
+    return (checkout() or PACKAGE) / "patches"
