@@ -1,0 +1,80 @@
+"""Turn patches into commits, strictly: no fuzz, no merge, and no work tree to leave half-changed."""
+
+import email.utils
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from llamaroll._errors import LlamarollError
+from llamaroll._process import CommandError
+from llamaroll.source.git import Repo
+from llamaroll.source.patch import Patch
+
+NAME_TRAILER = "Patch-Name"
+"""Ties a commit to its file in patches/."""
+
+
+@dataclass(frozen=True)
+class Applied:
+    commit: str
+    patches: list[Patch]
+    conflicts: dict[str, str]
+    """Where each patch that was passed over failed."""
+
+    def require_all(self) -> "Applied":
+        if self.conflicts:
+            name, where = next(iter(self.conflicts.items()))
+            raise LlamarollError(f"patch {name} conflicts: {where}. Mend it, or leave it out with --without {name}.")
+        return self
+
+
+def apply(repo: Repo, commit: str, patches: Iterable[Patch], *, absent: Collection[str] = ()) -> Applied:
+    """Commit each patch that applies on top of `commit`. One that needs an `absent` or failed patch fails too."""
+    applied: list[Patch] = []
+    conflicts: dict[str, str] = {}
+    with repo.scratch_index() as git:
+        git("read-tree", commit)
+        for patch in patches:
+            if missing := [name for name in patch.trailer("Needs") if name in absent or name in conflicts]:
+                conflicts[patch.name] = f"it needs {missing[0]}"
+            elif conflict := _apply_to_index(git, patch):
+                conflicts[patch.name] = conflict
+            else:
+                name, address = email.utils.parseaddr(patch.author)
+                commit = git(
+                    *("commit-tree", git("write-tree"), "-p", commit),
+                    stdin=patch.with_trailer(NAME_TRAILER, [patch.name]).message,
+                    GIT_AUTHOR_NAME=name or address,
+                    GIT_AUTHOR_EMAIL=address,
+                )
+                applied.append(patch)
+    return Applied(commit, applied, conflicts)
+
+
+def patch_of(git: Repo, commit: str) -> Patch:
+    """The reverse of `apply`. A commit that never was a patch is named after its subject."""
+    author, _, message = git.raw("log", "-1", "--format=%an <%ae>%n%B", commit).partition("\n")
+    diff = git.raw("diff-tree", "--patch", "--binary", "--no-renames", "--no-commit-id", commit)
+    if "GIT binary patch" not in diff:
+        # Blob ids change with every earlier patch to the same file, and differ between bases.
+        diff = re.sub(r"^index \w+\.\.\w+.*\n", "", diff, flags=re.MULTILINE)
+    patch = Patch("", message.rstrip("\n") + "\n", diff, author)
+    slug = "-".join(re.findall(r"[a-z0-9]+", patch.subject.lower())[:8]) or commit[:8]
+    name = "-".join(patch.trailer(NAME_TRAILER)) or slug
+    return replace(patch.with_trailer(NAME_TRAILER, None), name=name)
+
+
+def _apply_to_index(git: Repo, patch: Patch) -> str | None:
+    """Returns the file and hunk that stood in the way, if any did."""
+    try:
+        git("apply", "--cached", "--whitespace=nowarn", stdin=patch.diff)
+    except CommandError as error:
+        if "No space left" in error.output:
+            raise
+        if failed := re.search(r"patch failed: (.*):(\d+)", error.output):
+            of_file = patch.diff.partition(f"+++ b/{failed[1]}")[2]
+            starts = re.findall(r"^@@ -(\d+)", of_file, re.MULTILINE)
+            hunk = f"hunk {starts.index(failed[2]) + 1}" if failed[2] in starts else "the hunk"
+            return f"{failed[1]}, {hunk} at line {failed[2]}"
+        return error.output.strip().splitlines()[0].removeprefix("error: ")
+    return None

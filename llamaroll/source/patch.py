@@ -1,0 +1,92 @@
+"""One patch: a mail with a reason, trailers and a diff. docs/patches.md describes the format."""
+
+import email
+import email.policy
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llamaroll._errors import LlamarollError
+from llamaroll.source import git
+
+AUTHOR = f"{git.NAME} <{git.EMAIL}>"
+_MAIL_START = re.compile(r"^From [0-9a-f]{40} Mon Sep 17 00:00:00 2001\n", re.MULTILINE)
+_DIFF_START = re.compile(r"^(diff --git |diff -|--- \S.*\n\+\+\+ )", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    message: str
+    """As in a commit: subject, reason and trailers."""
+    diff: str
+    author: str = AUTHOR
+
+    @property
+    def subject(self) -> str:
+        return self.message.partition("\n")[0]
+
+    @property
+    def sha256(self) -> str:
+        """Of the file, for a patch of the series."""
+        return hashlib.sha256(self.render().encode(errors="surrogateescape")).hexdigest()
+
+    def trailer(self, key: str) -> list[str]:
+        lines = re.findall(rf"^{key}:(.*)$", self.message, re.MULTILINE | re.IGNORECASE)
+        return " ".join(lines).replace(",", " ").split()
+
+    def with_trailer(self, key: str, words: list[str] | None) -> "Patch":
+        """Set a trailer, or take it out for None."""
+        line = "" if words is None else " ".join([f"{key}:", *words]) + "\n"
+        message, found = re.subn(rf"^{key}:.*\n", lambda _: line, self.message, flags=re.MULTILINE | re.IGNORECASE)
+        if not found and line:
+            has_trailers = re.search(r"\n\n([\w-]+:.*\n)+\Z", message)
+            message += line if has_trailers else "\n" + line
+        return replace(self, message=message.rstrip("\n") + "\n")
+
+    @property
+    def bases(self) -> list[str]:
+        return self.trailer("Bases")
+
+    def render(self) -> str:
+        body = self.message.partition("\n")[2].lstrip("\n")
+        head = f"From {'0' * 40} Mon Sep 17 00:00:00 2001\nFrom: {self.author}\nSubject: [PATCH] {self.subject}\n"
+        return f"{head}\n{body}---\n{self.diff}"
+
+
+def read(path: Path) -> Patch:
+    """Read a file that holds one patch."""
+    patches = read_all(path)
+    if len(patches) != 1:
+        raise LlamarollError(f"{path} holds {len(patches)} patches. Give each its own file.")
+    return patches[0]
+
+
+def read_all(path: Path) -> list[Patch]:
+    """Read a plain diff, a mail, or the several mails of a pull request, however an editor or a shell saved them."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise LlamarollError(f"cannot read {path}: {error.strerror}. Check the name.") from None
+    utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+    text = data.decode("utf-16", "replace") if utf16 else data.decode("utf-8-sig", "surrogateescape")
+    # git never ends its own lines with CR, so a CR on the first means that every line was given one.
+    if text.partition("\n")[0].endswith("\r"):
+        text = text.replace("\r\n", "\n")
+    text += "" if text.endswith("\n") else "\n"
+    mails = [part for part in _MAIL_START.split(text) if part.strip()]
+    names = [path.stem] if len(mails) == 1 else [f"{path.stem}-{i + 1}" for i in range(len(mails))]
+    return [_parse(name, mail) for name, mail in zip(names, mails, strict=True)]
+
+
+def _parse(name: str, text: str) -> Patch:
+    start = found.start() if (found := _DIFF_START.search(text)) else len(text)
+    head, _, body = text[:start].partition("\n\n")
+    headers = email.message_from_string(head, policy=email.policy.default)
+    if not headers["Subject"]:
+        return Patch(name, f"{name}\n", text[start:])
+    subject = re.sub(r"^\[PATCH[^]]*\]\s*", "", str(headers["Subject"]))
+    body = re.split(r"^---$", body, flags=re.MULTILINE)[0]
+    author = found[1] if (found := re.search(r"^From: (.*<.*>)$", head, re.MULTILINE)) else AUTHOR
+    return Patch(name, f"{subject}\n\n{body}".rstrip("\n") + "\n", text[start:], author)

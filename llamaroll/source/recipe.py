@@ -1,0 +1,137 @@
+"""What to build: a base or somebody's folder, and the patches on top."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llamaroll import _files
+from llamaroll._errors import LlamarollError, unknown
+from llamaroll.source import apply, bases, patch, series, store, vendor
+from llamaroll.source.bases import Base
+from llamaroll.source.git import Repo, Tree
+from llamaroll.source.patch import Patch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    base: Base
+    patches: tuple[Patch, ...] = ()
+    sdist: Path | None = None
+    folder: Path | None = None
+    """Stands in for the base's tree."""
+    edits: Tree | None = None
+    """A work tree to build as it stands. `patches` are then its commits, for the record."""
+    skipped: tuple[str, ...] = ()
+    """The series' patches that are for other bases."""
+
+    @property
+    def name(self) -> str:
+        return f"folder-{_files.digest(self.folder)[:8]}" if self.folder else self.base.version
+
+    def pristine(self) -> tuple[Repo, str]:
+        if self.folder:
+            return store.of_folder(self.folder)
+        return store.of_base(self.base, self.sdist), store.PRISTINE
+
+    def describe(self) -> dict[str, object]:
+        """Everything about the source that a build's manifest records. For a base this needs no download."""
+        return {
+            "base": None if self.folder else self.base.version,
+            "commit": store.commit_of_folder(self.folder) if self.folder else self.base.commit,
+            "source": self.pristine()[1] if self.folder else self.base.sha256,
+            "patches": [{"name": entry.name, "sha256": entry.sha256} for entry in self.patches],
+            "edits": self.edits.id if self.edits else None,
+        }
+
+    def tree(self, *, quiet: bool = False) -> Tree:
+        if self.edits:
+            return self.edits
+        repo, commit = self.pristine()
+        applied = apply.apply(repo, commit, self.patches)
+        fates = {entry.name: "applied" for entry in self.patches} | dict.fromkeys(self.skipped, "not for this base")
+        fates |= {name: f"conflicting ({where})" for name, where in applied.conflicts.items()}
+        for name, fate in fates.items():
+            log.log(logging.DEBUG if quiet else logging.INFO, "  %s: %s", name, fate)
+        return Tree(repo, repo.tree(applied.require_all().commit))
+
+    def without(self, names: Collection[str]) -> "Recipe":
+        """Leave out these patches, and those that need them or no longer apply."""
+        for name in names:
+            if name not in (known := [entry.name for entry in self.patches]):
+                raise unknown("patch of this build,", name, known)
+        repo, commit = self.pristine()
+        broken_anyway = apply.apply(repo, commit, self.patches).conflicts
+        rest = [entry for entry in self.patches if entry.name not in names]
+        dependants = apply.apply(repo, commit, rest, absent=names).conflicts.keys() - broken_anyway.keys()
+        return replace(self, patches=tuple(entry for entry in rest if entry.name not in dependants))
+
+    def plus(self, patches: Sequence[Patch]) -> "Recipe":
+        return replace(self, patches=(*self.patches, *patches))
+
+
+def of_series(base: str | None = None, *, sdist: Path | None = None) -> Recipe:
+    """A base with its series, as patches/ has it."""
+    chosen, loaded = bases.get(base), series.load()
+    skipped = tuple(name for name, entry in loaded.patches.items() if chosen.version not in entry.bases)
+    return Recipe(chosen, tuple(loaded.for_base(chosen.version)), sdist, skipped=skipped)
+
+
+def choose(
+    *,
+    base: str | None = None,
+    stock: bool = False,
+    sdist: Path | None = None,
+    folder: Path | None = None,
+    patch_files: Sequence[Path] = (),
+    without: Sequence[str] = (),
+    edits: bool = True,
+) -> Recipe:
+    """The recipe that the command line's options stand for."""
+    recipe = replace(of_series(base, sdist=sdist), folder=folder.resolve() if folder else None)
+    if sdist:
+        store.of_base(recipe.base, sdist)  # a wrong file is an error even when nothing needs building
+    if stock:
+        recipe = replace(recipe, patches=(), skipped=())
+    elif folder and not base:
+        recipe = replace(recipe, patches=(), skipped=tuple(series.load().patches))
+    elif not (folder or patch_files or without):
+        return _through_vendor(recipe, use_edits=edits)
+    if without:
+        wanted, recipe = recipe.patches, recipe.without(without)
+        if dependants := [entry.name for entry in wanted if entry not in recipe.patches and entry.name not in without]:
+            log.warning("Also leaving out what depends on that: %s", ", ".join(dependants))
+    for path in patch_files:
+        if not (added := [entry for entry in patch.read_all(path) if entry.diff]):
+            raise LlamarollError(f"{path} holds no diff. Pass the output of git diff or git format-patch.")
+        recipe = recipe.plus(added)
+    return recipe
+
+
+def _through_vendor(recipe: Recipe, *, use_edits: bool) -> Recipe:
+    """Bring a checkout's vendor tree up to date, unless it has edits: then those are what is built."""
+    tree = vendor.find()
+    if tree is None:
+        return recipe
+    base, patches = recipe.base, list(recipe.patches)
+    with _files.locked(tree.folder):
+        if tree.folder.exists():
+            if tree.base != base.version:
+                return recipe
+            if tree.interrupted:
+                log.warning("Finishing an interrupted checkout; what it left is on branch %s", tree.set_aside())
+            elif tree.edited():
+                return _with_edits(recipe, tree) if use_edits else recipe
+            elif tree.follows(base, patches):
+                return recipe
+        tree.place(base, patches, recipe.sdist)
+    return recipe
+
+
+def _with_edits(recipe: Recipe, tree: vendor.Vendor) -> Recipe:
+    log.warning("Using %s as it stands, with its edits (--no-edits uses patches/ instead)", tree.folder)
+    if not tree.follows(recipe.base, list(recipe.patches)):
+        log.warning("patches/ has changed since that tree was made; `llamaroll source --reset` brings it up to date")
+    return replace(recipe, patches=tuple(entry for _, entry in tree.commits()), edits=tree.snapshot())
