@@ -1,0 +1,69 @@
+"""Find a build in the cache, or make it."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from llamaroll import _files, _places
+from llamaroll.build.options import Options
+from llamaroll.build.result import FORMAT, MANIFEST, Build
+from llamaroll.build.workshop import Progress, Workshop
+from llamaroll.source.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def cached() -> Iterator[Build]:
+    for path in sorted((_places.cache() / "builds").glob(f"[!.]*/{MANIFEST}")):
+        with suppress(OSError, ValueError):
+            yield Build.at(path.parent)
+
+
+def _usable(folder: Path) -> Build | None:
+    with suppress(OSError, ValueError):
+        build = Build.at(folder)
+        if all((folder / name).stat().st_size == size for name, size in build.manifest["files"].items()):
+            (folder / MANIFEST).touch()  # the time of last use, for pruning
+            return build
+    return None
+
+
+def build(
+    recipe: Recipe, options: Options, progress: Progress = lambda done, total: None, *, quiet: bool = False
+) -> Build:
+    """With `quiet`, the patches are not listed as they are applied."""
+    machine = options.machine()
+    targets = ["llama", *options.programs]
+    settings = {"backend": options.backend, "sanitize": options.sanitize, "targets": targets}
+    how = machine | {"options": settings | {"cmake": options.all_defines()}}
+    manifest = {"format": FORMAT} | recipe.describe() | how
+    folder = _places.cache() / "builds" / f"{recipe.name}-{_files.digest(manifest)}"
+    if found := _usable(folder):
+        return found
+
+    place = _places.cache() / "work" / f"{recipe.name}-{_files.digest([machine, options.library_defines()])}"
+    with _files.locked(place) as lock:
+        if found := _usable(folder):
+            return found
+        _files.remove(folder)
+        log.info("Building llama.cpp %s", recipe.folder or recipe.base.version)
+        tree = recipe.tree(quiet=quiet)
+        # Rewording a patch, or exporting edits, gives a new key for the same code.
+        same_code = (how | {"tree": tree.id, "commit": manifest["commit"]}).items()
+        twin = next((b for b in cached() if same_code <= b.manifest.items() and _usable(b.folder)), None)
+        with _files.staged(folder) as partial:
+            if twin:
+                shutil.copytree(twin.folder, partial, symlinks=True, ignore=shutil.ignore_patterns(MANIFEST))
+            else:
+                workshop = Workshop(place, lock)
+                stamp = {"LLAMA_BUILD_COMMIT": str(manifest["commit"])[:9], "LLAMA_BUILD_NUMBER": "0"}
+                workshop.compile(tree, stamp | options.all_defines(), targets, progress)
+                workshop.collect(targets, partial)
+            paths = sorted(path for path in partial.rglob("*") if path.is_file())
+            files = {path.relative_to(partial).as_posix(): path.stat().st_size for path in paths}
+            text = json.dumps(manifest | {"tree": tree.id, "files": files}, indent=2)
+            (partial / MANIFEST).write_text(text + "\n")
+    return Build.at(folder)

@@ -1,0 +1,68 @@
+"""What the cache holds, and making room in it."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamaroll import _files, _places
+from llamaroll.build.builder import cached
+from llamaroll.build.result import MANIFEST
+
+_PARTS = ("builds", "work", "sources", "models", "proofs", "declarations")
+_LEFTOVER = re.compile(r"\.(\d+)\.(partial|removed)")
+
+
+@dataclass(frozen=True)
+class Item:
+    path: Path
+    title: str
+    used: float
+    size: int
+
+
+def _size(path: Path) -> int:
+    total = 0
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        with suppress(OSError):
+            total += file.lstat().st_size
+    return total
+
+
+def builds() -> list[Item]:
+    """The most recently used first."""
+    found = []
+    for build in cached():
+        options = build.manifest["options"]
+        notes = [options["backend"], *options["targets"][1:2], *["sanitized"] * options["sanitize"]]
+        used = (build.folder / MANIFEST).stat().st_mtime
+        found.append(Item(build.folder, f"{build.title} ({', '.join(notes)})", used, _size(build.folder)))
+    return sorted(found, key=lambda item: -item.used)
+
+
+def totals() -> dict[str, int]:
+    return {part: _size(_places.cache() / part) for part in _PARTS if (_places.cache() / part).exists()}
+
+
+def _alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def prune(*, keep: int, everything: bool) -> Iterator[tuple[Path, int]]:
+    """Remove old builds and what killed runs left; or all that no other run is working on. Yields paths and sizes."""
+    doomed = [item.path for item in builds()[keep:]]
+    for path in sorted(path for part in _PARTS for path in (_places.cache() / part).glob("*")):
+        leftover = _LEFTOVER.match(path.name)
+        if not _alive(int(leftover[1])) if leftover else everything:
+            doomed.append(path)
+    for path in dict.fromkeys(doomed):
+        with suppress(BlockingIOError), _files.locked(path, wait=False):
+            size = _size(path)
+            _files.remove(path)
+            yield path, size

@@ -1,0 +1,93 @@
+"""How to build: the user's choices, and the machine's compiler and CPU."""
+
+import os
+import platform
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamaroll._errors import LlamarollError
+from llamaroll._process import run
+
+BACKENDS = {"cpu": None, "cuda": "GGML_CUDA", "vulkan": "GGML_VULKAN", "metal": "GGML_METAL"}
+TOOLS = ("llama-server", "llama-speculative-simple", "llama-quantize", "llama-bench")
+_FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDACXX", "CUDAFLAGS")
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str = "cpu"
+    defines: dict[str, str] = field(default_factory=dict)
+    sanitize: bool = False
+    programs: tuple[str, ...] = ()
+    """CMake targets to build besides libllama."""
+
+    def library_defines(self) -> dict[str, str]:
+        """The settings that shape libllama. Builds that agree on these share their object files."""
+        if self.backend == "metal" and sys.platform != "darwin":
+            raise LlamarollError("the metal backend needs macOS. Choose another --backend.")
+        origin = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
+        defines = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "BUILD_SHARED_LIBS": "ON",
+            "GGML_NATIVE": "ON",
+            # Otherwise a copied libllama goes on loading ggml from the folder that it was built in.
+            "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+            "CMAKE_INSTALL_RPATH": f"{origin};{origin}/../lib",
+            # Otherwise the server's build downloads a web UI that nothing pins.
+            "LLAMA_USE_PREBUILT_UI": "OFF",
+            "LLAMA_BUILD_APP": "OFF",
+            "LLAMA_OPENSSL": "OFF",
+        }
+        defines |= {switch: _on(name == self.backend) for name, switch in BACKENDS.items() if switch}
+        if self.sanitize:
+            flags = "-O1 -g1 -DNDEBUG -fsanitize=address,undefined -fno-sanitize-recover=all"
+            # ggml sizes its graphs by adding offsets to a null pointer, on purpose.
+            flags += " -fno-sanitize=pointer-overflow"
+            defines |= {"CMAKE_C_FLAGS_RELEASE": flags, "CMAKE_CXX_FLAGS_RELEASE": flags}
+        return defines | self.defines
+
+    def all_defines(self) -> dict[str, str]:
+        tests = any(name.startswith("test-") for name in self.programs)
+        tools = any(not name.startswith("test-") for name in self.programs)
+        parts = {"COMMON": tests or tools, "TESTS": tests, "TOOLS": tools, "EXAMPLES": tools, "SERVER": tools}
+        return {f"LLAMA_BUILD_{part}": _on(wanted) for part, wanted in parts.items()} | self.library_defines()
+
+    def machine(self) -> dict[str, object]:
+        """What the machine contributes to a build."""
+        c, cxx = self.defines.get("CMAKE_C_COMPILER"), self.defines.get("CMAKE_CXX_COMPILER")
+        commands = {"c": [c] if c else compiler("CC"), "c++": [cxx] if cxx else compiler("CXX")}
+        return {
+            "compiler": {name: run(*words, "--version").partition("\n")[0] for name, words in commands.items()},
+            "flags": {name: os.environ[name] for name in _FLAG_VARIABLES if os.environ.get(name)},
+            "platform": f"{sys.platform} {platform.machine()}",
+            "cpu_features": _cpu_features(),
+        }
+
+
+def _on(wanted: bool) -> str:
+    return "ON" if wanted else "OFF"
+
+
+def compiler(variable: str) -> list[str]:
+    """The command of the compiler that CMake picks for CC or CXX."""
+    language, usual = {"CC": ("C", ("cc", "gcc", "clang")), "CXX": ("C++", ("c++", "g++", "clang++"))}[variable]
+    named = shlex.split(os.environ.get(variable, ""))
+    for words in [named] if named else [[name] for name in usual]:
+        if shutil.which(words[0]):
+            return words
+    what = f"the {language} compiler {named[0]} was not found" if named else f"no {language} compiler was found"
+    raise LlamarollError(f"{what}. Install one (Debian: apt install g++), or name it in {variable}.")
+
+
+def _cpu_features() -> list[str]:
+    if sys.platform == "darwin":
+        return [run("sysctl", "-n", "machdep.cpu.brand_string").strip()]
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        name, _, value = line.partition(":")
+        if name.strip() in ("flags", "Features", "isa"):
+            return sorted(value.split())
+    return [platform.processor()]

@@ -1,0 +1,75 @@
+"""A finished build, ours or somebody else's."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llamaroll import _files
+from llamaroll._errors import LlamarollError
+
+MANIFEST = "manifest.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Build:
+    lib_dir: Path
+    include_dirs: tuple[Path, ...]
+    manifest: dict[str, Any] = field(default_factory=dict, compare=False)
+    """Empty for a library that was built elsewhere."""
+
+    @classmethod
+    def at(cls, folder: Path) -> "Build":
+        manifest = json.loads((folder / MANIFEST).read_text())
+        return cls(folder / "lib", (folder / "include",), manifest)
+
+    @classmethod
+    def foreign(cls, lib_dir: Path, include_dirs: list[Path]) -> "Build":
+        # In a llama.cpp tree, ggml's headers are not beside llama.h.
+        beside = [folder.resolve().parent / "ggml" / "include" for folder in include_dirs]
+        folders = tuple(folder.resolve() for folder in include_dirs + beside if folder.is_dir())
+        for header in ("llama.h", "ggml.h"):
+            if not any((folder / header).is_file() for folder in folders):
+                raise LlamarollError(
+                    f"--include has no {header}. Name the folder that holds it, with one more --include."
+                )
+        build = cls(lib_dir.resolve(), folders)
+        build.library()
+        return build
+
+    @property
+    def folder(self) -> Path:
+        return self.lib_dir.parent
+
+    @property
+    def bin_dir(self) -> Path:
+        return self.folder / "bin"
+
+    @property
+    def patches(self) -> list[str]:
+        return [entry["name"] for entry in self.manifest.get("patches", [])]
+
+    @property
+    def base(self) -> str | None:
+        return self.manifest.get("base")
+
+    @property
+    def title(self) -> str:
+        if not self.manifest:
+            return f"the library in {self.lib_dir}"
+        count = len(self.patches)
+        patches = f"{count} patch{'es' * (count != 1)}" if count else "stock"
+        return f"{self.base or 'llama.cpp from a folder'}, {patches}{' and edits' * bool(self.manifest['edits'])}"
+
+    def library(self) -> Path:
+        for pattern in ("libllama.so", "libllama.dylib", "libllama.so.*"):
+            for path in sorted(self.lib_dir.glob(pattern)):
+                return path
+        raise LlamarollError(f"{self.lib_dir} has no libllama. Name the folder that holds the shared library.")
+
+    def fingerprint(self) -> str:
+        """Changes when the machine code does."""
+        return _files.digest(
+            [_files.sha256(path) for path in sorted(self.lib_dir.glob("lib*")) if not path.is_symlink()]
+        )

@@ -1,0 +1,115 @@
+"""A CMake build folder and its own copy of the source.
+
+All builds of one base with the same settings go through one workshop, so a change of patches recompiles only
+the files that it touches.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import cmake
+import ninja
+
+from llamaroll._errors import LlamarollError
+from llamaroll._process import run
+from llamaroll.source.git import Tree
+
+Progress = Callable[[int, int], None]
+"""Told the steps done and the steps in all."""
+
+_CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
+_NINJA = Path(ninja.BIN_DIR or "") / "ninja"
+_STEP = re.compile(r"\[(\d+)/(\d+)\] ")
+_ERROR = re.compile(
+    r"No space left.*|^CMake Error.*(\n+  .*)?|^.*(\berror:|undefined reference|Killed).*", re.MULTILINE
+)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Workshop:
+    folder: Path
+    lock: int
+    """The descriptor of the folder's lock. The compilers inherit it."""
+
+    @property
+    def source(self) -> Path:
+        return self.folder / "source"
+
+    @property
+    def objects(self) -> Path:
+        return self.folder / "objects"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "build.log"
+
+    def compile(self, tree: Tree, defines: dict[str, str], targets: list[str], progress: Progress) -> None:
+        tree.mirror(self.source, self.folder / "index")
+        self.log.write_text("")
+        configured = self.folder / "configured"
+        # A first configuration that failed or was killed leaves wrong answers in CMake's cache.
+        fresh = [] if configured.exists() else ["--fresh"]
+        configured.unlink(missing_ok=True)
+        settings = [f"-D{name}={value}" for name, value in (defines | {"CMAKE_MAKE_PROGRAM": str(_NINJA)}).items()]
+        self._run([_CMAKE, *fresh, "-S", self.source, "-B", self.objects, "-G", "Ninja", *settings], progress)
+        configured.touch()
+        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(cores())
+        self._run([_NINJA, "-C", self.objects, "-j", jobs, *targets], progress)
+
+    def _run(self, command: list[str | Path], progress: Progress) -> None:
+        # The base folder lets ccache share objects between workshops. The ceiling keeps llama.cpp's version
+        # stamp from finding some repository above the cache.
+        env = {"CCACHE_BASEDIR": str(self.folder), "CCACHE_NOHASHDIR": "1"} | dict(os.environ)
+        env |= {"NINJA_STATUS": "[%f/%t] ", "GIT_CEILING_DIRECTORIES": str(self.folder)}
+        with (
+            self.log.open("a") as log,
+            subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                pass_fds=[self.lock],
+            ) as child,
+        ):
+            assert child.stdout
+            try:
+                for line in child.stdout:
+                    log.write(line)
+                    if step := _STEP.match(line):
+                        progress(int(step[1]), int(step[2]))
+            except BaseException:
+                child.terminate()
+                child.wait()
+                raise
+        if child.returncode:
+            found = _ERROR.search(self.log.read_text(errors="replace"))
+            cause = " ".join(found[0].split()) if found else f"exit status {child.returncode}"
+            cause = cause.replace(f"{self.source}/", "").replace("../source/", "")
+            raise LlamarollError(f"the build failed: {cause.rstrip('.')}. See {self.log}")
+
+    def collect(self, targets: list[str], into: Path) -> None:
+        """Copy what `targets` consist of. The folder may also hold other targets, built from other patches."""
+        lib, bin_, include = into / "lib", into / "bin", into / "include"
+        for folder in (lib, bin_, include):
+            folder.mkdir(parents=True)
+        inputs = run(_NINJA, "-C", self.objects, "-t", "inputs", *targets).split()
+        for name in sorted({Path(path).name.partition(".")[0] for path in inputs if path.startswith("bin/")}):
+            for file in [*(self.objects / "bin").glob(name), *(self.objects / "bin").glob(f"{name}.*")]:
+                shutil.copy2(file, lib if name.startswith("lib") else bin_, follow_symlinks=False)
+        if not any(lib.glob("libllama.*")):
+            raise LlamarollError("the build made no shared libllama. Leave BUILD_SHARED_LIBS on.")
+        for header in [*self.source.glob("include/*.h"), *self.source.glob("ggml/include/*.h")]:
+            shutil.copy2(header, include)
+        if (self.source / "LICENSE").exists():
+            shutil.copy2(self.source / "LICENSE", into)
