@@ -1,0 +1,1 @@
+"""libllama behind one door: everything above this package gets Python values."""

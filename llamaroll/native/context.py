@@ -1,0 +1,215 @@
+"""A context: sequences, and the calls that decode, rewind, fork, save and restore them."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaroll.native.library import Handle, NativeError, RefusedError
+from llamaroll.native.model import Model
+from llamaroll.native.tensors import StateTensors
+
+Logits = NDArray[np.float32]
+ALL = -1
+"""In place of a sequence: every sequence."""
+
+
+class AbortedError(NativeError):
+    """The abort callback stopped a decode."""
+
+
+class FullError(NativeError):
+    """The attention cache has no room for a batch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    window: int = 4
+    sequences: int = 4
+    length: int = 256
+    """Attention cells per sequence."""
+    batch: int = 512
+    ubatch: int = 32
+    unified: bool = False
+    swa_full: bool = True
+    flash: bool = False
+    """An F16 cache and flash attention, as users run. Otherwise F32 and none, which round far less."""
+    threads: int = 1
+    dirty: int | None = None
+    """The byte that the recurrent cache is filled with before the first decode."""
+
+
+class Context(Handle):
+    def __init__(self, model: Model, settings: Settings, *, watch: bool = False) -> None:
+        """With `watch`, or on a dirty cache, `tensors` holds the recurrent cache. That slows each decode a little."""
+        self._library = library = model.library
+        self._c, self._ffi = c, _ = library.c, library.ffi
+        self.model = model
+        self.tensors = StateTensors(library)
+        params = c.llama_context_default_params()
+        params.n_ctx = settings.length * settings.sequences
+        params.n_batch, params.n_ubatch = settings.batch, settings.ubatch
+        params.n_seq_max = settings.sequences
+        params.n_threads = params.n_threads_batch = settings.threads
+        params.kv_unified, params.swa_full = settings.unified, settings.swa_full
+        params.type_k = params.type_v = c.GGML_TYPE_F16 if settings.flash else c.GGML_TYPE_F32
+        params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_ENABLED if settings.flash else c.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        if has_window := hasattr(params, "n_rs_seq"):
+            params.n_rs_seq = settings.window
+        if watch := watch or (settings.dirty is not None and model.recurrent):
+            params.cb_eval = self.tensors.callback
+        library.first_error = ""
+        pointer = c.llama_init_from_model(model.pointer, params)
+        if not pointer:
+            raise library.failure("llama.cpp cannot make the context")
+        super().__init__(pointer)
+        model.contexts.append(self)
+        self.window: int = c.llama_n_rs_seq(pointer) if has_window else 0
+        """As granted. An architecture without rollback gets 0."""
+        self.batch: int = c.llama_n_batch(pointer)
+        self._sequences = settings.sequences
+        if watch:
+            self._find_tensors(settings.dirty)
+
+    def _find_tensors(self, dirty: int | None) -> None:
+        self.tensors.watching = True
+        self.decode({0: [0]})
+        self.tensors.watching = False
+        self.clear()
+        if dirty is not None:
+            if not self.tensors.names:
+                raise NativeError("the recurrent cache's tensors were not found, so it cannot be made dirty")
+            self.tensors.fill(dirty)
+
+    def _free(self, pointer: Any) -> None:
+        self.model.contexts.remove(self)
+        self._c.llama_free(pointer)
+
+    @property
+    def _memory(self) -> Any:
+        return self._c.llama_get_memory(self.pointer)
+
+    def _checked(self, seq: int) -> int:
+        if not 0 <= seq < self._sequences:
+            raise ValueError(f"sequence {seq} is outside 0 to {self._sequences - 1}")
+        return seq
+
+    def length(self, seq: int) -> int:
+        """The position of a sequence's next token."""
+        return int(self._c.llama_memory_seq_pos_max(self._memory, self._checked(seq))) + 1
+
+    def decode(self, tokens: Mapping[int, Sequence[int]], *, abort_after: int | None = None) -> dict[int, Logits]:
+        """Append tokens to sequences in one batch. Returns the caller's own copy of each token's logits.
+
+        `abort_after` stops the decode once that many graph nodes have run.
+        """
+        rows = [(seq, pos, token) for seq, new in tokens.items() for pos, token in enumerate(new, self.length(seq))]
+        if not 0 < len(rows) <= self.batch:
+            raise ValueError(f"a batch takes 1 to {self.batch} tokens, not {len(rows)}")
+        self._library.first_error = ""
+        if abort_after is None:
+            status = self._submit(rows)
+        else:
+            nodes = itertools.count()
+            callback = self._ffi.callback("ggml_abort_callback", lambda _: next(nodes) >= abort_after)
+            self._c.llama_set_abort_callback(self.pointer, callback, self._ffi.NULL)
+            try:
+                status = self._submit(rows)
+            finally:
+                self._c.llama_set_abort_callback(self.pointer, self._ffi.NULL, self._ffi.NULL)
+        if status == 1:
+            raise FullError("the attention cache has no room for the batch")
+        if status == 2:
+            raise AbortedError("the decode was aborted")
+        if status:
+            raise self._library.failure(f"the decode failed with status {status}")
+        size = len(rows) * self.model.vocabulary * np.dtype(np.float32).itemsize
+        flat = np.frombuffer(self._ffi.buffer(self._c.llama_get_logits(self.pointer), size), np.float32)
+        logits = flat.reshape(len(rows), -1).copy()
+        ends = itertools.accumulate(map(len, tokens.values()))
+        return {seq: logits[end - len(new) : end] for (seq, new), end in zip(tokens.items(), ends, strict=True)}
+
+    def _submit(self, rows: list[tuple[int, int, int]]) -> int:
+        c, context = self._c, self.pointer
+        if not self._library.has("llama_process"):
+            with self._ffi.gc(c.llama_batch_init(len(rows), 0, 1), c.llama_batch_free) as batch:
+                batch.n_tokens = len(rows)
+                for i, (seq, pos, token) in enumerate(rows):
+                    batch.token[i], batch.pos[i], batch.logits[i] = token, pos, 1
+                    batch.n_seq_id[i], batch.seq_id[i][0] = 1, seq
+                return int(c.llama_decode(context, batch))
+        with self._ffi.gc(c.llama_batch_ext_init(context), c.llama_batch_ext_free) as batch:
+            for seq, pos, token in rows:
+                i = c.llama_batch_ext_add_token(batch, seq, token)
+                if i < 0 or not c.llama_batch_ext_set_pos(batch, i, [pos]):
+                    raise self._library.failure(f"token {token} was not taken into the batch")
+                c.llama_batch_ext_set_output_logits(batch, i, True)
+            return int(c.llama_process(context, c.LLAMA_PROCESS_TYPE_DECODE, batch))
+
+    def truncate(self, seq: int, *, length: int) -> None:
+        """Keep the first `length` tokens of a sequence, or of ALL."""
+        if not self._c.llama_memory_seq_rm(self._memory, seq if seq == ALL else self._checked(seq), length or -1, -1):
+            raise RefusedError(f"sequence {seq} cannot go back to {length} tokens")
+
+    def fork(self, *, source: int, target: int, length: int | None = None) -> None:
+        """Copy a sequence, or its first `length` tokens. C reports nothing, so read the target's length back."""
+        span = (-1, -1) if length is None else (0, length)
+        self._c.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(target), *span)
+
+    def keep(self, seq: int) -> None:
+        self._c.llama_memory_seq_keep(self._memory, self._checked(seq))
+
+    def clear(self, *, data: bool = True) -> None:
+        self._c.llama_memory_clear(self._memory, data)
+
+    def _flags(self, partial: bool, device: bool) -> int:
+        flags = self._c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+        return int(flags | (self._c.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE if device else 0))
+
+    def save(self, seq: int, *, partial: bool = False, device: bool = False) -> bytes:
+        """The state of a sequence, or of ALL."""
+        c, context = self._c, self.pointer
+        if seq == ALL:
+            data = bytearray(c.llama_state_get_size(context))
+            size = c.llama_state_get_data(context, self._ffi.from_buffer("uint8_t[]", data), len(data))
+        else:
+            which = self._checked(seq), self._flags(partial, device)
+            data = bytearray(c.llama_state_seq_get_size_ext(context, *which))
+            size = c.llama_state_seq_get_data_ext(context, self._ffi.from_buffer("uint8_t[]", data), len(data), *which)
+        if not size:
+            raise self._library.failure("the save failed")
+        return bytes(data[:size])
+
+    def restore(self, seq: int, data: bytes, *, partial: bool = False, device: bool = False) -> None:
+        c, context, source = self._c, self.pointer, self._ffi.from_buffer("uint8_t[]", data)
+        self._library.first_error = ""
+        if seq == ALL:
+            size = c.llama_state_set_data(context, source, len(data))
+        else:
+            which = self._checked(seq), self._flags(partial, device)
+            size = c.llama_state_seq_set_data_ext(context, source, len(data), *which)
+        if not size:
+            raise self._library.failure("the restore failed")
+
+    def save_file(self, seq: int, path: Path) -> None:
+        no_tokens = self._ffi.new("llama_token[1]"), 0
+        if seq == ALL:
+            saved = self._c.llama_state_save_file(self.pointer, bytes(path), *no_tokens)
+        else:
+            saved = self._c.llama_state_seq_save_file(self.pointer, bytes(path), self._checked(seq), *no_tokens)
+        if not saved:
+            raise self._library.failure(f"the save to {path} failed")
+
+    def restore_file(self, seq: int, path: Path) -> None:
+        no_tokens = self._ffi.new("llama_token[1]"), 0, self._ffi.new("size_t *")
+        self._library.first_error = ""
+        if seq == ALL:
+            loaded = self._c.llama_state_load_file(self.pointer, bytes(path), *no_tokens)
+        else:
+            loaded = self._c.llama_state_seq_load_file(self.pointer, bytes(path), self._checked(seq), *no_tokens)
+        if not loaded:
+            raise self._library.failure("the restore failed")

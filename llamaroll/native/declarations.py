@@ -1,0 +1,54 @@
+"""cffi declarations, read from the headers of the very build that they are for."""
+
+import re
+import runpy
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import cffi
+import cffi.recompiler
+
+from llamaroll import _files, _places
+from llamaroll._errors import LlamarollError
+from llamaroll._process import run
+from llamaroll.build.options import compiler
+from llamaroll.build.result import Build
+
+# cffi knows the standard types itself, and cannot parse the system's headers.
+_STANDARD_HEADERS = ("stdbool.h", "stddef.h", "stdint.h", "stdio.h")
+_INTEGER_MACRO = re.compile(r"#define ((?:LLAMA|GGML)_\w+) (\d+)\s*")
+
+
+def _declarations(build: Build) -> str:
+    with tempfile.TemporaryDirectory() as stubs:
+        for name in _STANDARD_HEADERS:
+            (Path(stubs) / name).touch()
+        includes = [f"-I{folder}" for folder in (*build.include_dirs, stubs)]
+        flags = ("-E", "-P", "-dD", "-undef", "-nostdinc", "-std=c99", "-x", "c")
+        text = run(*compiler("CC"), *flags, *includes, "-", stdin='#include "llama.h"\n')
+    lines = [line for line in text.splitlines() if not line.startswith("#") or _INTEGER_MACRO.fullmatch(line)]
+    text = re.sub(r"\b_Noreturn\b", "", "\n".join(lines))
+    # cffi does arithmetic in an array's length, but not sizeof.
+    return re.sub(r"sizeof\((\w+)\)", lambda found: str(cffi.FFI().sizeof(found[1])), text)
+
+
+def prepare(build: Build) -> Path:
+    """Parse the headers once. That takes seconds; loading the result takes milliseconds."""
+    headers = [header for folder in build.include_dirs for header in sorted(folder.glob("*.h"))]
+    key = _files.digest([cffi.__version__, *map(_files.sha256, headers)])
+    module = _places.cache() / "declarations" / f"{key}.py"
+    if not module.exists():
+        ffi = cffi.FFI()
+        try:
+            ffi.cdef(_declarations(build), override=True)  # ggml repeats some typedefs
+        except (cffi.CDefError, cffi.FFIError) as error:
+            cause = " ".join(str(error).split())
+            raise LlamarollError(f"cannot read llama.h ({cause}). Check that these are llama.cpp's headers.") from None
+        with _files.staged(module) as partial:
+            cffi.recompiler.make_py_source(ffi, "declarations", str(partial))
+    return module
+
+
+def load(build: Build) -> Any:
+    return runpy.run_path(str(prepare(build)))["ffi"]

@@ -1,0 +1,121 @@
+"""A loaded libllama."""
+
+import logging
+from types import TracebackType
+from typing import Any, ClassVar, Self
+
+from llamaroll._errors import LlamarollError
+from llamaroll.build.result import Build
+from llamaroll.native import declarations
+
+log = logging.getLogger("llamaroll.llama")
+"""Carries llama.cpp's own log, a record a line."""
+log.addHandler(logging.NullHandler())
+
+_ESSENTIAL = ("llama_memory_seq_rm", "llama_state_seq_get_data_ext", "llama_model_is_hybrid")
+"""The youngest of what the binding calls."""
+
+
+class NativeError(LlamarollError):
+    """A call into libllama reported a failure."""
+
+
+class RefusedError(NativeError):
+    """libllama declined to take tokens back."""
+
+
+class ClosedError(NativeError):
+    """A model or a context was used after it was closed."""
+
+
+class Library:
+    _loaded: ClassVar["Library | None"] = None
+
+    @classmethod
+    def load(cls, build: Build) -> "Library":
+        if cls._loaded is None:
+            cls._loaded = cls(build)
+        elif cls._loaded.build != build:
+            # The second would bind to the first one's ggml, since the SONAME is the same.
+            raise NativeError(f"this process has loaded {cls._loaded.build.lib_dir}. Use one process per build.")
+        return cls._loaded
+
+    def __init__(self, build: Build) -> None:
+        self.build = build
+        self.ffi: Any = declarations.load(build)
+        try:
+            # A library built elsewhere may have no runpath. Its siblings are found if they are loaded already.
+            self._siblings = [self._open_sibling(path) for path in sorted(build.lib_dir.glob("libggml-*.so"))]
+            self._siblings += [self._open_sibling(path) for path in build.lib_dir.glob("libggml.so")]
+            self.c: Any = self.ffi.dlopen(str(build.library()))
+        except OSError as error:
+            cause = str(error).partition(".  Additionally")[0]
+            raise NativeError(f"{cause}. Check that the library was built for this machine.") from None
+        if missing := [name for name in _ESSENTIAL if not self.has(name)]:
+            raise NativeError(f"{build.library()} has no {missing[0]}. Use a newer llama.cpp.")
+        self.first_error = ""
+        self._level = logging.INFO
+        self._line = b""
+        self._levels = {
+            self.c.GGML_LOG_LEVEL_DEBUG: logging.DEBUG,
+            self.c.GGML_LOG_LEVEL_INFO: logging.INFO,
+            self.c.GGML_LOG_LEVEL_WARN: logging.WARNING,
+            self.c.GGML_LOG_LEVEL_ERROR: logging.ERROR,
+        }
+        self._log_callback = self.ffi.callback("ggml_log_callback", self._on_log)
+        self.c.llama_log_set(self._log_callback, self.ffi.NULL)
+        if not self.c.ggml_backend_reg_count():  # built with GGML_BACKEND_DL
+            self.c.ggml_backend_load_all_from_path(bytes(build.lib_dir))
+        self.c.llama_backend_init()
+
+    def _open_sibling(self, path: object) -> object:
+        try:
+            return self.ffi.dlopen(str(path))
+        except OSError:
+            return None  # an optional backend; if libllama needs it, loading that says so
+
+    def has(self, name: str) -> bool:
+        return hasattr(self.c, name)
+
+    def failure(self, what: str) -> NativeError:
+        """The error for a call that failed, with the reason that llama.cpp logged."""
+        reason, self.first_error = self.first_error, ""
+        return NativeError(f"{what} ({reason})" if reason else what)
+
+    def _on_log(self, level: int, text: Any, _: Any) -> None:
+        self._level = self._levels.get(level, self._level)
+        if self._level < logging.WARNING and not log.isEnabledFor(self._level):
+            return
+        *lines, self._line = (self._line + self.ffi.string(text)).split(b"\n")
+        for line in filter(None, lines):
+            message = line.decode(errors="replace")
+            if self._level == logging.ERROR:
+                self.first_error = self.first_error or message
+            log.log(self._level, "%s", message)
+
+
+class Handle:
+    """Owns one C pointer, until `close` or the end of a `with` block."""
+
+    def __init__(self, pointer: Any) -> None:
+        self._pointer = pointer
+
+    @property
+    def pointer(self) -> Any:
+        if self._pointer is None:
+            raise ClosedError(f"this {type(self).__name__.lower()} is closed. Open a new one.")
+        return self._pointer
+
+    def _free(self, pointer: Any) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        if self._pointer is not None:
+            pointer, self._pointer = self._pointer, None
+            self._free(pointer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self.close()

@@ -1,0 +1,64 @@
+"""A loaded model."""
+
+from pathlib import Path
+from typing import Any
+
+from llamaroll._errors import LlamarollError
+from llamaroll.native.library import Handle, Library
+
+
+class OffloadError(LlamarollError):
+    """Layers were to go to a GPU, and there is none."""
+
+
+class Model(Handle):
+    def __init__(self, library: Library, path: Path, *, gpu_layers: int = 0) -> None:
+        c, ffi = library.c, library.ffi
+        params = c.llama_model_default_params()
+        params.n_gpu_layers = gpu_layers
+        no_devices = ffi.new("ggml_backend_dev_t[1]")
+        if not gpu_layers:
+            params.devices = no_devices
+        elif not any(
+            c.ggml_backend_dev_by_type(kind)
+            for kind in (c.GGML_BACKEND_DEVICE_TYPE_GPU, c.GGML_BACKEND_DEVICE_TYPE_IGPU)
+        ):
+            raise OffloadError(
+                "layers were to be offloaded, but this build finds no GPU. "
+                "Choose the --backend of this machine's GPU, or pass --gpu-layers 0."
+            )
+        library.first_error = ""
+        pointer = c.llama_model_load_from_file(bytes(path), params)
+        if not pointer:
+            raise library.failure("llama.cpp cannot load the model")
+        super().__init__(pointer)
+        self.library = library
+        self.contexts: list[Handle] = []
+        self.vocabulary: int = c.llama_vocab_n_tokens(c.llama_model_get_vocab(pointer))
+        self.recurrent: bool = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
+        """Whether it keeps a running state, beside attention or alone."""
+        self.sliding_window: int = c.llama_model_n_swa(pointer)
+
+    def _free(self, pointer: Any) -> None:
+        for context in list(self.contexts):
+            context.close()
+        self.library.c.llama_model_free(pointer)
+
+
+def tensors_wanted(library: Library, keys_only: Path) -> dict[str, tuple[int, ...]]:
+    """The name and shape of each tensor, optional ones included, that libllama makes for a GGUF's keys."""
+    c, ffi = library.c, library.ffi
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def note(tensor: Any, _: Any) -> None:
+        shapes[ffi.string(tensor.name).decode()] = tuple(tensor.ne)[: c.ggml_n_dims(tensor)]
+
+    keys = c.gguf_init_from_file(bytes(keys_only), {"no_alloc": True})
+    callback = ffi.callback("llama_model_set_tensor_data_t", note)
+    library.first_error = ""
+    model = c.llama_model_init_from_user(keys, callback, ffi.NULL, c.llama_model_default_params())
+    c.llama_model_free(model)
+    c.gguf_free(keys)
+    if not model:
+        raise library.failure("llama.cpp rejects the keys")
+    return shapes
