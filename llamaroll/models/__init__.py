@@ -1,0 +1,1 @@
+"""GGUF models to check with."""

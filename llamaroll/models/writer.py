@@ -1,0 +1,62 @@
+"""Write a GGUF."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaroll import _files
+
+_TYPES: dict[type, gguf.GGUFValueType] = {
+    bool: gguf.GGUFValueType.BOOL,
+    int: gguf.GGUFValueType.UINT32,
+    float: gguf.GGUFValueType.FLOAT32,
+    str: gguf.GGUFValueType.STRING,
+}
+_ODD_TYPES = {
+    "ple.layer_multipliers": gguf.GGUFValueType.UINT64,
+    "ple.head_offsets": gguf.GGUFValueType.UINT64,
+    "ple.head_vocab_sizes": gguf.GGUFValueType.UINT64,
+    "engram.token_map": gguf.GGUFValueType.INT32,
+    "tokenizer.ggml.token_type": gguf.GGUFValueType.INT32,
+}
+_Q8_0 = gguf.GGMLQuantizationType.Q8_0
+
+
+def write(
+    path: Path,
+    architecture: str,
+    keys: Mapping[str, object],
+    tensors: Iterable[tuple[str, NDArray[np.float32]]],
+    *,
+    quantized: bool = False,
+) -> None:
+    """`keys` come without the architecture's prefix. With `quantized`, the matrices are Q8_0."""
+    with _files.staged(path) as partial:
+        writer = gguf.GGUFWriter(partial, architecture)
+        for key, value in keys.items():
+            name = key if key.startswith(("general.", "tokenizer.")) else f"{architecture}.{key}"
+            if isinstance(value, list):
+                writer.add_key_value(name, value, gguf.GGUFValueType.ARRAY, _ODD_TYPES.get(key, _TYPES[type(value[0])]))
+            else:
+                writer.add_key_value(name, value, _TYPES[type(value)])
+        for name, values in tensors:
+            if quantized and _is_matrix(name, values):
+                writer.add_tensor(name, gguf.quants.quantize(values, _Q8_0), raw_dtype=_Q8_0)
+            else:
+                writer.add_tensor(name, values)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+
+def _is_matrix(name: str, values: NDArray[np.float32]) -> bool:
+    """Whether it is used in matrix products only, and its rows are whole blocks."""
+    elementwise = any(part in name for part in ("norm", "conv", "gate_inp", "lerp", "time_mix_first", "ape", "hc_"))
+    blocks = values.shape[-1] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0
+    return name.endswith(".weight") and values.ndim > 1 and blocks and not elementwise
