@@ -1,0 +1,1 @@
+"""Scenarios, the reference, verdicts, fuzzing and proofs."""

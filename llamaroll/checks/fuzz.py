@@ -1,0 +1,105 @@
+"""Run random walks until time or steps run out, and shrink what fails."""
+
+import functools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from llamaroll import _files
+from llamaroll._errors import LlamarollError
+from llamaroll.build.result import Build
+from llamaroll.build.workshop import cores
+from llamaroll.checks import pool, suite
+from llamaroll.checks.pool import Worker
+from llamaroll.checks.scenario import Scenario
+from llamaroll.checks.shrink import shrink
+from llamaroll.checks.suite import Target
+from llamaroll.checks.verdict import Outcome, Verdict
+from llamaroll.checks.walk import walk
+from llamaroll.models.architectures import KEYS
+
+_WALKS_PER_TURN = 8
+"""On one model, before going on to the next. Loading and calibrating a model costs as much as one walk."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    target: Target
+    scenario: Scenario
+    outcome: Outcome
+
+
+@dataclass
+class Campaign:
+    seed: int
+    seconds: float = 0.0
+    reached: Counter[str] = field(default_factory=Counter)
+    steps_by_model: Counter[str] = field(default_factory=Counter)
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: dict[str, str] = field(default_factory=dict)
+
+
+def fuzz(
+    build: Build,
+    chosen: Sequence[Target],
+    *,
+    seed: int,
+    seconds: float | None,
+    steps: int | None,
+    most_findings: int,
+    on_finding: Callable[[Finding], None] = lambda finding: None,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Campaign:
+    """Walk N of a seed on a model is always the same. Only how many are run depends on the machine."""
+    campaign = Campaign(seed)
+    started, lock, turns = time.monotonic(), threading.Lock(), iter(range(1 << 62))
+
+    def share() -> float:
+        by_time = (time.monotonic() - started) / seconds if seconds else 0
+        return max(by_time, campaign.reached["steps"] / steps if steps else 0)
+
+    def over() -> bool:
+        return share() >= 1 or len(campaign.findings) >= most_findings or len(campaign.not_checked) == len(chosen)
+
+    def work(worker: Worker, _: int) -> None:
+        while not over():
+            lap, which = divmod(next(turns), len(chosen))
+            target = chosen[which]
+            if target.name in campaign.not_checked:
+                continue
+            if isinstance(subject := target.open(worker), str):
+                campaign.not_checked[target.name] = subject
+                continue
+            long_range = "attention.sliding_window" in KEYS.get(target.architecture, {})
+            for number in range(lap * _WALKS_PER_TURN, (lap + 1) * _WALKS_PER_TURN):
+                if over():
+                    break
+                settings, script = walk(f"{seed} {target.architecture} {number}", long_range=long_range)
+                outcome = worker.run(subject, script, settings)
+                with lock:
+                    campaign.reached += outcome.reached + Counter(walks=1)
+                    campaign.steps_by_model[target.name] += outcome.reached["steps"]
+                progress(min(1.0, share()))
+                if outcome.verdict is Verdict.INCONCLUSIVE:
+                    raise LlamarollError(
+                        f"{target.name} cannot show a fault: {outcome.detail}. Use a less noisy model."
+                    )
+                if outcome.verdict.failed:
+                    script, outcome = shrink(script, outcome, functools.partial(worker.run, subject))
+                    about = f"{outcome.verdict} on {build.title}: {outcome.detail} (seed {seed}, walk {number})"
+                    name = f"{'model' if target.file else target.name}-{_files.digest(list(map(str, script)))[:8]}"
+                    only = () if target.file else (target.architecture,)
+                    found = Scenario(name, script, about=about, only=only).fixed(outcome.settings)
+                    with lock:
+                        if name not in [finding.scenario.name for finding in campaign.findings]:
+                            campaign.findings.append(Finding(target, found, outcome))
+                            on_finding(campaign.findings[-1])
+                    break
+
+    jobs, patience = suite.limits(chosen)
+    list(pool.spread(build, work, range(jobs or cores()), patience=patience))
+    suite.require_recurrent(chosen, [target for target in chosen if target.name not in campaign.not_checked])
+    campaign.seconds = time.monotonic() - started
+    return campaign

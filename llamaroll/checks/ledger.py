@@ -1,0 +1,42 @@
+"""What the contract says that a sequence holds, and how far it is promised to go back."""
+
+from dataclasses import dataclass, field, replace
+
+from llamaroll.checks.reference import Tokens
+from llamaroll.native.context import Logits
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One sequence."""
+
+    tokens: Tokens = ()
+    reach: int = 0
+    """The deepest rewind that snapshot mode promises now."""
+    pending: bool = False
+    """Rewound, and not decoded since."""
+    lineage: object = None
+    """Equal for two sequences only if the same arithmetic, in the same order, made their states."""
+    relocated: bool = False
+    """A restore has moved its attention cells, so that later sums may run in another order."""
+    logits: Logits | None = field(default=None, compare=False)
+
+    def decoded(self, new: Tokens, logits: Logits, *, window: int, repeatable: bool) -> "Entry":
+        """`repeatable`: another sequence with this lineage would have rounded in the same way."""
+        lineage = hash((self.lineage, new)) if repeatable and not self.relocated else object()
+        reach = len(new) - 1 if len(new) <= window + 1 else 0
+        return Entry(self.tokens + new, reach, False, lineage, self.relocated, logits[-1])
+
+    def cut(self, length: int) -> "Entry":
+        if not length:
+            return Entry()
+        if length >= len(self.tokens):
+            return self
+        return Entry(self.tokens[:length], 0, True, hash((self.lineage, length)), self.relocated)
+
+    def forked(self) -> "Entry":
+        """Either side of a fork. Upstream refuses to rewind a shared cell."""
+        return replace(self, reach=0)
+
+    def restored(self) -> "Entry":
+        return replace(self, reach=0, pending=False, relocated=True) if self.tokens else Entry()

@@ -1,0 +1,120 @@
+"""Run jobs in child processes, so that an abort or a hang in C is a result and not the end."""
+
+import os
+import queue
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Concatenate, ParamSpec, TypeVar, cast
+
+from llamaroll._errors import LlamarollError
+from llamaroll._process import run
+from llamaroll.build.options import compiler
+from llamaroll.build.result import Build
+from llamaroll.build.workshop import cores
+from llamaroll.checks import lab
+from llamaroll.checks.lab import Lab, Subject
+from llamaroll.checks.steps import Step
+from llamaroll.checks.verdict import Outcome, Verdict
+from llamaroll.native import declarations
+from llamaroll.native.context import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+PATIENCE = 60.0
+"""Seconds that one step of a tiny model may take before it counts as a hang. It takes milliseconds."""
+
+
+class CrashError(Exception):
+    def __init__(self, detail: str, step: int | None) -> None:
+        super().__init__(detail, step)
+        self.detail, self.step = detail, step
+
+
+def _environment(build: Build) -> dict[str, str]:
+    # ggml would start a debugger at each abort, and numpy's threads would compete with the other workers.
+    env = dict(os.environ) | {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+    if build.manifest.get("options", {}).get("sanitize"):
+        if sys.platform != "linux":
+            raise LlamarollError("a sanitized build can be driven on Linux only. Leave out --sanitize.")
+        # The runtime must come first in a process, and must find C++'s exceptions as it starts.
+        names = ("libasan.so", "libstdc++.so")
+        env["LD_PRELOAD"] = " ".join(run(*compiler("CXX"), f"-print-file-name={name}").strip() for name in names)
+        env.setdefault("ASAN_OPTIONS", "detect_leaks=0")  # Python itself leaks
+    return env
+
+
+class Worker:
+    def __init__(self, build: Build, patience: float = PATIENCE) -> None:
+        declarations.prepare(build)
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "llamaroll.checks.worker", str(theirs.fileno())]
+            # Ctrl-C is for the parent alone. A worker ends when its socket does.
+            self._process = subprocess.Popen(
+                command, env=_environment(build), pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, process_group=0
+            )
+        self._pipe = Connection(os.dup(self._socket.fileno()))
+        self._pipe.send((build, patience))
+
+    def call(self, job: Callable[Concatenate[Lab, P], R], *arguments: P.args, **_: P.kwargs) -> R:
+        """Run `job` in the child. Raises what it raises, or CrashError."""
+        try:
+            self._pipe.send((job, arguments))
+            result = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise LlamarollError("a worker process was killed. Check for free memory, and run again.") from None
+        if isinstance(result, Exception):
+            raise result
+        return cast(R, result)
+
+    def run(self, subject: Subject, script: tuple[Step, ...], settings: Settings) -> Outcome:
+        try:
+            return self.call(lab.run, subject, script, settings)
+        except CrashError as crash:
+            return Outcome(Verdict.CRASHED, settings, crash.step, crash.detail, crash.detail)
+
+    def close(self) -> None:
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # also wakes a thread that is waiting in `call`
+        self._process.wait()
+
+
+def spread(
+    build: Build,
+    work: Callable[[Worker, T], R],
+    items: Iterable[T],
+    *,
+    jobs: int | None = None,
+    patience: float = PATIENCE,
+) -> Iterator[R]:
+    """`work` on each item, in order, with a worker per core."""
+    items = list(items)
+    workers: list[Worker] = []
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+
+    def borrow(item: T) -> R:
+        worker = idle.get()
+        try:
+            return work(worker, item)
+        finally:
+            idle.put(worker)
+
+    count = max(1, min(jobs or cores(), len(items)))
+    threads = ThreadPoolExecutor(count)
+    try:
+        for _ in range(count):
+            workers.append(Worker(build, patience))
+            idle.put(workers[-1])
+        yield from threads.map(borrow, items)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.close()
+        threads.shutdown()

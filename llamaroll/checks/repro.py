@@ -1,0 +1,60 @@
+"""A scenario as a C program that needs only libllama."""
+
+import json
+import re
+from pathlib import Path
+
+from llamaroll.checks import steps
+from llamaroll.checks.scenario import Scenario
+from llamaroll.checks.steps import Step
+from llamaroll.checks.verdict import Outcome, Verdict
+
+_TEMPLATE = Path(__file__).with_name("repro.c.in")
+
+
+def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str) -> str:
+    """`outcome` is a run of the scenario: it gives the settings, and the call whose refusal broke a promise."""
+    settings = {name.upper(): -1 if value is None else int(value) for name, value in vars(outcome.settings).items()}
+    defines = [f"#define {name:<9} {value}" for name, value in (settings | {"TOLERANCE": f"{tolerance:.1e}"}).items()]
+    names = list(dict.fromkeys(step.name for step in scenario.steps if isinstance(step, steps.Save)))
+    lines = [f"static struct saved saves[{len(names)}];"] * bool(names)
+    for index, step in enumerate(scenario.steps):
+        promised = outcome.verdict is Verdict.REFUSED and outcome.step == index
+        if index not in outcome.skipped and (call := _call(step, index, names, promised)):
+            lines.append(f"STEP({json.dumps(str(step))}, {call});")
+    fields = {
+        "TITLE": re.sub(r"[^ -\[\]-~]", " ", scenario.about or scenario.name),
+        "MODEL": re.sub(r"[^\w./-]", "?", model),
+        "MODEL_STRING": json.dumps(model, ensure_ascii=False),
+        "SETTINGS": "\n".join(defines),
+        "STEPS": "\n".join(f"    {line}" for line in lines),
+        "CLOSING_TEXT": str(steps.Chunk(0, 1).text_at(len(scenario.steps))),
+    }
+    return re.sub(r"@([A-Z_]+)@", lambda found: fields[found[1]], _TEMPLATE.read_text())
+
+
+def _call(step: Step, index: int, names: list[str], promised: bool) -> str | None:
+    must = str(promised).lower()
+    match step:
+        case steps.Decode(chunks, after):
+            batch = ", ".join(f"{{ {chunk.seq}, {chunk.count}, {chunk.text_at(index)} }}" for chunk in chunks)
+            return f"decode({len(chunks)}, (struct chunk[]) {{ {batch} }}, {-1 if after is None else after})"
+        case steps.Rewind(seq, count):
+            return f"take_back({seq}, {count}, {must})"
+        case steps.Fork(source, target, first):
+            return f"copy({source}, {target}, {first or -1})"
+        case steps.Keep(seq):
+            return f"keep({seq})"
+        case steps.Drop(seq):
+            return f"drop({seq})"
+        case steps.Clear(data):
+            return f"clear({str(data).lower()})"
+        case steps.Save(seq, name, partial, device, file):
+            flags = ["LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY"] * partial + ["LLAMA_STATE_SEQ_FLAGS_ON_DEVICE"] * device
+            path = '"repro-state.tmp"' if file else "NULL"
+            return f"save(&saves[{names.index(name)}], {seq}, {' | '.join(flags) or 0}, {path})"
+        case steps.Restore(seq, name, cut):
+            return f"restore(&saves[{names.index(name)}], {seq}, {100 if cut is None else cut}, {must})"
+        case steps.Reopen():
+            return "reopen()"
+    return None  # `same` and `warned` only look; the program judges by logits

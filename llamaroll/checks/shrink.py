@@ -1,0 +1,86 @@
+"""Make a failing scenario small, while it goes on failing in the same way."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from llamaroll.checks import steps
+from llamaroll.checks.steps import Step
+from llamaroll.checks.verdict import Outcome
+from llamaroll.native.context import Settings
+
+Script = tuple[Step, ...]
+
+_MOST_RUNS = 1500
+_MOST_HANGS = 3
+
+
+def shrink(script: Script, failure: Outcome, run: Callable[[Script, Settings], Outcome]) -> tuple[Script, Outcome]:
+    runs = _MOST_HANGS if "hung" in failure.kind else _MOST_RUNS
+    improved = True
+    while improved:
+        improved = False
+        for candidates in (_shorter, _plainer_settings, _simpler_steps):
+            position = 0
+            while runs and position < len(options := list(candidates(script, failure))):
+                runs -= 1
+                outcome = run(*options[position])
+                if (outcome.verdict, outcome.kind) == (failure.verdict, failure.kind):
+                    script, failure, improved = options[position][0], outcome, True
+                else:
+                    position += 1
+    return script, failure
+
+
+def _shorter(script: Script, failure: Outcome) -> Iterator[tuple[Script, Settings]]:
+    if failure.step is not None and failure.step + 1 < len(script):
+        yield script[: failure.step + 1], failure.settings
+    for size in (16, 8, 4, 2, 1):
+        for start in range(0, len(script) - size + 1, max(1, size // 2)):
+            shorter = script[:start] + script[start + size :]
+            if _readable(shorter):
+                yield shorter, failure.settings
+
+
+def _readable(script: Script) -> bool:
+    """Whether it would be accepted as a file: it decodes, and each restore has its kind of save."""
+    whole: dict[str, bool] = {}
+    for step in script:
+        if isinstance(step, steps.Save):
+            whole[step.name] = step.seq == steps.ALL
+        elif isinstance(step, steps.Restore) and whole.get(step.name) != (step.seq == steps.ALL):
+            return False
+    return any(isinstance(step, steps.Decode) for step in script)
+
+
+def _plainer_settings(script: Script, failure: Outcome) -> Iterator[tuple[Script, Settings]]:
+    for name, value in vars(Settings()).items():
+        current = getattr(failure.settings, name)
+        if current != value and not (name in ("sequences", "length") and current > value):
+            yield script, replace(failure.settings, **{name: value})
+
+
+def _simpler_steps(script: Script, failure: Outcome) -> Iterator[tuple[Script, Settings]]:
+    for i, step in enumerate(script):
+        for simpler in _simpler(step):
+            if simpler != step:
+                yield (*script[:i], simpler, *script[i + 1 :]), failure.settings
+
+
+def _simpler(step: Step) -> Iterator[Step]:
+    match step:
+        case steps.Decode(chunks):
+            yield replace(step, abort_after=None)
+            for i, chunk in enumerate(chunks):
+                if len(chunks) > 1:
+                    yield replace(step, chunks=chunks[:i] + chunks[i + 1 :])
+                for count in sorted({1, 2, chunk.count // 2, chunk.count - 1}):
+                    if 0 < count < chunk.count:
+                        yield replace(step, chunks=(*chunks[:i], replace(chunk, count=count), *chunks[i + 1 :]))
+        case steps.Rewind(count=count):
+            yield from (replace(step, count=fewer) for fewer in (1, max(1, count - 1)))
+        case steps.Fork():
+            yield replace(step, first=None)
+        case steps.Save():
+            yield from (replace(step, partial=False), replace(step, device=False), replace(step, file=False))
+        case steps.Restore():
+            yield replace(step, cut=None)

@@ -1,0 +1,155 @@
+"""Models by scenarios."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamaroll._errors import LlamarollError
+from llamaroll.build.result import Build
+from llamaroll.build.workshop import Progress, cores
+from llamaroll.checks import lab, pool
+from llamaroll.checks.lab import Facts, Subject
+from llamaroll.checks.pool import CrashError, Worker
+from llamaroll.checks.scenario import Scenario
+from llamaroll.checks.verdict import Outcome, Verdict
+from llamaroll.models import tiny
+from llamaroll.models.architectures import KEYS, RECURRENT
+from llamaroll.models.header import architecture_of
+from llamaroll.native.context import Settings
+from llamaroll.native.library import NativeError
+
+_PATIENCE_WITH_REAL_MODELS = 1800.0
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    subjects: tuple[Subject, ...]
+    """The first that loads is used."""
+    required: bool
+    """Whether it is an error if none does."""
+    file: Path | None = None
+    """A user's own model."""
+
+    def open(self, worker: Worker) -> Subject | str:
+        """The subject that loads, or why none did."""
+        reason = ""
+        for subject in self.subjects:
+            try:
+                reason = worker.call(lab.load, subject) or ""
+            except CrashError as crash:
+                reason = f"llama.cpp crashed while loading the model ({crash.detail})"
+            if not reason:
+                return subject
+        if self.required:
+            step = "Check that the file is whole, and for this llama.cpp." if self.file else "Leave it out of --arch."
+            raise LlamarollError(f"{self.file or self.name}: {reason}. {step}")
+        return reason
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One scenario on one model."""
+
+    outcomes: list[Outcome]
+    """One for each variant that ran. A crash ends the list."""
+
+    @property
+    def worst(self) -> Outcome:
+        return max(self.outcomes, key=lambda outcome: outcome.verdict.rank)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.worst.verdict
+
+    @property
+    def skipped(self) -> list[int]:
+        """The steps that no variant could run."""
+        return sorted(set.intersection(*(set(outcome.skipped) for outcome in self.outcomes)))
+
+
+@dataclass(frozen=True)
+class Row:
+    target: Target
+    facts: Facts | None = None
+    cells: dict[str, Cell] = field(default_factory=dict)
+    not_checked: str = ""
+    """Why the model did not load."""
+
+
+@dataclass(frozen=True)
+class Results:
+    build: Build
+    scenarios: list[Scenario]
+    rows: list[Row]
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [cell.verdict for row in self.rows for cell in row.cells.values()]
+
+    @property
+    def exit_status(self) -> int:
+        verdicts = set(self.verdicts)
+        return 1 if any(verdict.failed for verdict in verdicts) else 2 if Verdict.INCONCLUSIVE in verdicts else 0
+
+
+def targets(
+    build: Build, architectures: Sequence[str] = (), files: Sequence[Path] = (), gpu_layers: int = 0
+) -> list[Target]:
+    """The named test models and files; with neither, every test model that the build may know."""
+    known = tiny.known_to(build.base)
+    found = []
+    for name in architectures or ([] if files else known or KEYS):
+        subjects = tuple(Subject(path, gpu_layers) for path in tiny.candidates(name, build.base))
+        found.append(Target(name, name, subjects, required=bool(architectures or known)))
+    for path in files:
+        subject = Subject(path.resolve(), gpu_layers, threads=cores())
+        found.append(Target(path.name, architecture_of(path), (subject,), required=True, file=path))
+    return found
+
+
+def limits(chosen: Sequence[Target]) -> tuple[int | None, float]:
+    """Workers and patience. A real model gets one process with all the threads, so that it is in memory once."""
+    return (1, _PATIENCE_WITH_REAL_MODELS) if any(target.file for target in chosen) else (None, pool.PATIENCE)
+
+
+def require_recurrent(chosen: Sequence[Target], loaded: Sequence[Target]) -> None:
+    wanted, got = ({target.architecture for target in group} & RECURRENT.keys() for group in (chosen, loaded))
+    if wanted and not got:
+        raise LlamarollError("this library loads none of the recurrent test models. Check one of yours with --model.")
+
+
+def check(
+    build: Build, chosen: Sequence[Target], scenarios: list[Scenario], progress: Progress = lambda done, total: None
+) -> Results:
+    total = sum(scenario.applies_to(target.architecture) for target in chosen for scenario in scenarios)
+    done: list[None] = []
+
+    def row(worker: Worker, target: Target) -> Row:
+        subject = target.open(worker)
+        if isinstance(subject, str):
+            return Row(target, not_checked=subject)
+        mine = [scenario for scenario in scenarios if scenario.applies_to(target.architecture)]
+        try:
+            result = Row(target, worker.call(lab.examine, subject))
+        except (CrashError, NativeError) as error:
+            verdict, cause = (
+                (Verdict.CRASHED, error.detail) if isinstance(error, CrashError) else (Verdict.REFUSED, error)
+            )
+            outcome = Outcome(verdict, Settings(), detail=f"plain decoding fails: {cause}")
+            return Row(target, cells={scenario.name: Cell([outcome]) for scenario in mine})
+        for scenario in mine:
+            result.cells[scenario.name] = cell = Cell([])
+            for settings in scenario.variants():
+                cell.outcomes.append(worker.run(subject, scenario.steps, settings))
+                if cell.verdict is Verdict.CRASHED:
+                    break
+            done.append(None)
+            progress(len(done), total)
+        return result
+
+    jobs, patience = limits(chosen)
+    rows = list(pool.spread(build, row, chosen, jobs=jobs, patience=patience))
+    require_recurrent(chosen, [row.target for row in rows if not row.not_checked])
+    return Results(build, scenarios, rows)

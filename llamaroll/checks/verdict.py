@@ -1,0 +1,49 @@
+"""What running a scenario comes to."""
+
+import enum
+from collections import Counter
+from dataclasses import dataclass, field
+
+from llamaroll.native.context import Settings
+
+
+class Verdict(enum.StrEnum):
+    """From best to worst."""
+
+    EXACT = "exact"
+    NO_ROLLBACK = "no rollback"
+    """Nothing was wrong, but the architecture got no window, so the scenario's rewinds were refused."""
+    INCONCLUSIVE = "inconclusive"
+    REFUSED = "refused"
+    WRONG = "wrong"
+    CRASHED = "crashed"
+
+    @property
+    def rank(self) -> int:
+        return list(Verdict).index(self)
+
+    @property
+    def failed(self) -> bool:
+        return self.rank >= Verdict.REFUSED.rank
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    settings: Settings
+    step: int | None = None
+    """The index of the step that failed. One past the last is the closing decode of each sequence."""
+    kind: str = ""
+    """The same for failures that look alike."""
+    detail: str = ""
+    reached: Counter[str] = field(default_factory=Counter)
+    skipped: tuple[int, ...] = ()
+    """Steps that were impossible or outside the contract when their turn came."""
+
+
+class BreachError(Exception):
+    """The library broke the contract."""
+
+    def __init__(self, verdict: Verdict, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.verdict, self.kind = verdict, kind

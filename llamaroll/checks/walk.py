@@ -1,0 +1,174 @@
+"""Random scenarios.
+
+A walk is made from its seed alone, before anything runs, so it is known even if it crashes. It keeps a guess at
+each sequence in order to aim at the limits; the runner skips a step where the guess was wrong.
+"""
+
+import random
+from collections.abc import Callable
+
+from llamaroll.checks import steps
+from llamaroll.checks.scenario import DIRTY, NAN
+from llamaroll.checks.steps import ALL, Chunk, Step
+from llamaroll.native.context import Settings
+
+_STEPS = 50
+
+
+def walk(seed: str, *, long_range: bool) -> tuple[Settings, tuple[Step, ...]]:
+    """`long_range` is for models that evict or compress: some of their walks run for hundreds of tokens."""
+    walker = _Walker(random.Random(seed), long_range)
+    return walker.settings, tuple(walker.step() for _ in range(_STEPS))
+
+
+class _Walker:
+    def __init__(self, rng: random.Random, long_range: bool) -> None:
+        self._rng = rng
+        self._long = long_range and rng.random() < 0.15
+        self.settings = Settings(
+            window=rng.choice([0, 1, 2, 3, 4, 4, 4, 7, 16]),
+            sequences=rng.choice([1, 2, 3, 3, 4, 4, 6]),
+            length=512 if self._long else 256,
+            ubatch=rng.choice([32, 64, 200] if self._long else [2, 4, 5, 8, 16, 32, 32, 64]),
+            unified=rng.random() < 0.5,
+            swa_full=rng.random() < (0.2 if self._long else 0.5),
+            threads=2 if rng.random() < 0.03 else 1,
+            dirty=rng.choice([None, DIRTY, NAN]),
+        )
+        self._sequences = range(self.settings.sequences)
+        self._lengths = [0] * self.settings.sequences
+        self._reach = [0] * self.settings.sequences
+        self._saves: dict[str, tuple[steps.Save, list[int]]] = {}
+        weights: dict[Callable[[], Step | None], float] = {
+            self._rewind: 8,
+            self._fork: 3,
+            self._ranged_fork: 0.7,
+            self._keep: 0.5,
+            self._drop: 1.5,
+            self._clear: 0.4,
+            self._save: 2,
+            self._restore: 3,
+            self._abort: 1,
+            self._same: 0.3,
+        }
+        # Each walk does without some operations. The rest then build up states that the others would wipe out.
+        self._moves = {self._decode: 10.0} | {move: weight for move, weight in weights.items() if rng.random() < 0.7}
+
+    def step(self) -> Step:
+        while (step := self._rng.choices(list(self._moves), list(self._moves.values()))[0]()) is None:
+            pass
+        return step
+
+    def _prefer(self, wanted: Callable[[int], object]) -> int:
+        """Mostly a sequence that is `wanted`, and now and then any."""
+        good = [seq for seq in self._sequences if wanted(seq)]
+        return self._rng.choice(good if good and self._rng.random() < 0.9 else self._sequences)
+
+    def _used(self) -> int:
+        return self._prefer(lambda seq: self._lengths[seq])
+
+    def _set(self, seq: int, length: int) -> None:
+        for each in self._sequences if seq == ALL else [seq]:
+            self._lengths[each], self._reach[each] = length, 0
+
+    def _count(self) -> int:
+        rng, window = self._rng, self.settings.window
+        if self._long and rng.random() < 0.25:
+            return rng.choice([rng.randint(20, 127), rng.randint(118, 127)])  # DeepSeek-V4 compresses every 128
+        return rng.choice([1, rng.randint(1, window + 1), rng.randint(1, window + 1), window + 1, window + 2, 9])
+
+    def _decode(self) -> Step | None:
+        rng = self._rng
+        seqs = rng.sample(self._sequences, min(rng.choice([1, 1, 2, 2, 3, 4]), len(self._sequences)))
+        equal = self._count() if rng.random() < 0.4 else None
+        chunks = tuple(Chunk(seq, equal or self._count()) for seq in (sorted(seqs) if rng.random() < 0.7 else seqs))
+        for chunk in chunks:
+            if self._lengths[chunk.seq] + chunk.count >= (self.settings.length if self._long else 100):
+                self._set(chunk.seq, 0)
+                return steps.Drop(chunk.seq)
+        for chunk in chunks:
+            self._lengths[chunk.seq] += chunk.count
+            self._reach[chunk.seq] = chunk.count - 1 if chunk.count <= self.settings.window + 1 else 0
+        return steps.Decode(chunks)
+
+    def _abort(self) -> Step | None:
+        step = self._decode()
+        if not isinstance(step, steps.Decode):
+            return step
+        for chunk in step.chunks:
+            self._set(chunk.seq, 0)
+        return steps.Decode(step.chunks, self._rng.randrange(self._rng.choice([20, 100, 400])))
+
+    def _rewind(self) -> Step | None:
+        rng, seq = self._rng, self._prefer(lambda seq: self._reach[seq])
+        reach, window = self._reach[seq], self.settings.window
+        inside = [reach, rng.randint(1, reach), rng.randint(1, reach)] * 2 if reach else []
+        count = rng.choice([*inside, reach + 1, rng.randint(1, window + 1), rng.randint(1, 40)])
+        if count > self._lengths[seq]:
+            return None
+        if count <= reach or count == self._lengths[seq]:
+            self._set(seq, self._lengths[seq] - count)
+        return steps.Rewind(seq, count)
+
+    def _fork(self) -> Step | None:
+        source = self._used()
+        target = self._prefer(lambda seq: seq != source and not (self.settings.unified and self._lengths[seq]))
+        if source == target:
+            return None
+        if self.settings.unified and self._lengths[target]:
+            self._set(target, 0)
+            return steps.Drop(target)
+        self._set(source, self._lengths[source])
+        self._set(target, self._lengths[source])
+        return steps.Fork(source, target)
+
+    def _ranged_fork(self) -> Step | None:
+        step = self._fork()
+        if not isinstance(step, steps.Fork):
+            return step
+        length = self._lengths[step.source]
+        first = max(1, self._rng.choice([length - 1, length, length + 1, self._rng.randint(0, length)]))
+        self._set(step.target, length if first >= length else 0)
+        return steps.Fork(step.source, step.target, first)
+
+    def _keep(self) -> Step | None:
+        kept = self._used()
+        for seq in self._sequences:
+            if seq != kept:
+                self._set(seq, 0)
+        return steps.Keep(kept)
+
+    def _drop(self) -> Step | None:
+        seq = ALL if self._rng.random() < 0.1 else self._used()
+        self._set(seq, 0)
+        return steps.Drop(seq)
+
+    def _clear(self) -> Step | None:
+        self._set(ALL, 0)
+        return steps.Reopen() if self._rng.random() < 0.3 else steps.Clear(data=self._rng.random() < 0.5)
+
+    def _save(self) -> Step | None:
+        rng = self._rng
+        seq = ALL if rng.random() < 0.25 else self._used()
+        file = rng.random() < 0.2
+        flags = not file and seq != ALL
+        save = steps.Save(seq, rng.choice("abc"), flags and rng.random() < 0.35, flags and rng.random() < 0.15, file)
+        self._saves[save.name] = save, list(self._lengths)
+        return save
+
+    def _restore(self) -> Step | None:
+        if not self._saves:
+            return None
+        save, lengths = self._rng.choice(list(self._saves.values()))
+        seq = save.seq if save.seq == ALL or save.partial else self._rng.choice(self._sequences)
+        if self._rng.random() < 0.15:
+            self._set(seq, 0)
+            return steps.Restore(seq, save.name, self._rng.choice([0, 1, 99, self._rng.randrange(100)]))
+        for each in self._sequences if seq == ALL else [seq]:
+            self._set(each, lengths[each if seq == ALL else save.seq])
+        return steps.Restore(seq, save.name)
+
+    def _same(self) -> Step | None:
+        seq = self._used()
+        twins = [other for other in self._sequences if other != seq and self._lengths[other] == self._lengths[seq] > 0]
+        return steps.Same(seq, self._rng.choice(twins)) if twins else None
