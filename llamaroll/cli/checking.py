@@ -1,0 +1,205 @@
+"""Commands that drive a library: check, fuzz and repro."""
+
+import json
+import re
+import secrets
+import shlex
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from llamaroll import _files
+from llamaroll._errors import LlamarollError
+from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_option, program, progress
+
+if TYPE_CHECKING:
+    from llamaroll.build.result import Build
+    from llamaroll.checks.suite import Target
+
+_FOLDER_OUT = click.Path(file_okay=False, path_type=Path)
+_arch_option = click.option(
+    "--arch", metavar="NAME", multiple=True, help="A test model's architecture.  [default: all]"
+)
+_model_option = click.option(
+    "--model", type=FILE, multiple=True, help="A GGUF of your own, instead of the test models."
+)
+
+
+def _split(values: tuple[str, ...]) -> list[str]:
+    return [part for value in values for part in ([value] if Path(value).is_file() else value.split(",")) if part]
+
+
+def _prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> "tuple[Build, list[Target]]":
+    """Names and files are looked at first, since a build takes minutes."""
+    from llamaroll.checks import suite
+    from llamaroll.models import header, tiny
+
+    architectures = tiny.named(_split(arch))
+    for path in model:
+        header.architecture_of(path)
+    build = choice.build()
+    return build, suite.targets(build, architectures, model, choice.layers)
+
+
+def _shard(_: click.Context, __: click.Parameter, value: str | None) -> slice:
+    found = re.fullmatch(r"(\d+)/(\d+)", value or "1/1")
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise click.BadParameter("write I/N, with I from 1 to N")
+    return slice(int(found[1]) - 1, None, int(found[2]))
+
+
+@click.command()
+@chooses_library(foreign=True)
+@_arch_option
+@_model_option
+@click.option("--scenario", metavar="NAME|FILE", multiple=True, help="A built-in scenario, or a file.  [default: all]")
+@click.option("--shard", metavar="I/N", callback=_shard, help="Check only the Ith of N shares of the scenarios.")
+@json_option
+@click.option("--junit", type=OUTPUT, help="Write JUnit XML.")
+@click.option("--html", type=OUTPUT, help="Write one self-contained page.")
+@click.option("--markdown", type=OUTPUT, help="Write a summary for a CI job.")
+def check(
+    choice: Choice,
+    arch: tuple[str, ...],
+    model: tuple[Path, ...],
+    scenario: tuple[str, ...],
+    shard: slice,
+    as_json: bool,
+    junit: Path | None,
+    html: Path | None,
+    markdown: Path | None,
+) -> int:
+    """Build, then run the rollback scenarios on every architecture."""
+    from llamaroll.checks import parse, suite
+    from llamaroll.report import files, terminal
+    from llamaroll.report.summary import Summary
+
+    scenarios = parse.find(_split(scenario))[shard]
+    build, targets = _prepare(choice, arch, model)
+    targets = [target for target in targets if any(each.applies_to(target.architecture) for each in scenarios)]
+    if not targets:
+        raise LlamarollError("none of these scenarios is for these models. Change --arch, --scenario or --shard.")
+    with progress("Checking") as report:
+        results = suite.check(build, targets, scenarios, report)
+    summary = Summary(results, [program(), "check", *choice.words()])
+    click.echo(files.as_json(summary) if as_json else "\n".join(terminal.check(summary)))
+    for path, render in ((junit, files.as_junit), (html, files.as_html), (markdown, files.as_markdown)):
+        if path:
+            _files.write(path, render(summary))
+    return results.exit_status
+
+
+@click.command()
+@chooses_library(foreign=True)
+@_arch_option
+@_model_option
+@click.option("--seed", type=click.IntRange(0), help="[default: a new one]")
+@click.option("--seconds", type=click.FloatRange(0, min_open=True), help="[default: 60, unless --steps is given]")
+@click.option("--steps", type=click.IntRange(1), help="Stop after this many steps.")
+@click.option("--findings", type=click.IntRange(1), default=5, show_default=True, help="Stop after this many failures.")
+@click.option(
+    "-o", "--out", type=_FOLDER_OUT, default="llamaroll-findings", show_default=True, help="For the failures."
+)
+@json_option
+def fuzz(
+    choice: Choice,
+    arch: tuple[str, ...],
+    model: tuple[Path, ...],
+    seed: int | None,
+    seconds: float | None,
+    steps: int | None,
+    findings: int,
+    out: Path,
+    as_json: bool,
+) -> int:
+    """Walk at random through decodes, rewinds, forks, saves and aborts. Failures are shrunk and saved."""
+    from llamaroll.checks import fuzz as fuzzing
+    from llamaroll.report import summary, terminal
+
+    build, targets = _prepare(choice, arch, model)
+    seed = secrets.randbelow(1_000_000) if seed is None else seed
+    click.echo(f"Fuzzing {build.title} with --seed {seed}", err=True)
+    reports = []
+
+    def save(finding: fuzzing.Finding) -> None:
+        path = out / f"{finding.scenario.name}.txt"
+        _files.write(path, str(finding.scenario))
+        words = [program(), "check", *choice.words(), *summary.selector(finding.target), "--scenario", str(path)]
+        report = {
+            "model": finding.target.name,
+            "verdict": finding.outcome.verdict,
+            "detail": summary.explain(finding.scenario, finding.outcome),
+            "steps": list(map(str, finding.scenario.steps)),
+            "file": str(path),
+            "command": shlex.join(words),
+        }
+        reports.append(report)
+        text = f"{report['model']}: {report['detail']}\n  steps: {summary.script(finding.scenario)}"
+        click.echo(f"{text}\n  again: {report['command']}", err=as_json)
+
+    with progress("Fuzzing") as bar:
+        campaign = fuzzing.fuzz(
+            build,
+            targets,
+            seed=seed,
+            seconds=seconds or (None if steps else 60),
+            steps=steps,
+            most_findings=findings,
+            on_finding=save,
+            progress=lambda share: bar(int(100 * share), 100),
+        )
+    if as_json:
+        counts = {"reached": campaign.reached, "steps_by_model": campaign.steps_by_model}
+        facts = {"format": 1, "seed": seed, "seconds": campaign.seconds, "not_checked": campaign.not_checked}
+        click.echo(json.dumps({**facts, **counts, "findings": reports}, indent=2))
+    else:
+        click.echo("\n".join([*terminal.campaign(campaign), f"Failures found: {len(reports)}"]))
+    if not reports and not campaign.reached["rewinds accepted"] + campaign.reached["rewinds refused"]:
+        raise LlamarollError("the run reached no rewind, so it shows nothing. Give it more --seconds or --steps.")
+    return int(bool(reports))
+
+
+@click.command()
+@click.argument("scenario", metavar="FILE")
+@chooses_library(foreign=True)
+@_arch_option
+@_model_option
+@click.option("-o", "--out", type=_FOLDER_OUT, default="repro", show_default=True)
+def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Path, ...], out: Path) -> None:
+    """Write a scenario as a C program and its model, for a bug report.
+
+    The scenario is run first, on stock unless another library is chosen, to find a model and settings that fail.
+    """
+    from llamaroll.checks import lab, parse, pool, suite
+    from llamaroll.checks.repro import program as c_program
+
+    script = parse.find([scenario])[0]
+    if (out / "repro.c").exists():
+        raise LlamarollError(f"{out / 'repro.c'} exists. Remove it, or choose another --out.")
+    plain = Choice(base=choice.base, sdist=choice.sdist)
+    build, targets = _prepare(Choice(choice.base, True, choice.sdist) if choice == plain else choice, arch, model)
+    rows = [row for row in suite.check(build, targets, [script]).rows if row.cells and row.facts]
+    if not rows:
+        raise LlamarollError(f"{script.name} is for none of these models. Change --arch.")
+    row = max(rows, key=lambda row: (row.cells[script.name].verdict.failed, row.target.name == "qwen35"))
+    outcome = row.cells[script.name].worst
+    if not outcome.verdict.failed:
+        click.echo(f"{script.name} does not fail on {build.title}; writing it all the same.", err=True)
+
+    def measure(worker: pool.Worker, target: suite.Target) -> tuple[Path, float]:
+        subject = target.open(worker)
+        assert not isinstance(subject, str)
+        return subject.path, worker.call(lab.tolerance, subject, outcome.settings.flash)
+
+    [(source, tolerance)] = pool.spread(build, measure, [row.target], patience=suite.limits(targets)[1])
+    name = str(source) if row.target.file else f"{row.target.name}.gguf"
+    if not row.target.file:
+        with _files.staged(out / name) as partial:
+            shutil.copyfile(source, partial)
+    _files.write(out / "repro.c", c_program(script, outcome, tolerance=tolerance, model=name))
+    click.echo(f"Wrote {out / 'repro.c'}, for {out / name}. Its first lines say how to run it.")
+
+
+COMMANDS = (check, fuzz, repro)

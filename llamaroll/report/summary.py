@@ -1,0 +1,123 @@
+"""What every report of a check says, whatever its form."""
+
+import re
+import shlex
+from collections import Counter
+from dataclasses import dataclass
+
+from llamaroll.checks.scenario import Scenario, describe
+from llamaroll.checks.suite import Results, Row, Target
+from llamaroll.checks.verdict import Outcome, Verdict
+
+SYMBOLS = {
+    Verdict.EXACT: ".",
+    Verdict.NO_ROLLBACK: "-",
+    Verdict.INCONCLUSIVE: "?",
+    Verdict.REFUSED: "R",
+    Verdict.WRONG: "W",
+    Verdict.CRASHED: "C",
+}
+LEGEND = "   ".join(f"{symbol} {verdict}" for verdict, symbol in SYMBOLS.items())
+
+
+def printable(text: str) -> str:
+    """Names and messages can come out of a model file. Control characters would drive a terminal, or break XML."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+
+
+def selector(target: Target) -> list[str]:
+    return ["--model", str(target.file)] if target.file else ["--arch", target.name]
+
+
+def explain(scenario: Scenario, outcome: Outcome) -> str:
+    """Where a run went wrong, and how."""
+    if outcome.step is None:
+        where = ""
+    elif outcome.step < len(scenario.steps):
+        where = f" at step {outcome.step + 1}, `{scenario.steps[outcome.step]}`"
+    else:
+        where = " after the last step"
+    return printable(f"{outcome.verdict}{where} ({describe(outcome.settings)}): {outcome.detail}")
+
+
+def script(scenario: Scenario) -> str:
+    return "; ".join([*scenario.setting_lines(), *map(str, scenario.steps)])
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """A scenario, and the models on which it did not pass."""
+
+    scenario: Scenario
+    models: list[tuple[str, str]]
+    """The names of models, and what happened to them. A figure in that is the first one's."""
+    command: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    results: Results
+    command: list[str]
+    """The command line up to the choice of models and scenarios."""
+
+    @property
+    def title(self) -> str:
+        return printable(self.results.build.title)
+
+    @property
+    def counts(self) -> dict[Verdict, int]:
+        counted = Counter(self.results.verdicts)
+        return {verdict: counted[verdict] for verdict in Verdict if counted[verdict]}
+
+    @property
+    def conclusion(self) -> str:
+        words = ["The contract holds", "The contract does not hold", "Not shown either way"][self.results.exit_status]
+        counts = [f"{count} {verdict}" for verdict, count in self.counts.items()]
+        if unchecked := sum(bool(row.not_checked) for row in self.results.rows):
+            counts.append(f"{unchecked} architectures not checked")
+        return f"{words}: {', '.join(counts)}."
+
+    def rerun(self, scenario: Scenario, rows: list[Row]) -> str:
+        models = [word for row in rows for word in selector(row.target)]
+        if len(rows) > 3 and not any(row.target.file for row in rows):
+            models = []
+        return printable(shlex.join([*self.command, *models, "--scenario", scenario.path or scenario.name]))
+
+    @property
+    def troubles(self) -> list[Trouble]:
+        found = []
+        for scenario in self.results.scenarios:
+            cells = [(row, row.cells[scenario.name]) for row in self.results.rows if scenario.name in row.cells]
+            if bad := [(row, cell) for row, cell in cells if cell.verdict.rank >= Verdict.INCONCLUSIVE.rank]:
+                alike: dict[tuple[object, ...], list[tuple[str, Outcome]]] = {}
+                for row, cell in bad:
+                    worst = cell.worst
+                    alike.setdefault((worst.step, worst.kind or worst.detail, worst.settings), []).append(
+                        (row.target.name, worst)
+                    )
+                models = [
+                    (printable(", ".join(name for name, _ in group)), explain(scenario, group[0][1]))
+                    for group in alike.values()
+                ]
+                found.append(Trouble(scenario, models, self.rerun(scenario, [row for row, _ in bad])))
+        return found
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        for row in self.results.rows:
+            if row.not_checked:
+                notes.append(f"{row.target.name} was not checked: {row.not_checked}")
+            elif row.target.file and row.facts:
+                found = row.facts.calibration
+                notes.append(
+                    f"{row.target.name} ({row.target.architecture}): rounding moves its logits by {found.noise:.1e}, "
+                    f"a planted wrong state by {found.planted:.1e}; exact means within {found.tolerance:.1e}"
+                )
+        for scenario in self.results.scenarios:
+            cells = [row.cells[scenario.name] for row in self.results.rows if scenario.name in row.cells]
+            if scenario.path and cells:
+                for index in sorted(set.intersection(*(set(cell.skipped) for cell in cells))):
+                    step = f"step {index + 1}, `{scenario.steps[index]}`"
+                    notes.append(f"{scenario.name}: {step}, never ran: it was impossible, or outside the contract")
+        return list(map(printable, notes))

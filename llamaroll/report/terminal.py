@@ -1,0 +1,90 @@
+"""Reports for a terminal. They fit 100 columns, and colour only repeats what the letters say."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import click
+
+from llamaroll.checks.fuzz import Campaign
+from llamaroll.checks.prove import Proof
+from llamaroll.checks.verdict import Verdict
+from llamaroll.report.summary import LEGEND, SYMBOLS, Summary, printable, script
+
+WIDTH = 100
+_COLOURS = {".": "green", "?": "yellow", "R": "red", "W": "red", "C": "red"}
+_LONGEST_LABEL = 30
+
+
+def _wrapped(text: str, indent: str = "") -> Iterator[str]:
+    yield from textwrap.wrap(
+        text, WIDTH, initial_indent=indent, subsequent_indent=indent + "    ", break_on_hyphens=False
+    )
+
+
+def _matrix(rows: Sequence[tuple[str, Sequence[str]]], columns: Sequence[str]) -> Iterator[str]:
+    """Columns go by number, written downwards, with their names underneath."""
+    labels = [label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 3] + "..." for label, _ in rows]
+    margin = max(map(len, labels), default=0) + 1
+    per_block = (WIDTH - margin) // 2
+    for start in range(0, len(columns), per_block):
+        block = range(start, min(start + per_block, len(columns)))
+        numbers = [str(i + 1).rjust(len(str(block.stop))) for i in block]
+        for digits in zip(*numbers, strict=True):
+            yield " " * margin + "".join(f" {digit}" for digit in digits)
+        for label, (_, symbols) in zip(labels, rows, strict=True):
+            yield label.ljust(margin) + "".join(f" {click.style(symbols[i], _COLOURS.get(symbols[i]))}" for i in block)
+        yield ""
+    entries = [f"{i:>2} {name}"[: WIDTH - 2] for i, name in enumerate(columns, 1)]
+    size = max(map(len, entries), default=0) + 2
+    lines = -(-len(entries) // (WIDTH // size))
+    for line in range(lines):
+        yield "".join(entry.ljust(size) for entry in entries[line::lines]).rstrip()
+
+
+def check(summary: Summary) -> Iterator[str]:
+    results = summary.results
+    names = [scenario.name for scenario in results.scenarios]
+    rows = [
+        (printable(row.target.name), [SYMBOLS[row.cells[name].verdict] if name in row.cells else " " for name in names])
+        for row in results.rows
+        if not row.not_checked
+    ]
+    yield from _wrapped(summary.title)
+    yield from _matrix(rows, list(map(printable, names)))
+    yield f"\n{LEGEND}"
+    for trouble in summary.troubles:
+        yield ""
+        yield from _wrapped(printable(f"{trouble.scenario.name}: {trouble.scenario.about}".rstrip(": ")))
+        yield from _wrapped(f"steps: {script(trouble.scenario)}", "  ")
+        for name, what in trouble.models:
+            yield from _wrapped(f"{name}: {what}", "  ")
+        yield f"  again: {trouble.command}"
+    yield ""
+    for note in summary.notes:
+        yield from _wrapped(note)
+    yield from _wrapped(summary.conclusion)
+
+
+def proofs(patches: Sequence[Proof], faults: Sequence[Proof]) -> Iterator[str]:
+    symbols = {str(verdict): symbol for verdict, symbol in SYMBOLS.items()} | {"more": "+", "fewer": "<"}
+    every = [*patches, *faults]
+    names = sorted({name for proof in every for name in proof.architectures})
+    yield "What each architecture comes to without the patch, or with the fault:"
+    rows = [(proof.name, [symbols.get(proof.architectures.get(name, ""), " ") for name in names]) for proof in every]
+    yield from _matrix(rows, names)
+    yield f"\n{LEGEND}".replace(str(Verdict.EXACT), "unchanged") + "   + a higher count\n"
+    for group, yes, no in ((patches, "proved", "NOT PROVED"), (faults, "caught", "NOT CAUGHT")):
+        for proof in group:
+            also = f" (left out with it: {', '.join(proof.dependants)})" if proof.dependants else ""
+            yield from _wrapped(f"{yes if proof.holds else no} {proof.name}: {proof.reason}{also}")
+
+
+def campaign(found: Campaign) -> Iterator[str]:
+    reached = found.reached
+    extent = f"{reached['steps']:,} steps in {reached['walks']:,} walks on {len(found.steps_by_model)} models"
+    yield f"Seed {found.seed}: {extent}, {found.seconds:.0f} s"
+    for what, count in sorted(reached.items()):
+        if what not in ("steps", "walks"):
+            yield f"{count:>12,} {what}"
+    for name, reason in found.not_checked.items():
+        yield from _wrapped(printable(f"{name} was not checked: {reason}"))
