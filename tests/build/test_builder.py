@@ -1,0 +1,125 @@
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import support
+import toy
+
+from llamaroll.build.options import TOOLS
+from llamaroll.cli.common import Choice
+
+
+def test_json_and_manifest(project):
+    built = project.build("-D", "ANSWER=42")
+    assert list(built) == ["lib_dir", "include_dir", "bin_dir", "patches"]
+    assert built["patches"] == ["first", "second"]
+    assert (Path(built["include_dir"]) / "llama.h").exists()
+    manifest = json.loads((Path(built["lib_dir"]).parent / "manifest.json").read_text())
+    assert (manifest["format"], manifest["base"], manifest["commit"]) == (1, "1.0", "c0ffee")
+    assert (
+        manifest["patches"][0]["sha256"] == hashlib.sha256((project.patches / "first.patch").read_bytes()).hexdigest()
+    )
+    assert manifest["options"]["cmake"]["ANSWER"] == "42"
+    assert manifest["compiler"]["c++"]
+    assert manifest["cpu_features"]
+
+
+def test_the_key_follows_patches_options_and_flags(project):
+    first = project.build()
+    assert project.run("build").stderr == ""
+    others = [project.build("--stock"), project.build("-D", "A=1")]
+    project.env["CFLAGS"] = "-O1"
+    others.append(project.build())
+    assert len({built["lib_dir"] for built in [first, *others]}) == 4
+
+
+def test_only_the_changed_file_is_compiled_again(project):
+    project.run("build")
+    project.edit(15, 115)
+    project.run("build")
+    [log] = project.cache.glob("work/*/build.log")
+    assert "llama.c.o" in log.read_text()
+    assert "hidden.c.o" not in log.read_text()
+
+
+def test_a_damaged_build_is_made_again(project):
+    for library in Path(project.build()["lib_dir"]).iterdir():
+        library.write_bytes(b"half")
+    assert project.values() == {5: 105, 30: 130}
+
+
+def test_a_compile_error_gives_the_first_error_and_the_log(project):
+    project.run("source")
+    project.edit(15, "oops")
+    line = project.error("build")
+    assert "src/llama.c:16" in line
+    assert "oops" in Path(line.partition(" See ")[2]).read_text()
+
+
+def test_no_compiler(project):
+    assert "Install one" in project.error("build", env={"CXX": "no-such-compiler"})
+
+
+def start(project, **env):
+    env = os.environ | project.env | env
+    return subprocess.Popen([*support.COMMAND, "build", "--json"], env=env, stdout=subprocess.PIPE, process_group=0)
+
+
+def test_two_runs_share_the_cache(project):
+    runs = [start(project) for _ in range(3)]
+    assert len({json.loads(run.communicate()[0])["lib_dir"] for run in runs}) == 1
+    assert project.values() == {5: 105, 30: 130}
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "stage", ["cache/sources/.*", "home/vendor/.*", "cache/work/*/source", "cache/work/*/configured"]
+)
+def test_a_run_that_is_stopped_leaves_nothing_trusted(project, stage, stop):
+    with start(project) as run:
+        while run.poll() is None and not any(project.root.glob(stage)):
+            time.sleep(0.001)
+        if run.poll() is None:
+            os.killpg(run.pid, stop)
+    assert project.values() == {5: 105, 30: 130}
+    assert (project.vendor / toy.MAIN).read_text() == toy.changed(line_5=105, line_30=130)
+
+
+def test_cache_lists_and_prunes(project):
+    old, new = Path(project.build("--stock")["lib_dir"]), Path(project.build()["lib_dir"])
+    assert "1.0, stock" in project.run("cache").stdout
+    assert "1.0, stock" not in project.run("cache", "--prune", "--keep", "1").stdout
+    assert (old.exists(), new.exists()) == (False, True)
+    assert "empty" in project.run("cache", "--clear").stdout
+    project.edit(15, 115)  # the vendor tree outlives the cache
+    assert project.values() == {5: 105, 15: 115, 30: 130}
+
+
+def test_a_format_1_manifest_is_still_listed(project):
+    (project.cache / "builds/old").mkdir(parents=True)
+    shutil.copy(support.ROOT / "tests/data/manifest-format-1.json", project.cache / "builds/old/manifest.json")
+    assert "0.3.38, 1 patch (cpu)" in project.run("cache").stdout
+
+
+def test_the_real_build_is_relocatable(patched, tmp_path):
+    moved = shutil.copytree(patched.folder, tmp_path / "déjà vu", symlinks=True)
+    linked = subprocess.run(["ldd", moved / "lib/libllama.so"], capture_output=True, text=True, check=True).stdout
+    ggml = [line for line in linked.splitlines() if "libggml" in line]
+    assert ggml
+    assert all(str(moved) in line for line in ggml)
+    found = support.verdicts("--lib", moved / "lib", "--include", moved / "include", "--arch", "qwen35")
+    assert set(found.values()) == {"exact"}
+
+
+@pytest.mark.slow
+def test_the_tools_run_from_a_copy(tmp_path):
+    moved = shutil.copytree(Choice().build(TOOLS).folder, tmp_path / "copy", symlinks=True)
+    for tool in TOOLS:
+        done = subprocess.run([moved / "bin" / tool, "--help"], capture_output=True, text=True)
+        assert "usage" in done.stdout + done.stderr

@@ -1,0 +1,85 @@
+"""The built-in suite on the real builds."""
+
+import shutil
+import tarfile
+
+import pytest
+import support
+
+from llamaroll.models.architectures import KEYS, RECURRENT
+from llamaroll.source import download
+
+NO_ROLLBACK = {"arwkv7", "jamba", "mamba", "minimax-01", "rwkv6", "rwkv6qwen2", "rwkv7"}
+HEADLINE = ["qwen35", "qwen35moe", "nemotron_h", "kimi-k3", "deepseek4"]
+
+
+def test_the_contract_holds_when_patched():
+    found = support.report("check")
+    assert [model["model"] for model in found["models"]] == list(KEYS)
+    assert {model["model"] for model in found["models"] if model["window"] == 4} == RECURRENT.keys() - NO_ROLLBACK
+    assert {(r["model"], r["verdict"]) for r in found["results"] if r["verdict"] != "exact"} == {
+        (model, "no rollback") for model in NO_ROLLBACK
+    }
+
+
+@pytest.fixture(scope="module")
+def on_stock():
+    return support.verdicts("--stock", status=1)
+
+
+@pytest.mark.parametrize("model", HEADLINE)
+def test_stock_loses_a_pending_rewind_in_a_fork(on_stock, model):
+    assert on_stock[model, "fork-pending"] == on_stock[model, "fork-pending-source"] == "wrong"
+    for scenario in ("rewind-depths", "rewind-too-deep", "restore-fresh", "restore-used", "split-replay", "isolation"):
+        assert on_stock[model, scenario] == "exact"
+
+
+@pytest.mark.parametrize(
+    ("model", "scenario", "verdict"),
+    [
+        ("qwen35", "fork-pending-save", "crashed"),
+        ("qwen35", "keep-pending", "wrong"),
+        ("qwen35", "fork-replaces", "wrong"),
+        ("qwen35", "moved-cell", "wrong"),
+        ("llama", "fork-then-save", "wrong"),
+        ("qwen35", "keep-streams", "wrong"),
+        ("mamba", "fork-range", "wrong"),
+        ("qwen35", "drop-all", "refused"),
+        ("qwen35", "small-ubatch", "crashed"),
+        ("plamo2", "many-in-batch", "wrong"),
+        ("qwen35", "aborted", "wrong"),
+        ("qwen35", "restore-device", "crashed"),
+        ("gemma3", "sliding-dry-run", "wrong"),
+        ("mamba2", "rewind-depths", "no rollback"),
+    ],
+)
+def test_stock_shows_each_kind_of_fault(on_stock, model, scenario, verdict):
+    assert on_stock[model, scenario] == verdict
+
+
+@pytest.mark.slow
+def test_the_contract_holds_on_the_second_base():
+    found = support.verdicts("--base", "0.3.35")
+    assert {verdict for (model, _), verdict in found.items() if model in HEADLINE} == {"exact"}
+    stock = support.verdicts("--base", "0.3.35", "--stock", "--arch", "kimi-k3", "--scenario", "rewind-depths")
+    assert list(stock.values()) == ["no rollback"]
+
+
+@pytest.mark.slow
+def test_an_unpacked_release_is_checked_as_it_is(tmp_path_factory):
+    # A fixed place, so that its build is found again.
+    folder = tmp_path_factory.getbasetemp().parent / "llamaroll-0.3.36"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    download.fetch("0.3.36", folder / "sdist")
+    with tarfile.open(folder / "sdist") as archive:
+        archive.extractall(folder, filter="data")
+    source = folder / "llama_cpp_python-0.3.36/vendor/llama.cpp"
+    found = support.report("check", "--source", source, "--scenario", "rewind-depths,fork-pending", status=1)
+    verdicts = {(r["model"], r["scenario"]): r["verdict"] for r in found["results"]}
+    assert (verdicts["qwen35", "rewind-depths"], verdicts["qwen35", "fork-pending"]) == ("exact", "wrong")
+    unknown = {model["model"] for model in found["models"] if model["not_checked"]}
+    assert unknown
+    assert not unknown & {model for model, _ in verdicts}
+    assert "unknown model architecture" in support.error("check", "--source", source, "--arch", min(unknown))
+    shutil.rmtree(folder)

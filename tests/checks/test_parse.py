@@ -1,0 +1,100 @@
+import contextlib
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamaroll._errors import LlamarollError
+from llamaroll.checks import parse, steps
+from llamaroll.checks.scenario import Scenario
+from llamaroll.checks.walk import walk
+
+TEXT = "window 3\nunified on\ndecode 0:9 1:5\nrewind 0 2\n"
+STEPS = (steps.Decode((steps.Chunk(0, 9), steps.Chunk(1, 5))), steps.Rewind(0, 2))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        TEXT.upper().replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        TEXT.replace("\n", "\r").encode("utf-16"),
+        ("# café\n" + TEXT.replace("\n", "  # why; because\n")).encode("cp1252"),
+        TEXT.replace(" ", "\u00a0").encode(),
+        b"Window: 3\nunified = yes\n\tdecode 0 : 9,  1:5 ; rewind 0 2;",
+    ],
+)
+def test_files_as_people_type_them(tmp_path, data):
+    (tmp_path / "s.txt").write_bytes(data)
+    scenario = parse.load(tmp_path / "s.txt")
+    assert (scenario.steps, scenario.settings) == (STEPS, {"window": 3, "unified": True})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("decode 0:9\n\nrewnid 0 1", "line 3: unknown word 'rewnid'. Did you mean rewind?"),
+        ("decode 0 9", "line 1: cannot read `decode 0 9`. Write `decode SEQ:COUNT"),
+        ("decode 4:1", "there is no sequence 4"),
+        ("decode 0:0", "1 or more"),
+        ("decode 0:1 0:2", "twice"),
+        ("decode 0:300", "Raise `length`"),
+        ("decode 0:1\nwindow 2", "line 2: set window once"),
+        ("window 1000", "from 0 to 128"),
+        ("decode 0:1; restore into 1", "nothing has been saved"),
+        ("decode 0:1; save all; restore into 1", "`all` into `all`"),
+        ("only qwen53", "line 1: unknown architecture"),
+        ("format 2", "Upgrade"),
+        ("# nothing", "decodes nothing"),
+        ("clear\n" * 2001, "line 2001: a scenario may have 2000 steps"),
+    ],
+)
+def test_a_mistake_names_its_line(text, words):
+    with pytest.raises(LlamarollError) as raised:
+        parse.parse(text, Path("s.txt"))
+    assert words in str(raised.value)
+
+
+def test_an_endless_file_is_refused_at_once():
+    with pytest.raises(LlamarollError, match="256 KiB"):
+        parse.load(Path("/dev/zero"))
+
+
+@given(st.integers())
+def test_what_the_fuzzer_writes_reads_back(seed):
+    settings, script = walk(str(seed), long_range=True)
+    read = parse.parse(str(Scenario("s", (*script, steps.Decode((steps.Chunk(0, 1),)))).fixed(settings)), Path("s"))
+    assert (read.steps[:-1], read.variants()) == (script, [settings])
+
+
+WORDS = [
+    "decode",
+    "abort",
+    "save",
+    "restore",
+    "same",
+    "fork",
+    "into",
+    "as",
+    "all",
+    "after",
+    "cut",
+    "0",
+    "1:2",
+    "٣",
+    ";",
+    "\n",
+]
+
+
+@given(st.lists(st.sampled_from(WORDS) | st.text(max_size=3)))
+def test_any_text_is_read_or_refused(words):
+    with contextlib.suppress(LlamarollError):
+        assert parse.parse(" ".join(words), Path("s")).steps
+
+
+def test_format_1_still_reads_the_same():
+    scenario = parse.load(Path(__file__).parent.parent / "data/scenario-format-1.txt")
+    assert str(scenario) == Path(scenario.path).read_text()
+    assert [steps.token(7, position, 128) for position in range(4)] == [95, 105, 108, 58]

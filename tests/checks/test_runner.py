@@ -1,0 +1,106 @@
+"""The tester, tested: each lie that a library could tell is planted in the binding, and must be caught."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from llamaroll._errors import LlamarollError
+from llamaroll.checks import lab, parse, runner, suite
+from llamaroll.checks.pool import CrashError, Worker
+from llamaroll.checks.reference import Reference, distance
+from llamaroll.checks.verdict import Verdict
+from llamaroll.native.context import Context, Settings
+from llamaroll.native.library import RefusedError
+
+
+@pytest.fixture
+def run(open_model):
+    model = open_model("qwen35")
+    reference = Reference(model, flash=False, threads=1)
+
+    def run(text, **settings):
+        script = parse.parse(text, Path("test")).steps
+        return runner.run(model, reference, script, Settings(**settings), lambda step: None)
+
+    return run
+
+
+def test_a_refusal_fails_inside_the_reach_only(run, monkeypatch):
+    def refuse(self, seq, length):
+        raise RefusedError
+
+    monkeypatch.setattr(Context, "truncate", refuse)
+    assert run("decode 0:9; decode 0:5; rewind 0 4").verdict is Verdict.REFUSED
+    assert run("decode 0:9; decode 0:5; decode 1:3; rewind 0 1").verdict is Verdict.REFUSED
+    assert run("decode 0:9; decode 0:5; rewind 0 5").verdict is Verdict.EXACT
+    assert run("decode 0:9; decode 0:6; rewind 0 1").verdict is Verdict.EXACT
+
+
+def test_a_rewind_that_does_nothing_is_wrong(run, monkeypatch):
+    monkeypatch.setattr(Context, "truncate", lambda self, seq, length: None)
+    outcome = run("decode 0:5; rewind 0 2; decode 0:1")
+    assert (outcome.verdict, outcome.step, outcome.kind) == (Verdict.WRONG, 1, "length")
+
+
+def test_a_state_damaged_by_the_last_step_is_found(run, monkeypatch):
+    monkeypatch.setattr(Context, "keep", lambda self, seq: self.tensors.fill(0))
+    outcome = run("decode 0:5; keep 0", dirty=0)
+    assert (outcome.verdict, outcome.step, outcome.kind) == (Verdict.WRONG, 2, "logits")
+
+
+def test_one_bit_of_state_is_found_by_same(run, monkeypatch):
+    def flip(self, seq):
+        data = self.tensors.read("cache_s_l0")
+        self.tensors.write("cache_s_l0", bytes([data[0] ^ 1]) + data[1:])
+
+    monkeypatch.setattr(Context, "keep", flip)
+    assert run("decode 0:5; keep 0", dirty=0).verdict is Verdict.EXACT
+    assert run("decode 0:5; save 0 as a partial; keep 0; same 0 a", dirty=0).kind == "bytes"
+
+
+def test_an_empty_fork_must_log_an_error(run, monkeypatch):
+    assert run("decode 0:9; fork 0 1 first 3").verdict is Verdict.EXACT
+    monkeypatch.setattr(Context, "fork", lambda self, **_: None)
+    assert run("decode 0:9; fork 0 1 first 3").kind == "silent"
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_nan_and_infinity_equal_nothing(value):
+    row = np.array([[1, value]], np.float32)
+    assert distance(row, row)[0] == np.inf
+
+
+def aborts(lab):
+    lab.beat(3)
+    lab.library.c.ggml_abort(b"deep/inside.c", 7, b"planted")
+
+
+def hangs(lab):
+    time.sleep(600)
+
+
+@pytest.mark.parametrize(("job", "words", "step"), [(aborts, "SIGABRT: inside.c:7: planted", 3), (hangs, "hung", None)])
+def test_a_worker_outlives_an_abort_and_a_hang(patched, monkeypatch, job, words, step):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    job = getattr(__import__("test_runner"), job.__name__)  # by a name that the worker can import
+    worker = Worker(patched, patience=3)
+    try:
+        with pytest.raises(CrashError, match=words) as crash:
+            worker.call(job)
+        assert crash.value.step == step
+        assert worker.call(lab.examine, suite.targets(patched, ["qwen35"])[0].subjects[0]).window == 4
+    finally:
+        worker.close()
+
+
+def test_what_does_not_load_is_not_checked(patched, tmp_path):
+    (tmp_path / "broken.gguf").write_bytes(b"GGUF")
+    broken = suite.Target("mamba", "mamba", (lab.Subject(tmp_path / "broken.gguf"),), required=False)
+    scenarios = parse.find(["isolation"])
+    rows = suite.check(patched, [broken, *suite.targets(patched, ["qwen35"])], scenarios).rows
+    assert (bool(rows[0].not_checked), rows[0].cells) == (True, {})
+    with pytest.raises(LlamarollError, match="none of the recurrent"):
+        suite.check(patched, [broken, *suite.targets(patched, ["llama"])], scenarios)

@@ -1,0 +1,51 @@
+import pytest
+import toy
+
+from llamaroll.cli.common import Choice
+from llamaroll.models import tiny
+from llamaroll.native.library import Library
+from llamaroll.native.model import Model
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow proofs")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture
+def project(tmp_path):
+    return toy.Project(tmp_path / "ça va")
+
+
+@pytest.fixture(scope="session")
+def patched():
+    return Choice().build()
+
+
+@pytest.fixture(scope="session")
+def stock():
+    return Choice(stock=True).build()
+
+
+@pytest.fixture(scope="session")
+def library(patched):
+    return Library.load(patched)
+
+
+@pytest.fixture
+def open_model(library):
+    """Opens test models in this process, and closes them afterwards."""
+    opened = []
+
+    def open_model(architecture):
+        opened.append(Model(library, tiny.candidates(architecture, library.build.base)[0]))
+        return opened[-1]
+
+    yield open_model
+    for model in opened:
+        model.close()

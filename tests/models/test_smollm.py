@@ -1,0 +1,48 @@
+import gguf
+import pytest
+import support
+
+from llamaroll.native.context import Context, Settings
+from llamaroll.native.model import Model
+
+pytestmark = pytest.mark.slow
+
+PROMPT = "<|im_start|> user Ċ What Ġis Ġthe Ġcapital Ġof ĠFrance ? <|im_end|> Ċ <|im_start|> ass istant Ċ"
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, kind):
+        support.llamaroll("models", name, "--type", kind, "--out", tmp_path)
+        return tmp_path / f"{name}-{kind}.gguf"
+
+    yield write
+    for path in tmp_path.glob("*.gguf"):
+        path.unlink()
+
+
+@pytest.mark.parametrize("name", ["smollm2", "talking-hybrid", "talking-drafter"])
+def test_it_talks(library, write, name):
+    path = write(name, "q8_0")
+    vocabulary = gguf.GGUFReader(path).fields["tokenizer.ggml.tokens"].contents()
+    tokens, reply = [vocabulary.index(word) for word in PROMPT.split()], []
+    with Model(library, path) as model:
+        assert model.recurrent == (name != "smollm2")
+        context = Context(model, Settings(sequences=1))
+        for _ in range(10):
+            tokens = [int(context.decode({0: tokens})[0][-1].argmax())]
+            reply.append(vocabulary[tokens[0]])
+    assert "ĠParis" in reply
+
+
+@pytest.mark.parametrize("kind", ["f32", "q8_0"])
+def test_real_weights_are_exact(write, kind):
+    assert set(support.verdicts("--model", write("smollm2", kind)).values()) == {"exact"}
+
+
+@pytest.mark.parametrize("kind", ["f32", "q8_0"])
+def test_the_talking_hybrid_needs_the_fork_fix(write, kind):
+    path = write("talking-hybrid", kind)
+    assert set(support.verdicts("--model", path).values()) == {"exact"}
+    without = ("--without", "recurrent-fork-pending", "--scenario", "fork-pending")
+    assert list(support.verdicts("--model", path, *without, status=1).values()) == ["wrong"]

@@ -1,0 +1,70 @@
+import logging
+
+import numpy as np
+import pytest
+
+from llamaroll.native.context import AbortedError, Context, Settings
+from llamaroll.native.library import ClosedError, Library, NativeError, RefusedError
+
+
+def test_use_after_close_raises(open_model):
+    model = open_model("qwen35")
+    with Context(model, Settings()) as first:
+        first.decode({0: [1, 2]})
+    second = Context(model, Settings())
+    model.close()
+    model.close()
+    for call in (lambda: first.decode({0: [1]}), lambda: second.length(0), lambda: Context(model, Settings())):
+        with pytest.raises(ClosedError):
+            call()
+
+
+def test_the_log_goes_to_logging(open_model, caplog):
+    with caplog.at_level(logging.INFO, "llamaroll.llama"):
+        Context(open_model("mamba"), Settings())
+    assert any("n_rs_seq" in r.message and r.levelno == logging.WARNING for r in caplog.records)
+    assert any("n_ctx" in r.message and r.levelno == logging.INFO for r in caplog.records)
+
+
+def test_no_status_is_ignored(open_model):
+    context = Context(open_model("qwen35"), Settings())
+    context.decode({0: range(9)})
+    with pytest.raises(RefusedError):
+        context.truncate(0, length=2)
+    with pytest.raises(NativeError, match="restore failed"):
+        context.restore(1, b"nonsense")
+    with pytest.raises(NativeError):
+        context.decode({0: [10_000]})
+    with pytest.raises(AbortedError):
+        context.decode({1: [1]}, abort_after=0)
+    with pytest.raises(ValueError, match="outside"):
+        context.keep(4)
+    assert context.length(0) == 9
+
+
+def test_logits_come_back_by_sequence(open_model):
+    model = open_model("qwen35")
+    batch = {2: [5, 6, 7], 0: [9]}
+    together = Context(model, Settings()).decode(batch)
+    for seq, tokens in batch.items():
+        np.testing.assert_allclose(together[seq], Context(model, Settings()).decode({0: tokens})[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tensors"), [("qwen35", 4), ("kimi-linear", 4), ("qwen4exp", 5), ("deepseek4", 6)]
+)
+def test_a_dirty_cache_is_dirty_in_every_plane(open_model, architecture, tensors):
+    context = Context(open_model(architecture), Settings(dirty=0x3E))
+    assert len(context.tensors.names) == tensors
+    for name in context.tensors.names:
+        assert set(context.tensors.read(name)) == {0x3E}
+    context.decode({0: [1]})
+    for name in context.tensors.names:
+        data = context.tensors.read(name)
+        assert set(data[: len(data) // 20]) != {0x3E}
+        assert set(data[-len(data) // 20 :]) == {0x3E}
+
+
+def test_one_build_per_process(library, stock):
+    with pytest.raises(NativeError, match="one process per build"):
+        Library.load(stock)

@@ -1,0 +1,79 @@
+import shutil
+
+import pytest
+import support
+import toy
+
+
+def test_edits_are_built_and_never_overwritten(project):
+    project.run("build")
+    project.edit(15, 115)
+    (project.vendor / "notes.txt").write_text("mine")
+    project.add("third", toy.mail("third", toy.diff(toy.changed(), toy.changed(line_22=122))))
+    before = support.contents(project.vendor)
+    assert project.values() == {5: 105, 15: 115, 30: 130}
+    assert project.values("--no-edits") == {5: 105, 22: 122, 30: 130}
+    assert project.values("--base", "0.9") == {5: 105, 20: 120}
+    assert "has edits" in project.error("source")
+    assert support.contents(project.vendor) == before
+
+    branch = project.run("source", "--reset").stdout.split()[5].rstrip(".")
+    assert "return 122" in (project.vendor / toy.MAIN).read_text()
+    assert support.git(project.vendor, "show", f"{branch}:notes.txt") == "mine"
+
+
+def test_an_untouched_tree_follows_the_series(project):
+    project.run("build")
+    project.add("third", toy.mail("third", toy.diff(toy.changed(), toy.changed(line_22=122))))
+    project.run("build")
+    assert "return 122" in (project.vendor / toy.MAIN).read_text()
+
+
+def test_a_folder_that_is_not_ours_is_left_alone(project):
+    project.vendor.mkdir(parents=True)
+    (project.vendor / "mine").write_text("mine")
+    assert project.values() == {5: 105, 30: 130}
+    assert "not made by llamaroll" in project.error("source")
+    assert support.contents(project.vendor) == {"mine": b"mine"}
+
+
+def test_a_new_commit_becomes_a_patch(project):
+    project.run("source")
+    project.edit(15, 115)
+    assert "not committed" in project.error("export")
+    support.git(project.vendor, "commit", "-qam", "toy : mend line 15\n\nIt was wrong.")
+    project.run("export")
+    assert (
+        "It was wrong.\n\nUpstream-Status: Pending\nBases: 1.0\n---\n"
+        in (project.patches / "toy-mend-line-15.patch").read_text()
+    )
+    shutil.rmtree(project.vendor)
+    assert project.values() == {5: 105, 15: 115, 30: 130}
+
+
+@pytest.mark.parametrize(("edited", "other", "kept"), [("1.0", "0.9", {20: 120}), ("0.9", "1.0", {30: 130})])
+def test_a_shared_patch_changes_for_one_base_only(project, edited, other, kept):
+    project.run("source", "--base", edited)
+    support.git(project.vendor, "reset", "-q", "--hard", "HEAD^")
+    project.edit(105, 205)
+    support.git(project.vendor, "commit", "-qa", "--amend", "--no-edit")
+    project.run("export")
+    assert project.values("--base", edited, "--no-edits") == {5: 205}
+    assert project.values("--base", other) == {5: 105} | kept
+
+
+def test_export_does_not_undo_newer_patches(project):
+    project.run("source")
+    project.edit(15, 115, commit="mine")
+    project.add("third", toy.mail("third", toy.diff(toy.changed(), toy.changed(line_22=122))))
+    assert "would undo" in project.error("export")
+
+
+@pytest.mark.parametrize("base", ["0.3.38", pytest.param("0.3.35", marks=pytest.mark.slow)])
+def test_exporting_our_untouched_tree_changes_no_byte(tmp_path, base):
+    copy = shutil.copytree(support.ROOT / "patches", tmp_path / "patches")
+    env = {"LLAMAROLL_HOME": str(tmp_path)}
+    support.llamaroll("source", "--base", base, env=env)
+    assert "up to date" in support.llamaroll("export", env=env).stdout
+    assert support.contents(copy) == support.contents(support.ROOT / "patches")
+    shutil.rmtree(tmp_path / "vendor")

@@ -1,0 +1,98 @@
+import codecs
+import shutil
+
+import pytest
+import support
+import toy
+
+from llamaroll.checks import parse
+from llamaroll.source import series
+
+
+def test_each_patch_is_reported(project):
+    log = project.run("build").stderr
+    assert "first: applied" in log
+    assert "older: not for this base" in log
+    assert project.values("--base", "0.9") == {5: 105, 20: 120}
+    assert project.values("--stock") == {}
+
+
+def test_a_conflict_names_file_and_hunk(project):
+    project.add("third", toy.mail("third", toy.diff(toy.changed(), toy.changed(line_15=0, line_32=0))))
+    assert "third conflicts: src/llama.c, hunk 2 at line 30" in project.error("build")
+    assert project.values("--without", "third") == {5: 105, 30: 130}
+
+
+def test_without_takes_the_dependants_along(project):
+    project.add("on-top", toy.mail("x", toy.diff(toy.changed(line_5=105), toy.changed(line_5=105, line_6=106))))
+    project.add("needy", toy.mail("y", toy.diff(toy.changed(), toy.changed(line_15=115)), "Bases: 1.0\nNeeds: first"))
+    assert project.values() == {5: 105, 6: 106, 15: 115, 30: 130}
+    assert project.values("--without", "first") == {30: 130}
+    assert "Did you mean first?" in project.error("build", "--without", "frist")
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "words"),
+    [
+        ("stray.patch", "", "not in the series file"),
+        ("series", "first\nsecond\nolder\nghost\n", "line 4: there is no ghost.patch"),
+        ("series", "first\nsecond\nolder\nfirst\n", "line 4: first is listed twice"),
+        ("series", "# format: 2\n", "too new"),
+        ("0.9/second.patch", "", "not among its Bases"),
+        ("first.patch", toy.mail("first", "", "Bases: 7.7"), "unknown base"),
+        ("first.patch", toy.mail("first", "", "Needs:"), "no Bases trailer"),
+    ],
+)
+def test_the_series_is_checked_against_its_folder(project, file, text, words):
+    (project.patches / file).parent.mkdir(exist_ok=True)
+    (project.patches / file).write_text(text)
+    assert words in project.error("build")
+
+
+PLAIN = toy.diff(toy.changed(), toy.changed(line_15=115))
+MAIL = toy.mail("mine", f" {toy.MAIN} | 2 +-\n\n{PLAIN}-- \n2.39.5\n\n")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PLAIN.encode(),
+        PLAIN.partition("\n")[2].rstrip("\n").encode(),
+        codecs.BOM_UTF8 + MAIL.replace("\n", "\r\n").encode(),
+        PLAIN.replace("\n", "\r\n").encode("utf-16"),
+        (toy.mail("1", PLAIN.replace("115", "7")) + toy.mail("2", PLAIN.replace("n 15;", "n 7;"))).encode(),
+    ],
+    ids=["git diff", "plain diff", "mail with a BOM and CRLF", "UTF-16", "pull request"],
+)
+def test_a_users_patch_applies_however_it_was_saved(project, data):
+    (project.root / "mine.patch").write_bytes(data)
+    assert project.values("--patch", project.root / "mine.patch") == {5: 105, 15: 115, 30: 130}
+
+
+def test_a_file_without_a_diff_is_no_patch(project):
+    (project.root / "page.patch").write_text("<html>Not found</html>")
+    assert "holds no diff" in project.error("build", "--patch", project.root / "page.patch")
+
+
+def test_somebodys_tree_is_built_and_never_written(project):
+    project.run("source", "--base", "0.9")
+    theirs = shutil.copytree(project.vendor, project.root / "fork")
+    support.git(theirs, "reset", "-q", "--hard", "base")
+    project.edit(15, 115, folder=theirs)
+    before = {path: path.stat().st_mtime_ns for path in theirs.rglob("*")}
+    assert project.values("--source", theirs) == {15: 115}
+    assert project.values("--source", theirs, "--base", "1.0") == {5: 105, 15: 115, 30: 130}
+    assert {path: path.stat().st_mtime_ns for path in theirs.rglob("*")} == before
+    project.edit(115, 116, folder=theirs)
+    assert project.values("--source", theirs) == {15: 116}
+    assert "no include/llama.h" in project.error("build", "--source", project.index)
+
+
+def test_our_patches_name_real_checks_and_are_documented():
+    ours, scenarios = series.load(), parse.built_in()
+    page = (support.ROOT / "docs/faults.md").read_text()
+    for patch in ours.patches.values():
+        assert patch.trailer("Proved-By") or patch.trailer("Enables") or patch.trailer("Lowers"), patch.name
+        assert set(patch.trailer("Proved-By")) <= scenarios.keys(), patch.name
+        assert f"`{patch.name}`" in page
+        assert "+++ b/include/" not in patch.diff

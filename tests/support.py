@@ -1,0 +1,48 @@
+"""Helpers for running llamaroll as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+COMMAND = [sys.executable, "-m", "llamaroll"]
+
+
+def llamaroll(*arguments, status=0, env=None, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def report(*arguments, **options):
+    return json.loads(llamaroll(*arguments, "--json", **options).stdout)
+
+
+def verdicts(*arguments, **options):
+    """A check's verdicts by model and scenario."""
+    return {(r["model"], r["scenario"]): r["verdict"] for r in report("check", *arguments, **options)["results"]}
+
+
+def error(*arguments, **options):
+    """The one line that misuse ends in."""
+    done = llamaroll(*arguments, status=2, **options)
+    assert "Traceback" not in done.stderr
+    [line] = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
+    assert done.stderr.endswith(line + "\n")
+    return line
+
+
+def git(folder, *arguments, check=True):
+    identity = ["-c", "user.name=Tests", "-c", "user.email=tests@llamaroll.invalid", "-c", "commit.gpgsign=false"]
+    done = subprocess.run(["git", *identity, "-C", folder, *arguments], capture_output=True, text=True, check=check)
+    return done.stdout
+
+
+def contents(folder):
+    """Every file's bytes, outside .git."""
+    files = [path for path in folder.rglob("*") if path.is_file() and ".git" not in path.relative_to(folder).parts]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -1,0 +1,76 @@
+"""The package as it is installed, and the files that GitHub runs."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import junitparser
+import pytest
+import support
+import yaml
+
+ACTION = yaml.safe_load((support.ROOT / "action.yml").read_text())
+WORKFLOWS = sorted((support.ROOT / ".github/workflows").glob("*.yml"))
+
+
+def test_nothing_is_interpolated_into_a_shell():
+    jobs = [job for path in WORKFLOWS for job in yaml.safe_load(path.read_text())["jobs"].values()]
+    scripts = [step["run"] for job in [ACTION["runs"], *jobs] for step in job["steps"] if "run" in step]
+    assert scripts
+    assert not [script for script in scripts if "${{" in script]
+
+
+def run_action(folder, **inputs):
+    """Run the action's shell steps as a runner would. Returns the status of the last one that ran."""
+    values = {f"inputs.{name}": inputs.get(name, entry["default"]) for name, entry in ACTION["inputs"].items()}
+    values["steps.python.outputs.python-path"] = sys.executable
+    files = {"GITHUB_OUTPUT": str(folder / "output"), "GITHUB_STEP_SUMMARY": str(folder / "summary")}
+    for step in [step for step in ACTION["runs"]["steps"] if "run" in step]:
+        given = {name: values[value.strip("${} ")] for name, value in step["env"].items() if name != "LLAMAROLL_CACHE"}
+        env = os.environ | given | files | {"GITHUB_ACTION_PATH": str(support.ROOT)}
+        if status := subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], cwd=folder, env=env).returncode:
+            break
+    return status
+
+
+def test_the_actions_commands(tmp_path):
+    assert run_action(tmp_path, source="", base="0.3.38", shard="2/4", architectures="qwen35,kimi-k3") == 0
+    assert (tmp_path / "output").read_text().startswith("lib-dir=/")
+    assert "The contract holds" in (tmp_path / "summary").read_text()
+    assert junitparser.JUnitXml.fromfile(str(tmp_path / "llamaroll-junit.xml")).tests > 10
+
+
+def test_an_input_is_never_run(tmp_path):
+    assert run_action(tmp_path, source="$(touch ran); touch ran") == 2
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_the_workflows_pass_actionlint(tmp_path):
+    program = shutil.which("actionlint")
+    if not program:
+        subprocess.run(
+            ["micromamba", "create", "-qy", "-p", tmp_path / "env", "-c", "conda-forge", "actionlint"], check=True
+        )
+        program = tmp_path / "env/bin/actionlint"
+    done = subprocess.run([program, *WORKFLOWS], cwd=support.ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_package_checks(tmp_path, origin):
+    requirement = f"git+{support.ROOT.as_uri()}"
+    if origin == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, support.ROOT], check=True)
+        [requirement] = tmp_path.glob("*.whl")
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    subprocess.run([tmp_path / "venv/bin/pip", "install", "-q", "--no-compile", requirement], check=True)
+    command = [tmp_path / "venv/bin/llamaroll", "check", "--arch", "qwen35", "--html", "page.html", "--json"]
+    found = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)
+    assert found["holds"]
+    assert "recurrent-fork-pending" in found["build"]["patches"]
+    assert not list(tmp_path.glob("**/vendor/llama.cpp"))
+    shutil.rmtree(tmp_path / "venv")
