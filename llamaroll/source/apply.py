@@ -14,6 +14,10 @@ NAME_TRAILER = "Patch-Name"
 """Ties a commit to its file in patches/."""
 
 
+class ConflictError(LlamarollError):
+    """A patch does not apply."""
+
+
 @dataclass(frozen=True)
 class Applied:
     commit: str
@@ -24,7 +28,7 @@ class Applied:
     def require_all(self) -> "Applied":
         if self.conflicts:
             name, where = next(iter(self.conflicts.items()))
-            raise LlamarollError(f"patch {name} conflicts: {where}. Mend it, or leave it out with --without {name}.")
+            raise ConflictError(f"patch {name} conflicts: {where}. Mend it, or leave it out with --without {name}.")
         return self
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -126,7 +127,8 @@ def _through_vendor(recipe: Recipe, *, use_edits: bool) -> Recipe:
                 return _with_edits(recipe, tree) if use_edits else recipe
             elif tree.follows(base, patches):
                 return recipe
-        tree.place(base, patches, recipe.sdist)
+        with suppress(apply.ConflictError):  # the build meets it too, and reports on every patch
+            tree.place(base, patches, recipe.sdist)
     return recipe
 
 

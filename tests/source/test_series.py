@@ -20,6 +20,7 @@ def test_each_patch_is_reported(project):
 def test_a_conflict_names_file_and_hunk(project):
     project.add("third", toy.mail("third", toy.diff(toy.changed(), toy.changed(line_15=0, line_32=0))))
     assert "third conflicts: src/llama.c, hunk 2 at line 30" in project.error("build")
+    assert "second: applied\n  third: conflicting (" in project.run("build", status=2).stderr
     assert project.values("--without", "third") == {5: 105, 30: 130}
 
 
