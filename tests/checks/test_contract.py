@@ -24,7 +24,9 @@ def test_the_contract_holds_when_patched():
 
 @pytest.fixture(scope="module")
 def on_stock():
-    return support.verdicts("--stock", status=1)
+    return support.verdicts(
+        "--stock", "--arch", ",".join([*HEADLINE, "llama", "gemma3", "mamba", "mamba2", "plamo2"]), status=1
+    )
 
 
 @pytest.mark.parametrize("model", HEADLINE)
@@ -46,7 +48,7 @@ def test_stock_loses_a_pending_rewind_in_a_fork(on_stock, model):
         ("mamba", "fork-range", "wrong"),
         ("qwen35", "drop-all", "refused"),
         ("qwen35", "small-ubatch", "crashed"),
-        ("plamo2", "many-in-batch", "wrong"),
+        ("plamo2", "uneven-ubatch", "wrong"),
         ("qwen35", "aborted", "wrong"),
         ("qwen35", "restore-device", "crashed"),
         ("gemma3", "sliding-dry-run", "wrong"),
