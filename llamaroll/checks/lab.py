@@ -72,7 +72,7 @@ def examine(lab: Lab, subject: Subject) -> Facts:
 
 
 def tolerance(lab: Lab, subject: Subject, flash: bool) -> float:
-    return lab.reference(subject, flash=flash).calibration.tolerance
+    return lab.reference(subject, flash=flash).of_logits.tolerance
 
 
 def run(lab: Lab, subject: Subject, script: tuple[Step, ...], settings: Settings) -> Outcome:

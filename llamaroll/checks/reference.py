@@ -10,23 +10,38 @@ from llamaroll.native.context import Context, Logits, Settings
 from llamaroll.native.model import Model
 
 Tokens = tuple[int, ...]
+State = NDArray[np.float32]
 
 _LEAST_TOLERANCE = {False: 1e-4, True: 4e-3}
 """By `flash`. F32 rounding measures about 1e-6 and faults 1e-2 or more; one step of an F16 is 1e-3."""
 _NOISE_MARGIN = 3
 """A run compares thousands of rows, and the noise is the worst of about a hundred."""
-_CACHE_BYTES = 64 << 20
+_MOST_LOCAL_NOISE = 10
+"""In tolerances. Beyond that, disagreement between batch shapes is a fault of its own."""
+_CACHE_BYTES = 256 << 20
+_CACHE_ENTRIES = 512
 
 
-def distance(logits: Logits, reference: Logits) -> NDArray[np.float64]:
-    """Relative L2 of each row. A row with a NaN or an infinity is infinitely far from everything."""
+def distance(values: NDArray[np.float32], reference: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Relative L2 of each row, about its mean. A row with a NaN or an infinity is infinitely far from everything.
+
+    An offset of all logits means nothing, and on a real model it is most of their norm, and of their noise.
+    """
     with np.errstate(all="ignore"):
-        ratio = np.linalg.norm(logits - reference, axis=-1) / np.linalg.norm(reference, axis=-1)
-    return np.where(np.isfinite(ratio), ratio, np.inf).astype(np.float64)
+        error, signal = (np.std(rows, axis=-1) for rows in (values - reference, reference))
+        return np.where(np.isfinite(error / signal), error / signal, np.inf).astype(np.float64)
+
+
+def state_of(context: Context, seq: int) -> State:
+    """A sequence's recurrent state. The few small integers among it read as floats next to zero."""
+    data = context.save(seq, partial=True)
+    return np.frombuffer(data, np.float32, count=len(data) // 4 - 1, offset=4)  # past the magic number
 
 
 @dataclass(frozen=True)
 class Calibration:
+    compared: str
+    """`logits`; or `state`, where rounding would drown a wrong state's effect on the logits."""
     noise: float
     """The largest distance between runs that differ only in their batches."""
     planted: float
@@ -38,64 +53,112 @@ class Calibration:
         return bool(np.isfinite(self.planted)) and self.planted > self.tolerance
 
 
+@dataclass(frozen=True)
+class _Answer:
+    logits: Logits
+    state: State
+
+
 class Reference:
     def __init__(self, model: Model, *, flash: bool, threads: int) -> None:
         self._model = model
         self._settings = Settings(window=0, sequences=1, ubatch=128, flash=flash, threads=threads)
         self._context: Context | None = None
-        self._known: dict[Tokens, Logits] = {}
+        self._known: dict[Tokens, _Answer] = {}
         self._known_bytes = 0
-        self.calibration = self._calibrate()
+        self.compares_states = model.recurrent  # for as long as calibration may want them
+        self.of_logits, self.calibration = self._calibrate()
+        self.compares_states = self.calibration.compared == "state"
 
-    def logits(self, tokens: Tokens, *, fresh: bool = False) -> Logits:
-        """A row for each token. Unless `fresh`, the context is a cleared one, which is three times cheaper."""
-        if not fresh and tokens in self._known:
-            return self._known[tokens]
-        if self._context and (fresh or len(tokens) > self._settings.length):
-            self._context.close()
-            self._context = None
-        if self._context is None:
-            self._settings = replace(self._settings, length=max(self._settings.length, len(tokens)))
-            self._context = Context(self._model, self._settings)
-        self._context.clear()
-        logits = _decode(self._context, tokens, self._settings.batch)
-        if self._known_bytes > _CACHE_BYTES:
-            self._known, self._known_bytes = {}, 0
-        self._known[tokens] = logits
-        self._known_bytes += logits.nbytes
-        return logits
+    def logits_error(self, tokens: Tokens, logits: Logits, *, within: Tokens) -> NDArray[np.float64]:
+        """For the last rows of `tokens`: each one's distance if it is wrong, else 0. `within` starts with `tokens`."""
+        rows, tolerance = slice(len(tokens) - len(logits), len(tokens)), self.of_logits.tolerance
+        far = distance(logits, self._answer(within).logits[rows])
+        if far.max() > tolerance:
+            whole, stepwise = self._second_opinion(tokens)
+            far = distance(logits, whole.logits[rows])
+            tolerance = _local(tolerance, distance(stepwise.logits, whole.logits).max())
+        return np.where(far > tolerance, far, 0)
 
-    def _text(self, text: int, length: int) -> Tokens:
-        return tuple(token(text, position, self._model.vocabulary) for position in range(length))
+    def state_error(self, tokens: Tokens, state: State) -> float:
+        """The state's distance if it is wrong, else 0."""
+        tolerance = self.calibration.tolerance
+        far = _state_distance(state, self._answer(tokens).state)
+        if far > tolerance:
+            whole, stepwise = self._second_opinion(tokens)
+            far = _state_distance(state, whole.state)
+            tolerance = _local(tolerance, _state_distance(stepwise.state, whole.state))
+        return far if far > tolerance else 0
 
-    def _calibrate(self) -> Calibration:
-        tokens = self._text(0, 72)  # past 64, where attention and scan kernels change
-        whole = self.logits(tokens)
-        noise = 0.0
-        for size in (1, 5):
-            with Context(self._model, self._settings) as context:
-                noise = max(noise, distance(_decode(context, tokens, size), whole).max())
-        tolerance = max(_LEAST_TOLERANCE[self._settings.flash], _NOISE_MARGIN * noise)
-        return Calibration(float(noise), self.planted(), float(tolerance))
+    def _second_opinion(self, tokens: Tokens) -> tuple[_Answer, _Answer]:
+        """From new contexts, whole and one by one: some texts amplify rounding far more than the calibration's."""
+        return self._fresh(tokens, self._settings.batch), self._fresh(tokens, 1)
+
+    def _answer(self, tokens: Tokens) -> _Answer:
+        """From a cleared context, which is three times cheaper than a new one."""
+        if tokens not in self._known:
+            if self._context is None or len(tokens) > self._settings.length:
+                if self._context:
+                    self._context.close()
+                self._settings = replace(self._settings, length=max(self._settings.length, len(tokens)))
+                self._context = Context(self._model, self._settings)
+            if self._known_bytes > _CACHE_BYTES or len(self._known) > _CACHE_ENTRIES:
+                self._known, self._known_bytes = {}, 0
+            self._context.clear()
+            answer = self._known[tokens] = self._decode(self._context, tokens, self._settings.batch)
+            self._known_bytes += answer.logits.nbytes + answer.state.nbytes
+        return self._known[tokens]
+
+    def _fresh(self, tokens: Tokens, size: int, *, sequences: int = 1) -> _Answer:
+        with Context(self._model, replace(self._settings, sequences=sequences)) as context:
+            return self._decode(context, tokens, size)
+
+    def _decode(self, context: Context, tokens: Tokens, size: int) -> _Answer:
+        rows = [context.decode({0: tokens[i : i + size]})[0] for i in range(0, len(tokens), size)]
+        return _Answer(np.concatenate(rows), state_of(context, 0) if self.compares_states else np.empty(0, np.float32))
+
+    def _text(self, length: int) -> Tokens:
+        return tuple(token(0, position, self._model.vocabulary) for position in range(length))
+
+    def _misspelt(self, tokens: Tokens) -> Tokens:
+        return (*tokens[:-1], (tokens[-1] + self._model.vocabulary // 2) % self._model.vocabulary)
+
+    def _calibrate(self) -> tuple[Calibration, Calibration]:
+        """That of the logits, and the one that a verdict of exact rests on."""
+        least = _LEAST_TOLERANCE[self._settings.flash]
+        tokens = self._text(72)  # past 64, where attention and scan kernels change
+        # A saved state that holds attention cells has another size with two sequences, and so counts as pure noise.
+        whole, others = self._answer(tokens), [self._fresh(tokens, 1), self._fresh(tokens, 5, sequences=2)]
+        noise = float(max(distance(other.logits, whole.logits).max() for other in others))
+        of_logits = Calibration("logits", noise, self.planted(), max(least, _NOISE_MARGIN * noise))
+        if of_logits.conclusive or not self._model.recurrent or of_logits.planted <= least:
+            return of_logits, of_logits
+        noise = max(_state_distance(other.state, whole.state) for other in others)
+        planted = _state_distance(self._answer(self._misspelt(tokens)).state, whole.state)
+        of_state = Calibration("state", noise, planted, max(least, _NOISE_MARGIN * noise))
+        return of_logits, of_state if of_state.conclusive else of_logits
 
     def planted(self, tensors: str = "") -> float:
         """Give the recurrent tensors (those whose names hold `tensors`) the state that another last token leaves.
 
         Attention keeps the right token, so only the recurrent state can show it. Without one, attention gets it.
         """
-        tokens = self._text(0, 19)
+        tokens = self._text(19)
         right, after = tokens[:15], tokens[15:]  # 15 leaves DeepSeek-V4 in the middle of a block
-        wrong = (*right[:-1], (right[-1] + 1) % self._model.vocabulary)
         with Context(self._model, self._settings, watch=True) as context:
-            context.decode({0: wrong})
+            context.decode({0: self._misspelt(right)})
             if self._model.recurrent:
                 state = {name: context.tensors.read(name) for name in context.tensors.names if tensors in name}
                 context.clear()
                 context.decode({0: right})
                 for name, data in state.items():
                     context.tensors.write(name, data)
-            return float(distance(context.decode({0: after})[0], self.logits(tokens)[len(right) :]).max())
+            return float(distance(context.decode({0: after})[0], self._answer(tokens).logits[len(right) :]).max())
 
 
-def _decode(context: Context, tokens: Tokens, size: int) -> Logits:
-    return np.concatenate([context.decode({0: tokens[i : i + size]})[0] for i in range(0, len(tokens), size)])
+def _state_distance(state: State, reference: State) -> float:
+    return float(distance(state, reference)) if state.shape == reference.shape else np.inf
+
+
+def _local(tolerance: float, noise: float) -> float:
+    return max(tolerance, _NOISE_MARGIN * noise) if noise < _MOST_LOCAL_NOISE * tolerance else tolerance

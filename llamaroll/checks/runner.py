@@ -11,7 +11,7 @@ import numpy as np
 
 from llamaroll.checks import steps
 from llamaroll.checks.ledger import Entry
-from llamaroll.checks.reference import Reference, Tokens, distance
+from llamaroll.checks.reference import Reference, State, Tokens, state_of
 from llamaroll.checks.steps import ALL, Step
 from llamaroll.checks.verdict import BreachError, Outcome, Verdict
 from llamaroll.native import library
@@ -43,6 +43,7 @@ class _Seen:
     tokens: Tokens
     logits: Logits
     """Of the last tokens."""
+    state: State | None
 
 
 class _Records(logging.Handler):
@@ -58,7 +59,7 @@ def run(
     model: Model, reference: Reference, script: tuple[Step, ...], settings: Settings, beat: Callable[[int], None]
 ) -> Outcome:
     """`beat` is told each step's index before it runs, so that a crash or a hang can be placed."""
-    state = _Run(model, settings)
+    state = _Run(model, settings, with_states=reference.compares_states)
     library.log.addHandler(state.log)
     try:
         outcome = state.play(script, beat)
@@ -76,30 +77,29 @@ def run(
 def _first_wrong(
     seen: list[_Seen], reference: Reference, settings: Settings, beat: Callable[[int], None]
 ) -> Outcome | None:
-    tolerance = reference.calibration.tolerance
     longest: dict[Tokens, Tokens] = {}
     current: Tokens = ()
     for tokens in sorted({item.tokens for item in seen}, reverse=True):
         longest[tokens] = current = current if current[: len(tokens)] == tokens else tokens
     for item in seen:
         beat(item.step)
-        rows = slice(len(item.tokens) - len(item.logits), len(item.tokens))
-        if distance(item.logits, reference.logits(longest[item.tokens])[rows]).max() > tolerance:
-            far = distance(item.logits, reference.logits(item.tokens, fresh=True)[rows])
-            if far.max() > tolerance:
-                position = rows.start + int(np.argmax(far > tolerance))
-                detail = f"the logits of sequence {item.seq} are off by {far.max():.1e}, from position {position} on"
-                return Outcome(Verdict.WRONG, settings, item.step, "logits", detail)
+        if (far := reference.logits_error(item.tokens, item.logits, within=longest[item.tokens])).any():
+            position = len(item.tokens) - len(far) + int(np.argmax(far > 0))
+            detail = f"the logits of sequence {item.seq} are off by {far.max():.1e}, from position {position} on"
+            return Outcome(Verdict.WRONG, settings, item.step, "logits", detail)
+        if item.state is not None and (error := reference.state_error(item.tokens, item.state)):
+            detail = f"the recurrent state of sequence {item.seq} is off by {error:.1e}"
+            return Outcome(Verdict.WRONG, settings, item.step, "state", detail)
     return None
 
 
 class _Run:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, *, with_states: bool) -> None:
         self.log = _Records()
         self.seen: list[_Seen] = []
         self.skipped: list[int] = []
         self.reached: Counter[str] = Counter()
-        self._model, self._settings = model, settings
+        self._model, self._settings, self._with_states = model, settings, with_states
         self._opened: Context | None = None
         self._entries = [Entry()] * settings.sequences
         self._saves: dict[str, _Saved] = {}
@@ -218,7 +218,8 @@ class _Run:
             entry = self._entries[seq] = self._entries[seq].decoded(
                 new, logits[seq], window=window, repeatable=repeatable
             )
-            self.seen.append(_Seen(self._index, seq, entry.tokens, logits[seq]))
+            state = state_of(self._context, seq) if self._with_states else None
+            self.seen.append(_Seen(self._index, seq, entry.tokens, logits[seq], state))
             self.reached["decodes past a sliding window"] += 0 < self._model.sliding_window < len(entry.tokens)
 
     def _aborted(self, batch: dict[int, Tokens]) -> None:

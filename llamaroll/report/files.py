@@ -4,7 +4,7 @@ import html
 import io
 import json
 from dataclasses import asdict
-from math import isfinite
+from math import inf
 
 from llamaroll.checks.suite import Row
 from llamaroll.checks.verdict import Verdict
@@ -20,7 +20,7 @@ def _model(row: Row) -> dict[str, object]:
         "architecture": row.target.architecture,
         "not_checked": row.not_checked or None,
         "window": row.facts.window if row.facts else None,
-        **{name: value if isfinite(value) else None for name, value in measured.items()},
+        **{name: None if value == inf else value for name, value in measured.items()},
     }
 
 

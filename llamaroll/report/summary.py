@@ -111,7 +111,8 @@ class Summary:
             elif row.target.file and row.facts:
                 found = row.facts.calibration
                 notes.append(
-                    f"{row.target.name} ({row.target.architecture}): rounding moves its logits by {found.noise:.1e}, "
+                    f"{row.target.name} ({row.target.architecture}): "
+                    f"rounding moves its {found.compared} by {found.noise:.1e}, "
                     f"a planted wrong state by {found.planted:.1e}; exact means within {found.tolerance:.1e}"
                 )
         for scenario in self.results.scenarios:

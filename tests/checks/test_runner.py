@@ -60,6 +60,19 @@ def test_one_bit_of_state_is_found_by_same(run, monkeypatch):
     assert run("decode 0:5; save 0 as a partial; keep 0; same 0 a", dirty=0).kind == "bytes"
 
 
+def test_where_noise_drowns_a_wrong_state_the_state_is_compared(open_model, monkeypatch):
+    monkeypatch.setattr(Reference, "planted", lambda self: 1.0)
+    monkeypatch.setattr("llamaroll.checks.reference._NOISE_MARGIN", 1e9)
+    monkeypatch.setattr("llamaroll.checks.reference._state_distance", lambda a, b: round(float(distance(a, b)), 4))
+    monkeypatch.setattr(Context, "keep", lambda self, seq: self.tensors.fill(0))
+    model = open_model("qwen35")
+    reference = Reference(model, flash=False, threads=1)
+    assert (reference.of_logits.conclusive, reference.calibration.compared) == (False, "state")
+    for text, kind in (("decode 0:5; rewind 0 2", ""), ("decode 0:5; keep 0", "state")):
+        script = parse.parse(text, Path("test")).steps
+        assert runner.run(model, reference, script, Settings(dirty=0), lambda step: None).kind == kind
+
+
 def test_an_empty_fork_must_log_an_error(run, monkeypatch):
     assert run("decode 0:9; fork 0 1 first 3").verdict is Verdict.EXACT
     monkeypatch.setattr(Context, "fork", lambda self, **_: None)

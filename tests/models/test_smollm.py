@@ -44,5 +44,7 @@ def test_real_weights_are_exact(write, kind):
 def test_the_talking_hybrid_needs_the_fork_fix(write, kind):
     path = write("talking-hybrid", kind)
     assert set(support.verdicts("--model", path).values()) == {"exact"}
-    without = ("--without", "recurrent-fork-pending", "--scenario", "fork-pending")
-    assert list(support.verdicts("--model", path, *without, status=1).values()) == ["wrong"]
+    without = ("--without", "recurrent-fork-pending", "--scenario", "fork-pending,fork-pending-source")
+    by_bytes, by_distance = support.report("check", "--model", path, *without, status=1)["results"]
+    assert (by_bytes["verdict"], by_distance["verdict"]) == ("wrong", "wrong")
+    assert "off by" in by_distance["detail"]
