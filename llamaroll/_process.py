@@ -1,5 +1,6 @@
 """The one way to run another program: quiet on success, its own words on failure."""
 
+import errno
 import logging
 import os
 import shlex
@@ -15,9 +16,15 @@ log = logging.getLogger(__name__)
 class CommandError(LlamarollError):
     def __init__(self, command: str, output: str) -> None:
         cause = "; ".join(output.strip().splitlines()[:3])
-        step = "Free some disk space" if "No space left" in output else "Mend that"
-        super().__init__(f"`{command}` failed: {cause}. {step} and run again.")
+        super().__init__(f"`{command}` failed: {cause}. Mend that and run again.")
         self.output = output
+
+
+def failure(command: str, output: str) -> Exception:
+    """A full disk is no answer to anything, so it must not pass for the failure that a caller expects."""
+    if "No space left" in output or "Out of diskspace" in output:
+        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return CommandError(command, output)
 
 
 def run(
@@ -32,5 +39,5 @@ def run(
     except FileNotFoundError:
         raise LlamarollError(f"{words[0]} was not found. Install it and run again.") from None
     if done.returncode:
-        raise CommandError(shlex.join(words), (done.stderr + done.stdout).decode(errors="replace"))
+        raise failure(shlex.join(words), (done.stderr + done.stdout).decode(errors="replace"))
     return done.stdout.decode(errors="surrogateescape")

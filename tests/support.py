@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,17 @@ def llamaroll(*arguments, status=0, env=None, **options):
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def start(*arguments, env, **options):
+    """A run in its own process group that heeds Ctrl-C, which a test run in the background would otherwise ignore."""
+    return subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        env=os.environ | env,
+        process_group=0,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **options,
+    )
 
 
 def report(*arguments, **options):

@@ -32,7 +32,7 @@ def shrink(script: Script, failure: Outcome, run: Callable[[Script, Settings], O
 
 
 def _shorter(script: Script, failure: Outcome) -> Iterator[tuple[Script, Settings]]:
-    if failure.step is not None and failure.step + 1 < len(script):
+    if failure.step is not None and failure.step + 1 < len(script) and _readable(script[: failure.step + 1]):
         yield script[: failure.step + 1], failure.settings
     for size in (16, 8, 4, 2, 1):
         for start in range(0, len(script) - size + 1, max(1, size // 2)):

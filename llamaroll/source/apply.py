@@ -73,8 +73,6 @@ def _apply_to_index(git: Repo, patch: Patch) -> str | None:
     try:
         git("apply", "--cached", "--whitespace=nowarn", stdin=patch.diff)
     except CommandError as error:
-        if "No space left" in error.output:
-            raise
         if failed := re.search(r"patch failed: (.*):(\d+)", error.output):
             of_file = patch.diff.partition(f"+++ b/{failed[1]}")[2]
             starts = re.findall(r"^@@ -(\d+)", of_file, re.MULTILINE)

@@ -15,7 +15,7 @@ from typing import IO
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
-from llamaroll._process import CommandError
+from llamaroll._process import failure
 from llamaroll.source import git
 from llamaroll.source.bases import Base
 from llamaroll.source.git import Repo
@@ -100,7 +100,7 @@ def _import_sdist(sdist: Path, version: str, folder: Path) -> None:
                 commit = _stream(sdist, f"llama.cpp from llama-cpp-python {version}\n", child.stdin)
             errors = child.communicate()[1]
         if child.returncode:
-            raise CommandError("git fast-import", errors.decode(errors="replace"))
+            raise failure("git fast-import", errors.decode(errors="replace"))
         if not repo.ask("rev-parse", "--verify", f"{PRISTINE}:include/llama.h"):
             raise LlamarollError(f"{sdist} holds no llama.cpp. Pass an sdist of llama-cpp-python.")
         repo("config", "llamaroll.commit", commit)

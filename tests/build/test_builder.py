@@ -66,9 +66,8 @@ def test_no_compiler(project):
     assert "Install one" in project.error("build", env={"CXX": "no-such-compiler"})
 
 
-def start(project, **env):
-    env = os.environ | project.env | env
-    return subprocess.Popen([*support.COMMAND, "build", "--json"], env=env, stdout=subprocess.PIPE, process_group=0)
+def start(project):
+    return support.start("build", "--json", env=project.env, stdout=subprocess.PIPE)
 
 
 def test_two_runs_share_the_cache(project):

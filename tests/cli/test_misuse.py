@@ -1,4 +1,3 @@
-import os
 import signal
 import subprocess
 import sys
@@ -89,8 +88,9 @@ def test_no_worker_outlives_its_run(patched, tmp_path, stop, status):
                 continue
         return found
 
-    command = [*support.COMMAND, "fuzz", "--seconds", "600", "--out", tmp_path]
-    with subprocess.Popen(command, env=os.environ | {"MARK": str(tmp_path)}, stderr=subprocess.PIPE, text=True) as run:
+    with support.start(
+        "fuzz", "--out", tmp_path, env={"MARK": str(tmp_path)}, stderr=subprocess.PIPE, text=True
+    ) as run:
         while len(workers()) < 2 and run.poll() is None:
             time.sleep(0.05)
         run.send_signal(stop)
