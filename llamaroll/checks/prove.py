@@ -41,9 +41,9 @@ class Proof:
 
 @functools.cache
 def _code() -> str:
-    """Changes with anything that could change a verdict."""
-    files = [path for part in ("checks", "native") for path in sorted((_places.PACKAGE / part).rglob("*.*"))]
-    return _files.digest([tiny.fingerprint(), *(_files.sha256(p) for p in files if p.suffix in (".py", ".txt"))])
+    """Changes with any code or model that could change a verdict."""
+    files = [path for part in ("checks", "native") for path in sorted((_places.PACKAGE / part).glob("*.py"))]
+    return _files.digest([tiny.fingerprint(), *map(_files.sha256, files)])
 
 
 class Prover:
@@ -68,14 +68,17 @@ class Prover:
 
     def _verdicts(self, source: Recipe, patch: Patch, scenarios: list[str]) -> Table:
         architectures = self._architectures(patch)
+        if not architectures or not scenarios:
+            return {}
+        scripts = parse.find(scenarios)
 
         def check(build: Build) -> Table:
-            rows = suite.check(build, self._targets(build, architectures), parse.find(scenarios)).rows
+            rows = suite.check(build, self._targets(build, architectures), scripts).rows
             return {
                 row.target.name: {name: cell.verdict for name, cell in row.cells.items()} for row in rows if row.cells
             }
 
-        table: Table = self._cached(source, [architectures, scenarios], check) if architectures and scenarios else {}
+        table: Table = self._cached(source, [architectures, scenarios, list(map(str, scripts))], check)
         return table
 
     def _compare(self, patch: Patch, scenarios: list[str], broken: Recipe) -> tuple[dict[str, str], str | None]:
