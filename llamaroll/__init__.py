@@ -1,4 +1,22 @@
 """Exact rollback for recurrent and hybrid models in llama.cpp.
 
-The supported interface is the command line. The modules below are internal.
+Start from `load`. Supported are the names here, `llamaroll.compat.Llama` and the command line; the rest is internal.
 """
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llamaroll._public import *  # noqa: F403
+else:  # on first use, so that the command line starts without numpy
+
+    def __getattr__(name: str) -> object:
+        if (name[0].isupper() or name in ("load", "__all__")) and hasattr(public := _public_names(), name):
+            return getattr(public, name)
+        raise AttributeError(f"module 'llamaroll' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return _public_names().__all__
+
+    def _public_names() -> object:
+        return importlib.import_module("llamaroll._public")

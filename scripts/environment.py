@@ -1,6 +1,7 @@
 """Install the checkout into its virtual environment. The stamp is written last, so a killed run is done again."""
 
 import fcntl
+import os
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,13 @@ def install(venv: Path, requirement: str, stamp: Path, wanted: str) -> None:
             shutil.rmtree(venv)
             subprocess.run([sys.executable, "-m", "venv", venv], check=True, capture_output=True, text=True)
         pip = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", requirement]
-        subprocess.run(pip, check=True, capture_output=True, text=True)
+        # llama-cpp-python is wanted without its own library. Such a wheel must not get into pip's cache.
+        env = (
+            os.environ | {"CMAKE_ARGS": "-DLLAMA_BUILD=OFF", "PIP_NO_CACHE_DIR": "1"}
+            if requirement.endswith("[dev]")
+            else None
+        )
+        subprocess.run(pip, check=True, capture_output=True, text=True, env=env)
         stamp.write_text(wanted)
 
 

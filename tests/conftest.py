@@ -2,7 +2,7 @@ import pytest
 import toy
 
 from llamaroll.cli.common import Choice
-from llamaroll.models import tiny
+from llamaroll.models import smollm, tiny
 from llamaroll.native.library import Library
 from llamaroll.native.model import Model
 
@@ -35,6 +35,12 @@ def stock():
 @pytest.fixture(scope="session")
 def library(patched):
     return Library.load(patched)
+
+
+@pytest.fixture(scope="session")
+def talking():
+    """Gives the path of SmolLM2, or of a hybrid made from it."""
+    return smollm.cached
 
 
 @pytest.fixture

@@ -7,16 +7,28 @@ import subprocess
 import sys
 from pathlib import Path
 
+from llamaroll.models import tiny
+
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, "-m", "llamaroll"]
+NO_SNAPSHOTS = {"arwkv7", "jamba", "mamba", "minimax-01", "rwkv6", "rwkv6qwen2", "rwkv7"}
+NO_REPLAY = NO_SNAPSHOTS - {"jamba", "mamba"} | {"deepseek4", "deepseek41"}
 
 
-def llamaroll(*arguments, status=0, env=None, **options):
+def python(*arguments, status=0, env=None, **options):
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def llamaroll(*arguments, **options):
+    return python(*COMMAND[1:], *arguments, **options)
+
+
+def tiny_model(architecture):
+    return tiny.candidates(architecture, "0.3.38")[0]
 
 
 def start(*arguments, env, **options):

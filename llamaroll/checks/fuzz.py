@@ -11,7 +11,7 @@ from llamaroll import _files
 from llamaroll._errors import LlamarollError
 from llamaroll.build.result import Build
 from llamaroll.build.workshop import cores
-from llamaroll.checks import pool, suite
+from llamaroll.checks import lab, pool, suite
 from llamaroll.checks.pool import Worker
 from llamaroll.checks.scenario import Scenario
 from llamaroll.checks.shrink import shrink
@@ -49,10 +49,14 @@ def fuzz(
     seconds: float | None,
     steps: int | None,
     most_findings: int,
+    replay: bool | None = None,
     on_finding: Callable[[Finding], None] = lambda finding: None,
     progress: Callable[[float], None] = lambda share: None,
 ) -> Campaign:
-    """Walk N of a seed on a model is always the same. Only how many are run depends on the machine."""
+    """Walk N of a seed on a model is always the same. Only how many are run depends on the machine.
+
+    `replay` limits the walks to one mode, on the models that have both.
+    """
     campaign = Campaign(seed)
     started, lock, turns = time.monotonic(), threading.Lock(), iter(range(1 << 62))
 
@@ -73,10 +77,12 @@ def fuzz(
                 campaign.not_checked[target.name] = subject
                 continue
             long_range = "attention.sliding_window" in KEYS.get(target.architecture, {})
+            both = (False, True, True) if replay is None else (replay,)
+            modes = both if worker.call(lab.has_replay, subject) else (False,)
             for number in range(lap * _WALKS_PER_TURN, (lap + 1) * _WALKS_PER_TURN):
                 if over():
                     break
-                settings, script = walk(f"{seed} {target.architecture} {number}", long_range=long_range)
+                settings, script = walk(f"{seed} {target.architecture} {number}", long_range=long_range, modes=modes)
                 outcome = worker.run(subject, script, settings)
                 with lock:
                     campaign.reached += outcome.reached + Counter(walks=1)

@@ -11,7 +11,7 @@ from llamaroll.checks.steps import Step
 from llamaroll.checks.verdict import Outcome
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import Library, NativeError
-from llamaroll.native.model import Model
+from llamaroll.native.model import Model, tensors_wanted
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Facts:
     recurrent: bool
     window: int
     """Granted for the default request."""
+    replay: bool
     calibration: Calibration
 
 
@@ -39,7 +40,7 @@ class Lab:
         self.beat = beat
         self._subject: Subject | None = None
         self._model: Model | None = None
-        self._references: dict[bool, Reference] = {}
+        self._references: dict[tuple[bool, int], Reference] = {}
 
     def model(self, subject: Subject) -> Model:
         if self._model is None or subject != self._subject:
@@ -49,11 +50,11 @@ class Lab:
             self._model, self._subject = Model(self.library, subject.path, gpu_layers=subject.gpu_layers), subject
         return self._model
 
-    def reference(self, subject: Subject, *, flash: bool) -> Reference:
+    def reference(self, subject: Subject, *, flash: bool, log: int = 0) -> Reference:
         model = self.model(subject)
-        if flash not in self._references:
-            self._references[flash] = Reference(model, flash=flash, threads=subject.threads)
-        return self._references[flash]
+        if (flash, log) not in self._references:
+            self._references[flash, log] = Reference(model, flash=flash, threads=subject.threads, log=log)
+        return self._references[flash, log]
 
 
 def load(lab: Lab, subject: Subject) -> str | None:
@@ -65,10 +66,20 @@ def load(lab: Lab, subject: Subject) -> str | None:
     return None
 
 
+def shapes(lab: Lab, keys_only: Path) -> dict[str, tuple[int, ...]]:
+    return tensors_wanted(lab.library, keys_only)
+
+
+def has_replay(lab: Lab, subject: Subject) -> bool:
+    with Context(lab.model(subject), Settings(sequences=1, replay=True)) as context:
+        return context.replay
+
+
 def examine(lab: Lab, subject: Subject) -> Facts:
     with Context(lab.model(subject), Settings(sequences=1)) as context:
         window = context.window
-    return Facts(context.model.recurrent, window, lab.reference(subject, flash=False).calibration)
+    calibration = lab.reference(subject, flash=False).calibration
+    return Facts(context.model.recurrent, window, has_replay(lab, subject), calibration)
 
 
 def tolerance(lab: Lab, subject: Subject, flash: bool) -> float:
@@ -77,13 +88,15 @@ def tolerance(lab: Lab, subject: Subject, flash: bool) -> float:
 
 def run(lab: Lab, subject: Subject, script: tuple[Step, ...], settings: Settings) -> Outcome:
     reference = lab.reference(subject, flash=settings.flash)
+    if reference.compares_states and settings.replay:
+        reference = lab.reference(subject, flash=settings.flash, log=settings.window)
     used = replace(settings, threads=max(settings.threads, subject.threads))
     return replace(runner.run(lab.model(subject), reference, script, used, lab.beat), settings=settings)
 
 
-def state_copies(lab: Lab, subject: Subject) -> int:
+def state_copies(lab: Lab, subject: Subject, replay: bool = False) -> int:
     """The nodes of a verify batch's graph that copy to or from the recurrent cache."""
-    settings = Settings()
+    settings = Settings(replay=replay)
     with Context(lab.model(subject), settings, watch=True) as context:
         context.decode({0: range(9)})
         context.tensors.watching, context.tensors.copies = True, 0
@@ -91,5 +104,9 @@ def state_copies(lab: Lab, subject: Subject) -> int:
         return context.tensors.copies
 
 
-COUNTS = {"state-copies": state_copies}
+def replay_copies(lab: Lab, subject: Subject) -> int:
+    return state_copies(lab, subject, replay=True)
+
+
+COUNTS: dict[str, Callable[[Lab, Subject], int]] = {"state-copies": state_copies, "replay-copies": replay_copies}
 """What a speed patch can promise to lower."""

@@ -27,7 +27,7 @@ _RANGES = {
     "ubatch": (1, 2048),
     "threads": (1, 64),
 }
-_SWITCHES = ("unified", "swa_full", "flash")
+_SWITCHES = ("replay", "portable", "unified", "swa_full", "flash")
 _BOOLEANS = {"": True, "on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
 _N, _NAME = r"(\d{1,9})", r"([a-z_][\w-]*)"
 _CHUNK = re.compile(rf"{_N}:{_N}(?:@{_N})?")
@@ -46,7 +46,7 @@ _FORMS = {
         "SEQ|all [as NAME] [partial] [device] [file]",
     ),
     "restore": (rf"(?: {_NAME})? into (\d{{1,9}}|all)(?: cut (\d\d?)%?)?", "[NAME] into SEQ|all [cut PERCENT]"),
-    "reopen": ("", ""),
+    "reopen": (r"(?: (replay|snapshots))?", "[replay|snapshots]"),
     "same": (rf" {_N} (\d{{1,9}}|[a-z_][\w-]*)", "SEQ SEQ|NAME"),
     "warned": ("", ""),
 }
@@ -138,7 +138,8 @@ class _Reader:
                 raise _MistakeError(f"set {word} once, before the first step.")
             self.settings[name] = _setting(name, " ".join(rest))
         else:
-            nearest = difflib.get_close_matches(word, [*_FORMS, *_RANGES, "unified", "swa-full", "flash", "dirty"], 1)
+            switches = [switch.replace("_", "-") for switch in _SWITCHES]
+            nearest = difflib.get_close_matches(word, [*_FORMS, *_RANGES, *switches, "dirty"], 1)
             hint = f"Did you mean {nearest[0]}?" if nearest else f"The steps are: {', '.join(_FORMS)}."
             raise _MistakeError(f"unknown word {word[:30]!r}. {hint}")
 
@@ -179,7 +180,9 @@ class _Reader:
                 if not self._saved(parts[1]).partial or self._saved(parts[1]).device:
                     raise _MistakeError(f"`same` compares partial states. Save {parts[1]} with `partial` alone.")
                 return steps.Same(self._seq(parts[0]), parts[1])
-        return steps.Reopen() if word == "reopen" else steps.Warned()
+            case "reopen":
+                return steps.Reopen(parts[0] and parts[0] == "replay")
+        return steps.Warned()
 
     def _saved(self, name: str) -> steps.Save:
         if name not in self._saves:

@@ -39,7 +39,7 @@ class CrashError(Exception):
 
 def _environment(build: Build) -> dict[str, str]:
     # ggml would start a debugger at each abort, and numpy's threads would compete with the other workers.
-    env = dict(os.environ) | {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+    env = dict(os.environ) | {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"}
     if build.manifest.get("options", {}).get("sanitize"):
         if sys.platform != "linux":
             raise LlamarollError("a sanitized build can be driven on Linux only. Leave out --sanitize.")
@@ -51,14 +51,16 @@ def _environment(build: Build) -> dict[str, str]:
 
 
 class Worker:
-    def __init__(self, build: Build, patience: float = PATIENCE) -> None:
+    def __init__(self, build: Build, patience: float = PATIENCE, *, timed: bool = False) -> None:
+        """The threads of a `timed` worker wait for each other as a user's do, by spinning."""
         declarations.prepare(build)
+        env = _environment(build) | ({} if timed else {"OMP_WAIT_POLICY": "passive"})
         self._socket, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "llamaroll.checks.worker", str(theirs.fileno())]
             # Ctrl-C is for the parent alone. A worker ends when its socket does.
             self._process = subprocess.Popen(
-                command, env=_environment(build), pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, process_group=0
+                command, env=env, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, process_group=0
             )
         self._pipe = Connection(os.dup(self._socket.fileno()))
         self._pipe.send((build, patience))

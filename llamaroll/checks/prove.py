@@ -9,9 +9,9 @@ from typing import Any
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.build.options import Options
+from llamaroll.build.options import TOOLS, Options
 from llamaroll.build.result import Build
-from llamaroll.checks import lab, parse, pool, suite
+from llamaroll.checks import lab, parse, pool, suite, tools
 from llamaroll.checks.pool import Worker
 from llamaroll.checks.suite import Target
 from llamaroll.checks.verdict import Verdict
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 Table = dict[str, dict[str, str]]
 """Verdicts by architecture and scenario."""
+_WITHOUT = (Verdict.NO_REPLAY, Verdict.NO_ROLLBACK)
 
 
 @dataclass(frozen=True)
@@ -42,21 +43,27 @@ class Proof:
 @functools.cache
 def _code() -> str:
     """Changes with any code or model that could change a verdict."""
-    files = [path for part in ("checks", "native") for path in sorted((_places.PACKAGE / part).glob("*.py"))]
+    files = [path for part in ("checks", "native") for path in sorted((_places.PACKAGE / part).glob("*.*"))]
     return _files.digest([tiny.fingerprint(), *map(_files.sha256, files)])
 
 
+def _are_of_tools(checks: list[str]) -> bool:
+    return bool(checks) and all(name in tools.CHECKS for name in checks)
+
+
 class Prover:
-    def __init__(self, full: Recipe, build: Callable[[Recipe], Build], options: Options) -> None:
-        self._full, self._build = replace(full, skipped=()), build
+    def __init__(self, full: Recipe, build: Callable[[Recipe, Options], Build], options: Options) -> None:
+        self._full, self._build, self._options = replace(full, skipped=()), build, options
         self._how = [options.machine(), options.all_defines()]
         self._patches = {patch.name: patch for patch in full.patches}
 
-    def _cached(self, source: Recipe, question: object, answer: Callable[[Build], Any]) -> Any:
+    def _cached(
+        self, source: Recipe, question: object, answer: Callable[[Build], Any], programs: tuple[str, ...] = ()
+    ) -> Any:
         key = _files.digest([source.tree(quiet=True).id, self._how, _code(), question])
         path = _places.cache() / "proofs" / f"{key}.json"
         if not path.exists():
-            _files.write(path, json.dumps(answer(self._build(source))))
+            _files.write(path, json.dumps(answer(self._build(source, replace(self._options, programs=programs)))))
         return json.loads(path.read_text())
 
     def _architectures(self, patch: Patch) -> list[str]:
@@ -67,10 +74,16 @@ class Prover:
         return [target for target in suite.targets(build) if target.name in architectures]
 
     def _verdicts(self, source: Recipe, patch: Patch, scenarios: list[str]) -> Table:
+        if _are_of_tools(scenarios):
+            verdicts = self._cached(
+                source, scenarios, lambda build: {name: tools.verdict(build, name) for name in scenarios}, TOOLS
+            )
+            return {"llama-server": verdicts}
         architectures = self._architectures(patch)
         if not architectures or not scenarios:
             return {}
-        scripts = parse.find(scenarios)
+        # Otherwise the replay patches, left out as dependants, could seem to prove any patch that they touch.
+        scripts = [scenario.in_mode(replay=False) for scenario in parse.find(scenarios)]
 
         def check(build: Build) -> Table:
             rows = suite.check(build, self._targets(build, architectures), scripts).rows
@@ -86,7 +99,7 @@ class Prover:
         good = self._verdicts(self._full, patch, scenarios)
         for architecture, cells in good.items():
             for scenario, verdict in cells.items():
-                if verdict != Verdict.EXACT and (verdict != Verdict.NO_ROLLBACK or patch.trailer("Proved-On")):
+                if verdict != Verdict.EXACT and (verdict not in _WITHOUT or patch.trailer("Proved-On")):
                     return {}, f"{scenario} is {verdict} on {architecture} with the whole series"
         bad = self._verdicts(broken, patch, scenarios)
         worst: dict[str, str] = {}
@@ -151,6 +164,8 @@ class Prover:
 
     def is_upstream(self, patch: Patch) -> bool:
         """Whether the patch's own scenarios pass on the stock base."""
+        if _are_of_tools(patch.trailer("Proved-By")):
+            return False  # unknown: building the stock tools takes too long for a listing
         table = self._verdicts(replace(self._full, patches=()), patch, patch.trailer("Proved-By"))
         verdicts = {verdict for cells in table.values() for verdict in cells.values()}
         allowed = {Verdict.EXACT} if patch.trailer("Proved-On") else {Verdict.EXACT, Verdict.NO_ROLLBACK}
@@ -158,7 +173,7 @@ class Prover:
 
 
 def prove(
-    names: Sequence[str], base: str | None, build: Callable[[Recipe], Build], options: Options
+    names: Sequence[str], base: str | None, build: Callable[[Recipe, Options], Build], options: Options
 ) -> tuple[list[Proof], list[Proof]]:
     """The proofs of the named patches and faults, or of all that are for the base."""
     full, loaded = recipe.of_series(base), series.load()

@@ -60,9 +60,10 @@ class _Answer:
 
 
 class Reference:
-    def __init__(self, model: Model, *, flash: bool, threads: int) -> None:
+    def __init__(self, model: Model, *, flash: bool, threads: int, log: int = 0) -> None:
+        """With `log`, its states are those of replay mode with that window."""
         self._model = model
-        self._settings = Settings(window=0, sequences=1, ubatch=128, flash=flash, threads=threads)
+        self._settings = Settings(window=log, replay=bool(log), sequences=1, ubatch=128, flash=flash, threads=threads)
         self._context: Context | None = None
         self._known: dict[Tokens, _Answer] = {}
         self._known_bytes = 0

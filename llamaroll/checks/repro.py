@@ -15,6 +15,7 @@ _TEMPLATE = Path(__file__).with_name("repro.c.in")
 def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str) -> str:
     """`outcome` is a run of the scenario: it gives the settings, and the call whose refusal broke a promise."""
     settings = {name.upper(): -1 if value is None else int(value) for name, value in vars(outcome.settings).items()}
+    settings["MODES"] = int(outcome.settings.replay or steps.Reopen(replay=True) in scenario.steps)
     defines = [f"#define {name:<9} {value}" for name, value in (settings | {"TOLERANCE": f"{tolerance:.1e}"}).items()]
     names = list(dict.fromkeys(step.name for step in scenario.steps if isinstance(step, steps.Save)))
     lines = [f"static struct saved saves[{len(names)}];"] * bool(names)
@@ -55,6 +56,6 @@ def _call(step: Step, index: int, names: list[str], promised: bool) -> str | Non
             return f"save(&saves[{names.index(name)}], {seq}, {' | '.join(flags) or 0}, {path})"
         case steps.Restore(seq, name, cut):
             return f"restore(&saves[{names.index(name)}], {seq}, {100 if cut is None else cut}, {must})"
-        case steps.Reopen():
-            return "reopen()"
+        case steps.Reopen(replay):
+            return "reopen()" if replay is None else f"(replay = {str(replay).lower()}, reopen())"
     return None  # `same` and `warned` only look; the program judges by logits

@@ -34,6 +34,7 @@ class _Saved:
     entries: list[Entry]
     stranded: bool = False
     """Its tensors were on the device of a context that has been closed."""
+    replay: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def run(
     if not outcome.verdict.failed and not (found := reference.calibration).conclusive:
         detail = f"a planted wrong state moves the logits by {found.planted:.1e}, and rounding by {found.noise:.1e}"
         outcome = Outcome(Verdict.INCONCLUSIVE, settings, detail=detail)
-    return replace(outcome, reached=state.reached, skipped=tuple(state.skipped))
+    return replace(outcome, settings=settings, reached=state.reached, skipped=tuple(state.skipped))
 
 
 def _first_wrong(
@@ -104,7 +105,7 @@ class _Run:
         self._entries = [Entry()] * settings.sequences
         self._saves: dict[str, _Saved] = {}
         self._index = 0
-        self._no_rollback = False
+        self._no_rollback = self._no_replay = False
         self._plain = not model.recurrent and not model.sliding_window
         # Cells that forks share are never evicted, so a small shared sliding-window cache can honestly fill up.
         self._may_fill = bool(model.sliding_window) and settings.unified and not settings.swa_full
@@ -113,6 +114,8 @@ class _Run:
     def _context(self) -> Context:
         if self._opened is None:
             self._opened = Context(self._model, self._settings)
+            wanted = self._model.recurrent and self._settings.replay and self._settings.window > 0
+            self._no_replay |= wanted and not self._opened.replay
         return self._opened
 
     def close(self) -> None:
@@ -127,6 +130,7 @@ class _Run:
                 try:
                     self._step(step)
                     self.reached["steps"] += 1
+                    self.reached["steps in replay mode"] += self._context.replay
                 except _SkipError:
                     self.skipped.append(self._index)
                 self._check_lengths()
@@ -134,12 +138,20 @@ class _Run:
             for seq, entry in enumerate(list(self._entries)):
                 beat(self._index)
                 if entry.tokens:
-                    self._decode(steps.Decode((steps.Chunk(seq, 1),)), closing=True)
+                    self._decode(steps.Decode((steps.Chunk(seq, self._closing_tokens(entry)),)), closing=True)
         except BreachError as breach:
             return Outcome(breach.verdict, self._settings, self._index, breach.kind, str(breach))
         except NativeError as error:
             return Outcome(Verdict.REFUSED, self._settings, self._index, "call", str(error))
+        if self._no_replay:
+            return Outcome(Verdict.NO_REPLAY, self._settings)
         return Outcome(Verdict.NO_ROLLBACK if self._no_rollback else Verdict.EXACT, self._settings)
+
+    def _closing_tokens(self, entry: Entry) -> int:
+        """Enough to fill the log, where that is what lets the state be compared."""
+        if not (self._with_states and self._context.replay):
+            return 1
+        return max(1, min(self._context.window + 1, self._settings.length - len(entry.tokens)))
 
     def _step(self, step: Step) -> None:
         match step:
@@ -162,8 +174,11 @@ class _Run:
                 self._save(step)
             case steps.Restore():
                 self._restore(step)
-            case steps.Reopen():
+            case steps.Reopen(replay):
                 self.close()
+                if replay is not None:
+                    self._with_states &= replay == self._settings.replay  # the reference's states are of one mode
+                    self._settings = replace(self._settings, replay=replay)
                 self._forget(ALL)
                 self._saves = {name: replace(saved, stranded=saved.how.device) for name, saved in self._saves.items()}
             case steps.Same():
@@ -211,14 +226,16 @@ class _Run:
         self.reached["decodes beside a pending rewind"] += any(entry.pending for entry in idle)
         alone = len(batch) == 1
         for seq, new in batch.items():
-            window = self._settings.window
+            window = self._context.window if self._context.replay else self._settings.window
             if not self._model.recurrent and not (alone and len(new) <= self._settings.ubatch):
                 window = 0
             repeatable = alone and not self._settings.unified
             entry = self._entries[seq] = self._entries[seq].decoded(
-                new, logits[seq], window=window, repeatable=repeatable
+                new, logits[seq], window=window, replay=self._context.replay, repeatable=repeatable
             )
-            state = state_of(self._context, seq) if self._with_states else None
+            # A state with a log is the reference's only when the log is full.
+            comparable = not entry.replay or entry.reach == window < len(entry.tokens)
+            state = state_of(self._context, seq) if self._with_states and comparable else None
             self.seen.append(_Seen(self._index, seq, entry.tokens, logits[seq], state))
             self.reached["decodes past a sliding window"] += 0 < self._model.sliding_window < len(entry.tokens)
 
@@ -235,9 +252,16 @@ class _Run:
         entry = self._entries[step.seq]
         if (length := len(entry.tokens) - step.count) < 0:
             raise _SkipError
+        announced = self._context.reach(step.seq)
         try:
             self._context.truncate(step.seq, length=length)
+            accepted = True
         except RefusedError:
+            accepted = False
+        if length and announced is not None and accepted != (step.count <= announced):
+            detail = f"a reach of {announced} was reported, and a rewind of {step.count} did not bear that out"
+            raise BreachError(Verdict.WRONG, "query", detail)
+        if not accepted:
             self.reached["rewinds refused"] += 1
             if length and not self._plain and step.count > entry.reach:
                 return
@@ -245,9 +269,10 @@ class _Run:
                 self._no_rollback = True
                 return
             detail = f"a rewind of {step.count} was refused, inside the promised reach"
-            raise BreachError(Verdict.REFUSED, "reach", detail) from None
+            raise BreachError(Verdict.REFUSED, "reach", detail)
         self.reached["rewinds accepted"] += bool(length)
         self.reached["rewinds accepted at the limit"] += bool(length) and step.count == entry.reach
+        self.reached["rewinds accepted after a rewind"] += bool(length) and entry.pending
         self._entries[step.seq] = entry.cut(length)
 
     def _fork(self, step: steps.Fork) -> None:
@@ -277,7 +302,7 @@ class _Run:
         if step.device:  # llama.h: it takes the place of that sequence's earlier ones
             self._saves = {k: v for k, v in self._saves.items() if not (v.how.device and v.how.seq == step.seq)}
         entries = list(self._entries) if step.seq == ALL else [self._entries[step.seq]]
-        self._saves[step.name] = _Saved(step, data, entries)
+        self._saves[step.name] = _Saved(step, data, entries, replay=self._context.replay)
         self.reached["saves with a rewind pending"] += any(entry.pending for entry in entries)
 
     def _restore(self, step: steps.Restore) -> None:
@@ -297,12 +322,14 @@ class _Run:
             else:
                 self._context.restore(step.seq, data, partial=how.partial, device=how.device)
         except NativeError:
-            if step.cut is None and not self._may_fill and not saved.stranded:
+            unreadable = saved.stranded or (saved.replay and not self._context.replay)
+            if step.cut is None and not self._may_fill and not unreadable:
                 raise
             self.reached["failed restores"] += 1
             self._forget(step.seq)
             return
         self.reached["partial restores" if how.partial else "restores from files" if how.file else "restores"] += 1
+        self.reached["restores from snapshots into replay"] += self._context.replay and not saved.replay
         if step.seq == ALL:
             self.reached["whole-context restores"] += 1
             self._entries = [entry.restored() for entry in saved.entries]
@@ -316,6 +343,8 @@ class _Run:
         if isinstance(step.other, int):
             other, data = self._entries[step.other], None
         elif saved := self._saves.get(step.other):
+            if saved.replay != self._context.replay:
+                raise _SkipError
             other, data = saved.entries[0], saved.data
         else:
             raise _SkipError

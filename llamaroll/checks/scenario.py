@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llamaroll.checks.steps import Step
+from llamaroll.checks.steps import Reopen, Step
 from llamaroll.native.context import Settings
 
 FORMAT = 1
@@ -13,10 +13,12 @@ NAN = 0xFF
 
 _VARIANTS: list[dict[str, Any]] = [
     {},
-    {"dirty": DIRTY},
-    {"unified": True},
+    {"dirty": DIRTY, "portable": True},
+    {"unified": True, "portable": True},
     {"unified": True, "dirty": DIRTY},
     {"flash": True},
+    {"replay": True, "dirty": DIRTY},
+    {"replay": True, "dirty": NAN, "unified": True, "portable": True},
 ]
 
 
@@ -35,9 +37,17 @@ class Scenario:
     def applies_to(self, architecture: str) -> bool:
         return not self.only or architecture in self.only
 
+    def in_mode(self, *, replay: bool) -> "Scenario":
+        """Limited to one mode, unless it names its own."""
+        return replace(self, settings={"replay": replay} | self.settings)
+
     def variants(self) -> list[Settings]:
-        """Clean and dirty, unified and not, and once as users run, as far as the scenario leaves those open."""
-        return list(dict.fromkeys(Settings(**(variant | self.settings)) for variant in _VARIANTS))
+        """Clean and dirty, unified and not, as users run, and in replay mode, as far as the scenario leaves open."""
+        every = [Settings(**(variant | self.settings)) for variant in _VARIANTS]
+        replays_later = any(isinstance(step, Reopen) and step.replay for step in self.steps)
+        return list(
+            dict.fromkeys(each if each.replay or replays_later else replace(each, portable=False) for each in every)
+        )
 
     def fixed(self, settings: Settings) -> "Scenario":
         """The same steps under these settings alone."""
@@ -63,4 +73,5 @@ def _word(name: str, value: int | None) -> str:
 
 def describe(settings: Settings) -> str:
     cache = "clean" if settings.dirty is None else "dirty"
-    return f"{cache}, {'unified' if settings.unified else 'per-sequence'}{', F16 and flash' * settings.flash}"
+    mode = f"{'portable ' * settings.portable}replay, " * settings.replay
+    return f"{mode}{cache}, {'unified' if settings.unified else 'per-sequence'}{', F16 and flash' * settings.flash}"

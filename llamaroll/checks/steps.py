@@ -116,8 +116,11 @@ class Restore:
 
 @dataclass(frozen=True)
 class Reopen:
+    replay: bool | None = None
+    """The mode from here on, if it changes."""
+
     def __str__(self) -> str:
-        return "reopen"
+        return "reopen" + {None: "", True: " replay", False: " snapshots"}[self.replay]
 
 
 @dataclass(frozen=True)

@@ -132,16 +132,20 @@ def check(
             return Row(target, not_checked=subject)
         mine = [scenario for scenario in scenarios if scenario.applies_to(target.architecture)]
         try:
-            result = Row(target, worker.call(lab.examine, subject))
+            facts = worker.call(lab.examine, subject)
         except (CrashError, NativeError) as error:
             verdict, cause = (
                 (Verdict.CRASHED, error.detail) if isinstance(error, CrashError) else (Verdict.REFUSED, error)
             )
             outcome = Outcome(verdict, Settings(), detail=f"plain decoding fails: {cause}")
             return Row(target, cells={scenario.name: Cell([outcome]) for scenario in mine})
+        result = Row(target, facts)
         for scenario in mine:
             result.cells[scenario.name] = cell = Cell([])
-            for settings in scenario.variants():
+            variants = scenario.variants()
+            if not facts.replay:  # one run of a scenario for replay mode is enough to say so
+                variants = [settings for settings in variants if not settings.replay] or variants[:1]
+            for settings in variants:
                 cell.outcomes.append(worker.run(subject, scenario.steps, settings))
                 if cell.verdict is Verdict.CRASHED:
                     break

@@ -11,6 +11,8 @@ class Verdict(enum.StrEnum):
     """From best to worst."""
 
     EXACT = "exact"
+    NO_REPLAY = "no replay"
+    """Nothing was wrong, but the scenario is for replay mode, which this model or library does not have."""
     NO_ROLLBACK = "no rollback"
     """Nothing was wrong, but the architecture got no window, so the scenario's rewinds were refused."""
     INCONCLUSIVE = "inconclusive"

@@ -5,7 +5,7 @@ each sequence in order to aim at the limits; the runner skips a step where the g
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llamaroll.checks import steps
 from llamaroll.checks.scenario import DIRTY, NAN
@@ -15,18 +15,24 @@ from llamaroll.native.context import Settings
 _STEPS = 50
 
 
-def walk(seed: str, *, long_range: bool) -> tuple[Settings, tuple[Step, ...]]:
-    """`long_range` is for models that evict or compress: some of their walks run for hundreds of tokens."""
-    walker = _Walker(random.Random(seed), long_range)
+def walk(seed: str, *, long_range: bool, modes: Sequence[bool] = (False,)) -> tuple[Settings, tuple[Step, ...]]:
+    """`long_range` is for models that evict or compress: some of their walks run for hundreds of tokens.
+
+    `modes` are the values of `Settings.replay` to draw from.
+    """
+    walker = _Walker(random.Random(seed), long_range, modes)
     return walker.settings, tuple(walker.step() for _ in range(_STEPS))
 
 
 class _Walker:
-    def __init__(self, rng: random.Random, long_range: bool) -> None:
-        self._rng = rng
+    def __init__(self, rng: random.Random, long_range: bool, modes: Sequence[bool]) -> None:
+        self._rng, self._modes = rng, modes
+        self._replay = rng.choice(modes)
         self._long = long_range and rng.random() < 0.15
         self.settings = Settings(
-            window=rng.choice([0, 1, 2, 3, 4, 4, 4, 7, 16]),
+            window=rng.choice([21 if self._replay else 0, 1, 2, 3, 4, 4, 4, 7, 16]),
+            replay=self._replay,
+            portable=any(modes) and rng.random() < 0.4,
             sequences=rng.choice([1, 2, 3, 3, 4, 4, 6]),
             length=512 if self._long else 256,
             ubatch=rng.choice([32, 64, 200] if self._long else [2, 4, 5, 8, 16, 32, 32, 64]),
@@ -38,7 +44,7 @@ class _Walker:
         self._sequences = range(self.settings.sequences)
         self._lengths = [0] * self.settings.sequences
         self._reach = [0] * self.settings.sequences
-        self._saves: dict[str, tuple[steps.Save, list[int]]] = {}
+        self._saves: dict[str, tuple[steps.Save, list[int], list[int]]] = {}
         weights: dict[Callable[[], Step | None], float] = {
             self._rewind: 8,
             self._fork: 3,
@@ -67,9 +73,10 @@ class _Walker:
     def _used(self) -> int:
         return self._prefer(lambda seq: self._lengths[seq])
 
-    def _set(self, seq: int, length: int) -> None:
+    def _set(self, seq: int, length: int, *, log: int = 0) -> None:
+        """`log` is the reach that is left in replay mode."""
         for each in self._sequences if seq == ALL else [seq]:
-            self._lengths[each], self._reach[each] = length, 0
+            self._lengths[each], self._reach[each] = length, max(0, log) if self._replay else 0
 
     def _count(self) -> int:
         rng, window = self._rng, self.settings.window
@@ -87,8 +94,10 @@ class _Walker:
                 self._set(chunk.seq, 0)
                 return steps.Drop(chunk.seq)
         for chunk in chunks:
-            self._lengths[chunk.seq] += chunk.count
-            self._reach[chunk.seq] = chunk.count - 1 if chunk.count <= self.settings.window + 1 else 0
+            log = min(self.settings.window, self._reach[chunk.seq] + chunk.count)
+            self._set(chunk.seq, self._lengths[chunk.seq] + chunk.count, log=log)
+            if not self._replay and chunk.count <= self.settings.window + 1:
+                self._reach[chunk.seq] = chunk.count - 1
         return steps.Decode(chunks)
 
     def _abort(self) -> Step | None:
@@ -107,7 +116,7 @@ class _Walker:
         if count > self._lengths[seq]:
             return None
         if count <= reach or count == self._lengths[seq]:
-            self._set(seq, self._lengths[seq] - count)
+            self._set(seq, self._lengths[seq] - count, log=reach - count)
         return steps.Rewind(seq, count)
 
     def _fork(self) -> Step | None:
@@ -118,8 +127,8 @@ class _Walker:
         if self.settings.unified and self._lengths[target]:
             self._set(target, 0)
             return steps.Drop(target)
-        self._set(source, self._lengths[source])
-        self._set(target, self._lengths[source])
+        for seq in (source, target):
+            self._set(seq, self._lengths[source], log=self._reach[source])
         return steps.Fork(source, target)
 
     def _ranged_fork(self) -> Step | None:
@@ -128,7 +137,8 @@ class _Walker:
             return step
         length = self._lengths[step.source]
         first = max(1, self._rng.choice([length - 1, length, length + 1, self._rng.randint(0, length)]))
-        self._set(step.target, length if first >= length else 0)
+        log = self._reach[step.source] - max(0, length - first)
+        self._set(step.target, min(first, length) if log >= 0 else 0, log=log)
         return steps.Fork(step.source, step.target, first)
 
     def _keep(self) -> Step | None:
@@ -145,7 +155,10 @@ class _Walker:
 
     def _clear(self) -> Step | None:
         self._set(ALL, 0)
-        return steps.Reopen() if self._rng.random() < 0.3 else steps.Clear(data=self._rng.random() < 0.5)
+        if self._rng.random() < 0.6:
+            return steps.Clear(data=self._rng.random() < 0.5)
+        before, self._replay = self._replay, self._rng.choice(self._modes)
+        return steps.Reopen(None if before == self._replay else self._replay)
 
     def _save(self) -> Step | None:
         rng = self._rng
@@ -153,19 +166,20 @@ class _Walker:
         file = rng.random() < 0.2
         flags = not file and seq != ALL
         save = steps.Save(seq, rng.choice("abc"), flags and rng.random() < 0.35, flags and rng.random() < 0.15, file)
-        self._saves[save.name] = save, list(self._lengths)
+        self._saves[save.name] = save, list(self._lengths), list(self._reach)
         return save
 
     def _restore(self) -> Step | None:
         if not self._saves:
             return None
-        save, lengths = self._rng.choice(list(self._saves.values()))
+        save, lengths, reach = self._rng.choice(list(self._saves.values()))
         seq = save.seq if save.seq == ALL or save.partial else self._rng.choice(self._sequences)
         if self._rng.random() < 0.15:
             self._set(seq, 0)
             return steps.Restore(seq, save.name, self._rng.choice([0, 1, 99, self._rng.randrange(100)]))
         for each in self._sequences if seq == ALL else [seq]:
-            self._set(each, lengths[each if seq == ALL else save.seq])
+            source = each if seq == ALL else save.seq
+            self._set(each, lengths[source], log=reach[source])
         return steps.Restore(seq, save.name)
 
     def _same(self) -> Step | None:

@@ -9,7 +9,7 @@ from types import FrameType
 import click
 
 from llamaroll._errors import LlamarollError
-from llamaroll.cli import building, checking, patching
+from llamaroll.cli import benchmarking, building, checking, generating, patching, running
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -23,7 +23,7 @@ def llamaroll(verbose: bool) -> None:
     logging.getLogger("llamaroll").setLevel(logging.DEBUG if verbose else logging.INFO)
 
 
-for _module in (building, checking, patching):
+for _module in (building, checking, patching, benchmarking, running, generating):
     for _command in _module.COMMANDS:
         llamaroll.add_command(_command)
 

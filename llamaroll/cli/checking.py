@@ -12,7 +12,8 @@ import click
 
 from llamaroll import _files
 from llamaroll._errors import LlamarollError
-from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_option, program, progress
+from llamaroll._progress import progress
+from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_option, program
 
 if TYPE_CHECKING:
     from llamaroll.build.result import Build
@@ -24,6 +25,11 @@ _arch_option = click.option(
 )
 _model_option = click.option(
     "--model", type=FILE, multiple=True, help="A GGUF of your own, instead of the test models."
+)
+_mode_option = click.option(
+    "--mode",
+    type=click.Choice(["snapshots", "replay"], case_sensitive=False),
+    help="One way of rolling back.  [default: both]",
 )
 
 
@@ -54,6 +60,7 @@ def _shard(_: click.Context, __: click.Parameter, value: str | None) -> slice:
 @chooses_library(foreign=True)
 @_arch_option
 @_model_option
+@_mode_option
 @click.option("--scenario", metavar="NAME|FILE", multiple=True, help="A built-in scenario, or a file.  [default: all]")
 @click.option("--shard", metavar="I/N", callback=_shard, help="Check only the Ith of N shares of the scenarios.")
 @json_option
@@ -64,6 +71,7 @@ def check(
     choice: Choice,
     arch: tuple[str, ...],
     model: tuple[Path, ...],
+    mode: str | None,
     scenario: tuple[str, ...],
     shard: slice,
     as_json: bool,
@@ -77,6 +85,9 @@ def check(
     from llamaroll.report.summary import Summary
 
     scenarios = parse.find(_split(scenario))[shard]
+    if mode:
+        wanted = mode == "replay"
+        scenarios = [each.in_mode(replay=wanted) for each in scenarios if each.settings.get("replay", wanted) == wanted]
     build, targets = _prepare(choice, arch, model)
     targets = [target for target in targets if any(each.applies_to(target.architecture) for each in scenarios)]
     if not targets:
@@ -95,6 +106,7 @@ def check(
 @chooses_library(foreign=True)
 @_arch_option
 @_model_option
+@_mode_option
 @click.option("--seed", type=click.IntRange(0), help="[default: a new one]")
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), help="[default: 60, unless --steps is given]")
 @click.option("--steps", type=click.IntRange(1), help="Stop after this many steps.")
@@ -107,6 +119,7 @@ def fuzz(
     choice: Choice,
     arch: tuple[str, ...],
     model: tuple[Path, ...],
+    mode: str | None,
     seed: int | None,
     seconds: float | None,
     steps: int | None,
@@ -147,6 +160,7 @@ def fuzz(
             seconds=seconds or (None if steps else 60),
             steps=steps,
             most_findings=findings,
+            replay=None if mode is None else mode == "replay",
             on_finding=save,
             progress=lambda share: bar(int(100 * share), 100),
         )

@@ -1,12 +1,9 @@
-"""What the commands share: the options that choose a library, and the progress bar."""
+"""What the commands share: the options that choose a library."""
 
 import functools
 import os
 import re
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -14,10 +11,10 @@ from typing import Any
 import click
 
 from llamaroll._errors import LlamarollError
+from llamaroll._progress import progress
 from llamaroll.build import builder
 from llamaroll.build.options import BACKENDS, Options
 from llamaroll.build.result import Build
-from llamaroll.build.workshop import Progress
 from llamaroll.source import recipe
 from llamaroll.source.recipe import Recipe
 
@@ -47,39 +44,11 @@ _FOREIGN_OPTIONS = [
     click.option("--gpu-layers", type=click.IntRange(0), help="[default: 0, or all with a GPU backend]"),
 ]
 _ALL_LAYERS = 9999
-_SECONDS_BETWEEN_LINES = 20
 
 
 def program() -> str:
     """How the user runs llamaroll, for the commands that reports print."""
     return os.environ.get("LLAMAROLL_COMMAND", "llamaroll")
-
-
-@contextmanager
-def progress(title: str) -> Iterator[Progress]:
-    """A bar on a terminal, from the first report on; elsewhere, a line now and then."""
-    with ExitStack() as stack:
-        shown = time.monotonic()
-
-        @functools.cache
-        def bar() -> Any:
-            import rich.console
-            import rich.progress
-
-            made = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True)
-            made.add_task(title)
-            return stack.enter_context(made)
-
-        def report(done: int, total: int) -> None:
-            nonlocal shown
-            if on_terminal:
-                bar().update(0, completed=done, total=total)
-            elif time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
-                shown = time.monotonic()
-                click.echo(f"{title}: {done} of {total}", err=True)
-
-        on_terminal = sys.stderr.isatty()
-        yield report
 
 
 def compile_(source: Recipe, options: Options | None = None, *, quiet: bool = False) -> Build:

@@ -8,8 +8,9 @@ import click
 
 from llamaroll import _files
 from llamaroll._errors import LlamarollError
+from llamaroll._progress import progress
 from llamaroll.build.options import Options
-from llamaroll.cli.common import base_option, compile_, json_option, program, progress, sdist_option
+from llamaroll.cli.common import base_option, compile_, json_option, program, sdist_option
 from llamaroll.source import apply, bases, recipe, series, vendor
 from llamaroll.source import export as exporting
 from llamaroll.source import rebase as rebasing

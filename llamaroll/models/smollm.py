@@ -13,8 +13,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaroll._errors import LlamarollError
-from llamaroll.models import weights, writer
+from llamaroll import _places
+from llamaroll.models import hub, tiny, weights, writer
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Tensors = dict[str, NDArray[np.float32]]
@@ -39,15 +39,7 @@ _LAYER_TENSORS = {
 
 
 def _fetch(name: str) -> bytes:
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise LlamarollError("this model needs the `hub` extra. Install llamaroll again with [hub].") from None
-    try:
-        return Path(huggingface_hub.hf_hub_download(REPOSITORY, name)).read_bytes()
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        cause = str(error).partition("\n")[0]
-        raise LlamarollError(f"cannot download {name} of {REPOSITORY} ({cause}). Check the network.") from None
+    return hub.download(REPOSITORY, name).read_bytes()
 
 
 def _weights() -> Tensors:
@@ -137,3 +129,10 @@ def write(path: Path, name: str, *, quantized: bool = False) -> None:
     tensors = {"token_embd.weight": real["model.embed_tokens.weight"], "output_norm.weight": real["model.norm.weight"]}
     tensors |= {f"blk.{i}.{part}": values for i, layer in enumerate(layers) for part, values in layer.items()}
     writer.write(path, "granitehybrid" if name in _HYBRIDS else "llama", keys, tensors.items(), quantized=quantized)
+
+
+def cached(name: str, *, quantized: bool = False) -> Path:
+    path = _places.cache() / "models" / f"{name}-{'q8_0' if quantized else 'f32'}-{tiny.fingerprint()}.gguf"
+    if not path.exists():
+        write(path, name, quantized=quantized)
+    return path

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -29,11 +30,11 @@ def write(
     path: Path,
     architecture: str,
     keys: Mapping[str, object],
-    tensors: Iterable[tuple[str, NDArray[np.float32]]],
+    tensors: Iterable[tuple[str, NDArray[Any]]],
     *,
     quantized: bool = False,
 ) -> None:
-    """`keys` come without the architecture's prefix. With `quantized`, the matrices are Q8_0."""
+    """`keys` come without the architecture's prefix. With `quantized`, the matrices are Q8_0. Bytes are Q4_0."""
     with _files.staged(path) as partial:
         writer = gguf.GGUFWriter(partial, architecture)
         for key, value in keys.items():
@@ -43,7 +44,9 @@ def write(
             else:
                 writer.add_key_value(name, value, _TYPES[type(value)])
         for name, values in tensors:
-            if quantized and _is_matrix(name, values):
+            if values.dtype == np.uint8:
+                writer.add_tensor(name, values, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+            elif quantized and is_matrix(name, values.shape[::-1]):
                 writer.add_tensor(name, gguf.quants.quantize(values, _Q8_0), raw_dtype=_Q8_0)
             else:
                 writer.add_tensor(name, values)
@@ -55,8 +58,8 @@ def write(
             writer.close()
 
 
-def _is_matrix(name: str, values: NDArray[np.float32]) -> bool:
+def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
     """Whether it is used in matrix products only, and its rows are whole blocks."""
     elementwise = any(part in name for part in ("norm", "conv", "gate_inp", "lerp", "time_mix_first", "ape", "hc_"))
-    blocks = values.shape[-1] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0
-    return name.endswith(".weight") and values.ndim > 1 and blocks and not elementwise
+    blocks = shape[0] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0
+    return name.endswith(".weight") and len(shape) > 1 and blocks and not elementwise

@@ -1,7 +1,8 @@
 """A context: sequences, and the calls that decode, rewind, fork, save and restore them."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,10 @@ class FullError(NativeError):
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     window: int = 4
+    replay: bool = False
+    """Otherwise snapshots, which is also what a library or a model without replay gives."""
+    portable: bool = False
+    """Replay without its CPU kernels, as the other backends run it."""
     sequences: int = 4
     length: int = 256
     """Attention cells per sequence."""
@@ -55,6 +60,7 @@ class Context(Handle):
         params.n_batch, params.n_ubatch = settings.batch, settings.ubatch
         params.n_seq_max = settings.sequences
         params.n_threads = params.n_threads_batch = settings.threads
+        params.no_perf = False
         params.kv_unified, params.swa_full = settings.unified, settings.swa_full
         params.type_k = params.type_v = c.GGML_TYPE_F16 if settings.flash else c.GGML_TYPE_F32
         params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_ENABLED if settings.flash else c.LLAMA_FLASH_ATTN_TYPE_DISABLED
@@ -63,15 +69,23 @@ class Context(Handle):
         if watch := watch or (settings.dirty is not None and model.recurrent):
             params.cb_eval = self.tensors.callback
         library.first_error = ""
-        pointer = c.llama_init_from_model(model.pointer, params)
+        if has_modes := library.has("llama_init_from_model_rs"):
+            mode = c.LLAMA_RS_MODE_REPLAY if settings.replay else c.LLAMA_RS_MODE_SNAPSHOTS
+            if settings.replay and settings.portable:
+                mode = getattr(c, "LLAMA_RS_MODE_REPLAY_PORTABLE", mode)
+            pointer = c.llama_init_from_model_rs(model.pointer, params, mode)
+        else:
+            pointer = c.llama_init_from_model(model.pointer, params)
         if not pointer:
             raise library.failure("llama.cpp cannot make the context")
         super().__init__(pointer)
         model.contexts.append(self)
         self.window: int = c.llama_n_rs_seq(pointer) if has_window else 0
         """As granted. An architecture without rollback gets 0."""
+        self.replay: bool = has_modes and c.llama_get_rs_mode(pointer) >= c.LLAMA_RS_MODE_REPLAY
         self.batch: int = c.llama_n_batch(pointer)
         self._sequences = settings.sequences
+        self.has_memory = bool(self._memory)
         if watch:
             self._find_tensors(settings.dirty)
 
@@ -102,52 +116,93 @@ class Context(Handle):
         """The position of a sequence's next token."""
         return int(self._c.llama_memory_seq_pos_max(self._memory, self._checked(seq))) + 1
 
+    def reach(self, seq: int) -> int | None:
+        """How many tokens a sequence can take back now, if the library can tell."""
+        if not self._library.has("llama_memory_seq_n_rewind"):
+            return None
+        return int(self._c.llama_memory_seq_n_rewind(self._memory, self._checked(seq)))
+
+    @property
+    def recurrent_bytes(self) -> int | None:
+        """Of all sequences, if the library can tell."""
+        return self._c.llama_memory_rs_size(self._memory) if self._library.has("llama_memory_rs_size") else None
+
+    @property
+    def graphs_reused(self) -> int:
+        return int(self._c.llama_perf_context(self.pointer).n_reused)
+
     def decode(self, tokens: Mapping[int, Sequence[int]], *, abort_after: int | None = None) -> dict[int, Logits]:
         """Append tokens to sequences in one batch. Returns the caller's own copy of each token's logits.
 
         `abort_after` stops the decode once that many graph nodes have run.
         """
-        rows = [(seq, pos, token) for seq, new in tokens.items() for pos, token in enumerate(new, self.length(seq))]
-        if not 0 < len(rows) <= self.batch:
-            raise ValueError(f"a batch takes 1 to {self.batch} tokens, not {len(rows)}")
-        self._library.first_error = ""
         if abort_after is None:
-            status = self._submit(rows)
+            views = self.submit(tokens)
         else:
             nodes = itertools.count()
             callback = self._ffi.callback("ggml_abort_callback", lambda _: next(nodes) >= abort_after)
             self._c.llama_set_abort_callback(self.pointer, callback, self._ffi.NULL)
             try:
-                status = self._submit(rows)
+                views = self.submit(tokens)
             finally:
                 self._c.llama_set_abort_callback(self.pointer, self._ffi.NULL, self._ffi.NULL)
+        return {seq: view.copy() for seq, view in views.items()}
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let Ctrl-C, or any signal handler that raises, abort the decodes inside. Each node then calls Python."""
+        raised: list[BaseException] = []
+        callback = self._ffi.callback(
+            "ggml_abort_callback", lambda _: bool(raised), error=True, onerror=lambda _, error, __: raised.append(error)
+        )
+        try:
+            self._c.llama_set_abort_callback(self.pointer, callback, self._ffi.NULL)
+            yield
+        finally:
+            self._c.llama_set_abort_callback(self.pointer, self._ffi.NULL, self._ffi.NULL)
+            if raised:
+                raise raised[0] from None
+
+    def submit(self, tokens: Mapping[int, Sequence[int]], *, outputs: int | None = None) -> dict[int, Logits]:
+        """As `decode`, for each sequence's last `outputs` tokens, in a buffer that the next call overwrites."""
+        counts = {seq: len(new) if outputs is None else min(outputs, len(new)) for seq, new in tokens.items()}
+        rows = [
+            (seq, start + i, token, i >= len(new) - counts[seq])
+            for seq, new in tokens.items()
+            for start in [self.length(seq)]
+            for i, token in enumerate(new)
+        ]
+        if not 0 < len(rows) <= self.batch:
+            raise ValueError(f"a batch takes 1 to {self.batch} tokens, not {len(rows)}")
+        self._library.first_error = ""
+        status = self._process(rows)
         if status == 1:
             raise FullError("the attention cache has no room for the batch")
         if status == 2:
             raise AbortedError("the decode was aborted")
         if status:
             raise self._library.failure(f"the decode failed with status {status}")
-        size = len(rows) * self.model.vocabulary * np.dtype(np.float32).itemsize
+        size = sum(counts.values()) * self.model.vocabulary * np.dtype(np.float32).itemsize
         flat = np.frombuffer(self._ffi.buffer(self._c.llama_get_logits(self.pointer), size), np.float32)
-        logits = flat.reshape(len(rows), -1).copy()
-        ends = itertools.accumulate(map(len, tokens.values()))
-        return {seq: logits[end - len(new) : end] for (seq, new), end in zip(tokens.items(), ends, strict=True)}
+        logits = flat.reshape(-1, self.model.vocabulary)
+        ends = itertools.accumulate(counts.values())
+        return {seq: logits[end - count : end] for (seq, count), end in zip(counts.items(), ends, strict=True)}
 
-    def _submit(self, rows: list[tuple[int, int, int]]) -> int:
+    def _process(self, rows: list[tuple[int, int, int, bool]]) -> int:
         c, context = self._c, self.pointer
         if not self._library.has("llama_process"):
             with self._ffi.gc(c.llama_batch_init(len(rows), 0, 1), c.llama_batch_free) as batch:
                 batch.n_tokens = len(rows)
-                for i, (seq, pos, token) in enumerate(rows):
-                    batch.token[i], batch.pos[i], batch.logits[i] = token, pos, 1
+                for i, (seq, pos, token, output) in enumerate(rows):
+                    batch.token[i], batch.pos[i], batch.logits[i] = token, pos, output
                     batch.n_seq_id[i], batch.seq_id[i][0] = 1, seq
                 return int(c.llama_decode(context, batch))
         with self._ffi.gc(c.llama_batch_ext_init(context), c.llama_batch_ext_free) as batch:
-            for seq, pos, token in rows:
+            for seq, pos, token, output in rows:
                 i = c.llama_batch_ext_add_token(batch, seq, token)
                 if i < 0 or not c.llama_batch_ext_set_pos(batch, i, [pos]):
                     raise self._library.failure(f"token {token} was not taken into the batch")
-                c.llama_batch_ext_set_output_logits(batch, i, True)
+                c.llama_batch_ext_set_output_logits(batch, i, output)
             return int(c.llama_process(context, c.LLAMA_PROCESS_TYPE_DECODE, batch))
 
     def truncate(self, seq: int, *, length: int) -> None:

@@ -29,16 +29,16 @@ class ClosedError(NativeError):
 
 
 class Library:
-    _loaded: ClassVar["Library | None"] = None
+    current: ClassVar["Library | None"] = None
 
     @classmethod
     def load(cls, build: Build) -> "Library":
-        if cls._loaded is None:
-            cls._loaded = cls(build)
-        elif cls._loaded.build != build:
+        if cls.current is None:
+            cls.current = cls(build)
+        elif cls.current.build != build:
             # The second would bind to the first one's ggml, since the SONAME is the same.
-            raise NativeError(f"this process has loaded {cls._loaded.build.lib_dir}. Use one process per build.")
-        return cls._loaded
+            raise NativeError(f"this process has loaded {cls.current.build.lib_dir}. Use one process per build.")
+        return cls.current
 
     def __init__(self, build: Build) -> None:
         self.build = build

@@ -38,6 +38,8 @@ class Model(Handle):
         self.recurrent: bool = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
         """Whether it keeps a running state, beside attention or alone."""
         self.sliding_window: int = c.llama_model_n_swa(pointer)
+        self.trained_length: int = c.llama_model_n_ctx_train(pointer)
+        self.generates: bool = not (c.llama_model_has_encoder(pointer) or c.llama_model_is_diffusion(pointer))
 
     def _free(self, pointer: Any) -> None:
         for context in list(self.contexts):
@@ -55,8 +57,11 @@ def tensors_wanted(library: Library, keys_only: Path) -> dict[str, tuple[int, ..
 
     keys = c.gguf_init_from_file(bytes(keys_only), {"no_alloc": True})
     callback = ffi.callback("llama_model_set_tensor_data_t", note)
+    params = c.llama_model_default_params()
+    if hasattr(params, "load_mtp"):
+        params.load_mtp = True
     library.first_error = ""
-    model = c.llama_model_init_from_user(keys, callback, ffi.NULL, c.llama_model_default_params())
+    model = c.llama_model_init_from_user(keys, callback, ffi.NULL, params)
     c.llama_model_free(model)
     c.gguf_free(keys)
     if not model:

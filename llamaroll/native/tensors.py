@@ -7,7 +7,7 @@ from llamaroll.native.library import Library
 
 # The last three are what some graphs rename the cache to.
 _STATE = re.compile(
-    r"(cache_(r|s|ple_r)_l|dsv4_\w+_state_(kv|score)_l|conv_states_all-|mamba_conv1d_state-|mamba_ssm_states-)\d+"
+    r"(cache_(r|s|ple_r|log)_l|dsv4_\w+_state_(kv|score)_l|conv_states_all-|mamba_conv1d_state-|mamba_ssm_states-)\d+"
 )
 
 

@@ -20,6 +20,7 @@ def _model(row: Row) -> dict[str, object]:
         "architecture": row.target.architecture,
         "not_checked": row.not_checked or None,
         "window": row.facts.window if row.facts else None,
+        "replay": row.facts.replay if row.facts else None,
         **{name: None if value == inf else value for name, value in measured.items()},
     }
 
@@ -65,7 +66,7 @@ def as_junit(summary: Summary) -> bytes:
             if not (cell := row.cells.get(scenario.name)):
                 continue
             case = junitparser.TestCase(printable(scenario.name), name)
-            if cell.verdict is Verdict.NO_ROLLBACK:
+            if cell.verdict in (Verdict.NO_REPLAY, Verdict.NO_ROLLBACK):
                 case.result = [junitparser.Skipped(str(cell.verdict))]
             elif cell.verdict is not Verdict.EXACT:
                 kind = junitparser.Failure if cell.verdict.failed else junitparser.Error

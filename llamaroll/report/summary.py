@@ -11,6 +11,7 @@ from llamaroll.checks.verdict import Outcome, Verdict
 
 SYMBOLS = {
     Verdict.EXACT: ".",
+    Verdict.NO_REPLAY: "s",
     Verdict.NO_ROLLBACK: "-",
     Verdict.INCONCLUSIVE: "?",
     Verdict.REFUSED: "R",
@@ -105,6 +106,10 @@ class Summary:
     @property
     def notes(self) -> list[str]:
         notes = []
+        if late := [
+            row.target.name for row in self.results.rows if row.facts and row.facts.replay and not row.facts.window
+        ]:
+            notes.append(f"Rollback in replay mode only: {', '.join(late)}")
         for row in self.results.rows:
             if row.not_checked:
                 notes.append(f"{row.target.name} was not checked: {row.not_checked}")

@@ -9,17 +9,19 @@ import support
 from llamaroll.models.architectures import KEYS, RECURRENT
 from llamaroll.source import download
 
-NO_ROLLBACK = {"arwkv7", "jamba", "mamba", "minimax-01", "rwkv6", "rwkv6qwen2", "rwkv7"}
 HEADLINE = ["qwen35", "qwen35moe", "nemotron_h", "kimi-k3", "deepseek4"]
 
 
 def test_the_contract_holds_when_patched():
     found = support.report("check")
     assert [model["model"] for model in found["models"]] == list(KEYS)
-    assert {model["model"] for model in found["models"] if model["window"] == 4} == RECURRENT.keys() - NO_ROLLBACK
+    assert {
+        model["model"] for model in found["models"] if model["window"] == 4
+    } == RECURRENT.keys() - support.NO_SNAPSHOTS
+    assert {model["model"] for model in found["models"] if model["replay"]} == RECURRENT.keys() - support.NO_REPLAY
     assert {(r["model"], r["verdict"]) for r in found["results"] if r["verdict"] != "exact"} == {
-        (model, "no rollback") for model in NO_ROLLBACK
-    }
+        (model, "no rollback") for model in support.NO_SNAPSHOTS
+    } | {(model, "no replay") for model in support.NO_REPLAY}
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +63,7 @@ def test_stock_shows_each_kind_of_fault(on_stock, model, scenario, verdict):
 
 @pytest.mark.slow
 def test_the_contract_holds_on_the_second_base():
-    found = support.verdicts("--base", "0.3.35")
+    found = support.verdicts("--base", "0.3.35", "--mode", "snapshots")
     assert {verdict for (model, _), verdict in found.items() if model in HEADLINE} == {"exact"}
     stock = support.verdicts("--base", "0.3.35", "--stock", "--arch", "kimi-k3", "--scenario", "rewind-depths")
     assert list(stock.values()) == ["no rollback"]

@@ -19,8 +19,10 @@ REACHED = [
     "ranged forks",
     "restores from files",
     "rewinds accepted at the limit",
+    "rewinds accepted after a rewind",
     "rewinds refused",
     "saves with a rewind pending",
+    "steps in replay mode",
     "whole-context restores",
 ]
 
@@ -78,6 +80,11 @@ def test_a_repro_can_say_every_step(tmp_path, patched):
     assert "exists" in support.error("repro", "fork-pending", "--out", tmp_path)
 
 
+def test_a_repro_can_change_modes(tmp_path, patched):
+    support.llamaroll("repro", "replay-restore", "--arch", "qwen35", "--no-edits", "--out", tmp_path)
+    assert run_repro(tmp_path, patched).stdout.endswith("exact\n")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("patch", "needed"),
@@ -96,10 +103,11 @@ def test_a_missing_fix_is_found_unaided(fuzz, patch, needed):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "steps"),
-    [((), 1_000_000), (("--base", "0.3.35"), 200_000), (("--sanitize",), 15_000)],
+    [((), 1_080_000), (("--base", "0.3.35"), 200_000), (("--sanitize",), 15_000)],
     ids=["default", "0.3.35", "sanitized"],
 )
 def test_a_long_run_finds_nothing(fuzz, choice, steps):
     found = fuzz(*choice, "--seed", 2026, "--steps", steps)
     assert found["reached"]["steps"] >= steps
+    assert choice or found["reached"]["steps in replay mode"] >= 500_000
     assert found["not_checked"] == {}

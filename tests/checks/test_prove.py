@@ -54,7 +54,7 @@ def test_a_fault_that_is_not_caught_fails(home):
 
 
 FEWER_COPIES = (
-    "--- a/src/models/delta-net-base.cpp\n+++ b/src/models/delta-net-base.cpp\n@@ -148,3 +148,3 @@\n \n"
+    "--- a/src/models/delta-net-base.cpp\n+++ b/src/models/delta-net-base.cpp\n@@ -153,3 +153,3 @@\n \n"
     "-    ggml_build_forward_expand(gf, ggml_cpy(ctx0, src, dst));\n+    GGML_UNUSED(src); GGML_UNUSED(dst);\n \n"
 )
 
@@ -70,7 +70,7 @@ def test_a_speed_patch_is_proved_by_its_count(home):
 def test_every_patch_is_proved_and_every_fault_caught(base):
     found = support.report("prove", "--base", base)
     assert [p["name"] for p in found["patches"] if p["proved"]] == [p.name for p in series.load().for_base(base)]
-    assert [f["caught"] for f in found["faults"]] == [True] * 4
+    assert [f["caught"] for f in found["faults"]] == [True] * {"0.3.38": 9, "0.3.35": 4}[base]
 
 
 @pytest.mark.slow

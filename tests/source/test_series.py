@@ -1,11 +1,12 @@
 import codecs
+import re
 import shutil
 
 import pytest
 import support
 import toy
 
-from llamaroll.checks import parse
+from llamaroll.checks import parse, tools
 from llamaroll.source import series
 
 
@@ -91,9 +92,11 @@ def test_somebodys_tree_is_built_and_never_written(project):
 
 def test_our_patches_name_real_checks_and_are_documented():
     ours, scenarios = series.load(), parse.built_in()
-    page = (support.ROOT / "docs/faults.md").read_text()
+    page = "".join((support.ROOT / f"docs/{name}.md").read_text() for name in ("faults", "replay", "tools"))
     for patch in ours.patches.values():
         assert patch.trailer("Proved-By") or patch.trailer("Enables") or patch.trailer("Lowers"), patch.name
-        assert set(patch.trailer("Proved-By")) <= scenarios.keys(), patch.name
+        assert set(patch.trailer("Proved-By")) <= scenarios.keys() | tools.CHECKS.keys(), patch.name
         assert f"`{patch.name}`" in page
-        assert "+++ b/include/" not in patch.diff
+        # A public header only gains lines, and none inside a struct.
+        for header in re.findall(r"^\+\+\+ b/(?:ggml/)?include/.*?(?=^diff |\Z)", patch.diff, re.MULTILINE | re.DOTALL):
+            assert not re.search(r"^-|^\+ {8}\w[\w *]+;", header, re.MULTILINE), patch.name

@@ -1,0 +1,37 @@
+"""A progress bar."""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+_SECONDS_BETWEEN_LINES = 20
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, from the first report on; elsewhere, a line now and then."""
+    with ExitStack() as stack:
+        shown = time.monotonic()
+
+        @functools.cache
+        def bar() -> Any:
+            import rich.console
+            import rich.progress
+
+            made = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True)
+            made.add_task(title)
+            return stack.enter_context(made)
+
+        def report(done: int, total: int) -> None:
+            nonlocal shown
+            if on_terminal:
+                bar().update(0, completed=done, total=total)
+            elif time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
+                shown = time.monotonic()
+                print(f"{title}: {done} of {total}", file=sys.stderr)
+
+        on_terminal = sys.stderr.isatty()
+        yield report

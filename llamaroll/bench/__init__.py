@@ -1,0 +1,1 @@
+"""Time the ways of rolling back, side by side."""

@@ -1,0 +1,118 @@
+"""A llama-server on loopback, and what its log says about speculation."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+
+from llamaroll import _files, _places
+from llamaroll._errors import LlamarollError
+from llamaroll._process import run
+from llamaroll.build.options import compiler
+from llamaroll.build.result import Build
+
+EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32")
+"""Under these, rounding is too small to change a greedy token."""
+
+_SPY = Path(__file__).with_name("spy.c")
+_PATIENCE = 600
+
+
+class ServerError(LlamarollError):
+    """The server stopped, or failed a request."""
+
+
+def spy(build: Build) -> dict[str, str]:
+    """The environment in which a tool reports its checkpoints."""
+    if sys.platform != "linux":
+        raise LlamarollError("the tools' checkpoints can be counted on Linux only. Run this there.")
+    library = _places.cache() / "declarations" / f"spy-{_files.sha256(_SPY)[:16]}.so"
+    if not library.exists():
+        with _files.staged(library) as partial:
+            run(*compiler("CC"), "-shared", "-fPIC", f"-I{build.include_dirs[0]}", _SPY, "-ldl", "-o", partial)
+    # LD_PRELOAD cannot hold a path with a space.
+    return {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
+
+
+@dataclass(frozen=True)
+class Server:
+    http: httpx2.Client
+    _log: Path
+
+    @property
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def post(self, path: str, **body: object) -> Any:
+        try:
+            return self.http.post(path, json=body).raise_for_status().json()
+        except httpx2.HTTPError as error:
+            raise ServerError(f"llama-server failed a request ({error}): {self.log[-500:]}") from None
+
+    def complete(self, prompt: str | Sequence[int], count: int, **options: object) -> Any:
+        greedy = {"temperature": 0, "ignore_eos": True, "return_tokens": True}
+        return self.post("/completion", prompt=prompt, n_predict=count, **greedy | options)
+
+    @property
+    def rounds(self) -> list[tuple[int, int]]:
+        """Draft tokens accepted and offered. Verifying the accepted ones again after a checkpoint is no round."""
+        found = []
+        again: set[str] = set()
+        for slot, kept, offered, restored in re.findall(
+            r"id +(\d+) \|.*accepted +(\d+)/ *(\d+) draft tokens( \()?", self.log
+        ):
+            if slot not in again:
+                found.append((int(kept), int(offered)))
+            again = again | {slot} if restored else again - {slot}
+        return found
+
+    @property
+    def rejections(self) -> int:
+        return sum(kept < offered for kept, offered in self.rounds)
+
+    @property
+    def checkpoints(self) -> set[str]:
+        """The names of the models that have taken any, if the server is spied on."""
+        return set(re.findall(r"spy: checkpoint of (.*)", self.log))
+
+
+@contextmanager
+def serving(build: Build, *arguments: object, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """It has one slot, and no checkpoints for prompts, unless `arguments` say otherwise."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    usual = {"HOST": "127.0.0.1", "PORT": port, "N_PARALLEL": 1, "CTX_SIZE": 2048, "CACHE_RAM": 0, "CTX_CHECKPOINTS": 0}
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    variables |= {f"LLAMA_ARG_{name}": str(value) for name, value in usual.items()}
+    variables |= {"LLAMA_TRACE": "1", "GGML_NO_BACKTRACE": "1", **(env or {})}
+    command = [str(build.bin_dir / "llama-server"), *map(str, arguments)]
+    with (
+        tempfile.NamedTemporaryFile("a") as log,
+        subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
+        httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=_PATIENCE) as http,
+    ):
+        try:
+            server, deadline = Server(http, Path(log.name)), time.monotonic() + _PATIENCE
+            while not _ready(http):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise ServerError(f"llama-server did not start: {server.log[-500:]}")
+                time.sleep(0.02)
+            yield server
+        finally:
+            process.kill()
+
+
+def _ready(http: httpx2.Client) -> bool:
+    with suppress(httpx2.TransportError):
+        return http.get("/health").is_success
+    return False

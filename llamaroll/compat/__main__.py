@@ -1,0 +1,14 @@
+"""llama-cpp-python's OpenAI server, with its own options, on the drop-in."""
+
+import llama_cpp
+
+from llamaroll._errors import LlamarollError
+from llamaroll.compat import Llama
+
+if __name__ == "__main__":
+    try:
+        from llama_cpp.server.__main__ import main
+    except ImportError as error:
+        raise LlamarollError(f"{error}. Install llama-cpp-python with its [server] extra.") from None
+    llama_cpp.Llama = Llama  # type: ignore[misc]
+    main()  # type: ignore[no-untyped-call]

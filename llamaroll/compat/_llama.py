@@ -1,0 +1,182 @@
+"""`llama_cpp.Llama`, with rewinds that work on recurrent models."""
+
+import contextvars
+import ctypes
+import itertools
+import warnings
+import weakref
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import llama_cpp
+import llama_cpp.llama_cpp
+
+from llamaroll.runtime import arguments, checkpoints
+from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
+
+c: Any = llama_cpp.llama_cpp
+
+_SNAPSHOTS, _REPLAY = 1, 2
+"""Of llama_rs_mode."""
+_mode = contextvars.ContextVar[int | None]("mode", default=None)
+_plain_init = c.llama_init_from_model
+
+
+def _init(model: object, params: object) -> Any:
+    """The base class makes its context in the middle of its constructor, with no way to pass it a mode."""
+    if _mode.get() is None or not hasattr(c._lib, "llama_init_from_model_rs"):
+        return _plain_init(model, params)
+    function = c._lib.llama_init_from_model_rs
+    function.argtypes, function.restype = [*_plain_init.argtypes, ctypes.c_int], _plain_init.restype
+    return function(model, params, _mode.get())
+
+
+c.llama_init_from_model = _init
+
+
+class _Memory:
+    """Sequence 0, which is the only one that `Llama` generates in."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def length(self) -> int:
+        return int(c.llama_memory_seq_pos_max(self._context.memory, 0)) + 1
+
+    def truncate(self, length: int) -> bool:
+        return bool(c.llama_memory_seq_rm(self._context.memory, 0, length, -1))
+
+    def save(self) -> bytes:
+        which = 0, c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        data = (ctypes.c_uint8 * c.llama_state_seq_get_size_ext(self._context.ctx, *which))()
+        c.llama_state_seq_get_data_ext(self._context.ctx, data, len(data), *which)
+        return bytes(data)
+
+    def restore(self, state: bytes) -> bool:
+        data = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
+        flags = c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        return bool(c.llama_state_seq_set_data_ext(self._context.ctx, data, len(data), 0, flags))
+
+
+class Llama(llama_cpp.Llama):
+    """Takes what `llama_cpp.Llama` takes, and `n_rs_seq` (the window) and `checkpoint_bytes`."""
+
+    def __init__(
+        self,
+        model_path: str,
+        *,
+        n_rs_seq: int | None = None,
+        checkpoint_bytes: int = checkpoints.BUDGET,
+        **options: Any,
+    ) -> None:
+        drafter, on_gpu = options.get("draft_model"), bool(options.get("n_gpu_layers"))
+        if on_gpu and not c.llama_supports_gpu_offload():
+            on_gpu = False
+            warnings.warn("n_gpu_layers has no effect: start with `llamaroll run --backend NAME --`.", stacklevel=2)
+        if drafter is not None:
+            options["logits_all"] = True  # the base class computes them all for a drafter, but makes no room for them
+        if n_rs_seq is None:
+            depth = getattr(drafter, "num_pred_tokens", 0 if drafter is None else 8)
+            # Snapshots cost a state each, and serve drafts only.
+            n_rs_seq = 0 if options.get("embedding") else depth if on_gpu else max(depth, 8)
+        self._window = arguments.whole("n_rs_seq", n_rs_seq, 0)
+        self._budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
+        self._checkpoints = Checkpoints()
+        self._evaluated = self._text_from = 0
+        self._next_is_prompt = self._generating = False
+        token = _mode.set(_SNAPSHOTS if on_gpu else _REPLAY)
+        try:
+            super().__init__(model_path, **options)
+        finally:
+            _mode.reset(token)
+        self._recurrent = bool(self._is_recurrent or self._is_hybrid)
+        if self._recurrent:
+            has_modes = hasattr(c._lib, "llama_get_rs_mode")
+            replays = has_modes and c._lib.llama_get_rs_mode(ctypes.c_void_p(self._ctx.ctx)) >= _REPLAY
+            self._granted = c.llama_n_rs_seq(self._ctx.ctx)
+            self._log = self._granted if replays else 0
+            self._memory = _Memory(self._ctx)
+            me = weakref.proxy(self)  # a cycle would keep the model in memory after its last use
+            self._ctx.kv_cache_seq_rm = lambda seq_id, p0, p1: me._remove(seq_id, p0, p1)  # type: ignore[method-assign]
+
+    @property
+    def context_params(self) -> Any:
+        return self._context_params
+
+    @context_params.setter
+    def context_params(self, params: Any) -> None:
+        params.n_rs_seq = self._window
+        self._context_params = params
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__() | {"n_rs_seq": self._window, "checkpoint_bytes": self._budget}  # type: ignore[no-untyped-call]
+
+    def _forget(self) -> None:
+        self._checkpoints = Checkpoints()
+        self._evaluated, self._text_from = self.n_tokens, 0
+
+    def reset(self) -> None:
+        super().reset()  # type: ignore[no-untyped-call]
+        self._forget()
+
+    def load_state(self, state: llama_cpp.LlamaState) -> None:
+        super().load_state(state)
+        self._forget()
+
+    def _checkpoint(self, *, passing: bool = False) -> None:
+        if self._budget and self.n_tokens:
+            self._checkpoints.add(Checkpoint(self.n_tokens, self._memory.save()), passing=passing)
+            checkpoints.fit([self._checkpoints], self._budget)
+
+    def _remove(self, seq: int, start: int, end: int) -> bool:
+        if seq > 0 or end >= 0:
+            return bool(c.llama_memory_seq_rm(self._ctx.memory, max(seq, 0), start, end))
+        start = max(start, 0)
+        if (
+            self.n_tokens > self._evaluated
+        ):  # a vision handler has decoded an image, which `input_ids` cannot give again
+            self._evaluated = self._text_from = self.n_tokens
+            self._checkpoint()
+        if not self._memory.truncate(start):
+            if self._text_from and not any(self._text_from <= each.length <= start for each in self._checkpoints.kept):
+                return False
+            self._checkpoints.go_back(self._memory, start, log=self._log)
+            for at in range(self._memory.length(), start, self.n_batch):
+                tokens = self.input_ids[at : min(start, at + self.n_batch)].tolist()
+                self._batch.set_batch(batch=tokens, n_past=at, logits_all=False)
+                self._ctx.decode(self._batch)
+        self._checkpoints.forget_after(start)
+        self._evaluated, self._text_from = min(self._evaluated, start), min(self._text_from, start)
+        return True
+
+    def generate(self, tokens: Sequence[int], *more: Any, **options: Any) -> Generator[int, Sequence[int] | None, None]:
+        self._next_is_prompt = self._generating = True
+        try:
+            yield from super().generate(tokens, *more, **options)
+        finally:
+            self._next_is_prompt = self._generating = False
+
+    def eval(self, tokens: Sequence[int]) -> None:
+        if not self._recurrent:
+            super().eval(tokens)
+            return
+        self._remove(0, self.n_tokens, -1)
+        start, end = self.n_tokens, self.n_tokens + len(tokens)
+        stops: set[int] = set()
+        # Only a prompt may be split, since a caller can want all the logits of any other batch.
+        if self._next_is_prompt and len(tokens) > 1:
+            ends = {token for token in set(tokens) if c.llama_vocab_is_eog(self._model.vocab, token)}
+            # To answer a prompt again, the base class goes back to before its last token.
+            stops = checkpoints.places([*range(start), *tokens], start, ends) | {end if self._log else end - 1}
+        elif not self._generating and len(tokens) > 1:
+            stops = {end}
+        elif len(tokens) - 1 > self._granted:
+            self._checkpoint(passing=True)
+        self._next_is_prompt = False
+        for first, last in itertools.pairwise(sorted({start, end, *stops})):
+            try:
+                super().eval(tokens[first - start : last - start])
+            finally:
+                self._evaluated = self.n_tokens
+            if last in stops:
+                self._checkpoint()

@@ -1,0 +1,56 @@
+"""Point llama-cpp-python at a patched build, before it loads one."""
+
+import importlib.metadata
+import os
+import shutil
+import sys
+from importlib.abc import MetaPathFinder
+from pathlib import Path
+
+from llamaroll._errors import LlamarollError
+from llamaroll.build.result import MANIFEST, Build
+from llamaroll.runtime import library
+from llamaroll.source import bases
+
+
+def _backend() -> str:
+    """The one that `n_gpu_layers` can use on this machine."""
+    if sys.platform == "darwin":
+        return "metal"
+    return "cuda" if shutil.which("nvcc") and shutil.which("nvidia-smi") else "cpu"
+
+
+class _Vision(MetaPathFinder):
+    """Builds libmtmd when a vision handler first asks for it. Most programs never do."""
+
+    def __init__(self, build: Build) -> None:
+        self._build = build
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "llama_cpp.mtmd_cpp":
+            build = self._build
+            if not any(build.lib_dir.glob("libmtmd.*")):
+                build = library.built(base=build.base, backend=build.manifest["options"]["backend"], programs=("mtmd",))
+            os.environ["MTMD_CPP_LIB"] = str(build.lib_dir)
+
+
+def prepare() -> None:
+    chosen = Path(os.environ.get("LLAMA_CPP_LIB_PATH", "")).parent  # by `llamaroll run` or `llamaroll env`
+    build = library.at(chosen) if chosen.name and (chosen / MANIFEST).exists() else None
+    wanted = build.base if build else bases.get().version
+    install = f"CMAKE_ARGS=-DLLAMA_BUILD=OFF pip install --no-cache-dir llama-cpp-python=={wanted}"
+    try:
+        found = importlib.metadata.version("llama-cpp-python")
+    except importlib.metadata.PackageNotFoundError:
+        raise LlamarollError(f"llama-cpp-python is not installed. Run: {install}") from None
+    if found != wanted:
+        raise LlamarollError(f"llama-cpp-python is {found}, and would misread a library of {wanted}. Run: {install}")
+    loaded = sys.modules.get("llama_cpp.llama_cpp")
+    if loaded and not (build and Path(loaded._lib._name).resolve().parent == build.lib_dir):
+        raise LlamarollError(
+            "llama_cpp has been imported over another library. "
+            "Import llamaroll.compat first, or start the program with `llamaroll run --`."
+        )
+    build = build or library.built(backend=_backend())
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(build.lib_dir)
+    sys.meta_path.insert(0, _Vision(build))

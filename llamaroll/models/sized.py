@@ -1,0 +1,77 @@
+"""Models of any size with random weights. llama.cpp says which tensors their keys call for."""
+
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaroll import _files, _places
+from llamaroll.models import tiny, weights, writer
+from llamaroll.models.architectures import KEYS, Keys
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_SMALL: Keys = {"context_length": 32768, "block_count": 24, "embedding_length": 1024, "feed_forward_length": 3584}
+REAL: dict[str, tuple[str, Keys]] = {
+    "qwen3.5-0.8b": (
+        "qwen35",
+        _SMALL
+        | {"vocab_size": 248_320, "full_attention_interval": 4}
+        | {"attention.head_count": 8, "attention.key_length": 256, "attention.value_length": 256}
+        | {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
+        | {"ssm.inner_size": 2048, "ssm.state_size": 128, "ssm.time_step_rank": 16, "ssm.group_count": 16},
+    ),
+    "mamba2-hybrid": (
+        "granitehybrid",
+        _SMALL
+        | {"vocab_size": 100_352, "attention.head_count": 16, "attention.head_count_kv": [0, 0, 0, 0, 0, 4] * 4}
+        | {"ssm.inner_size": 2048, "ssm.state_size": 128, "ssm.time_step_rank": 32, "ssm.group_count": 1},
+    ),
+    "kda-hybrid": (
+        "kimi-linear",
+        _SMALL
+        | {"vocab_size": 163_840, "leading_dense_block_count": 24, "kda.head_dim": 128}
+        | {"attention.head_count": 16, "attention.head_count_kv": [0, 0, 0, 1] * 6, "attention.kv_lora_rank": 512}
+        | {"attention.key_length": 576, "attention.value_length": 512, "rope.dimension_count": 64}
+        | {"attention.key_length_mla": 192, "attention.value_length_mla": 128},
+    ),
+}
+"""For benchmarks: an architecture, and the keys that differ from its tiny model's."""
+
+STRAY = re.compile(r"\.\w*scale$|rope_f")
+"""Optional tensors that ordinary models lack. Random scales would drown the recurrent state."""
+
+_BLOCK = 32
+
+
+def _q4_0(name: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Blocks of a scale and 32 random nibbles, with the variance that `weights` gives a matrix."""
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+    blocks = generator.integers(0, 256, (int(np.prod(shape)) // _BLOCK, 2 + _BLOCK // 2), np.uint8)
+    scales = generator.choice([-1, 1], len(blocks)) * shape[0] ** -0.5 / np.std(range(16))
+    blocks[:, :2] = scales.astype(np.float16).view(np.uint8).reshape(-1, 2)
+    return blocks.reshape(*shape[:0:-1], -1)
+
+
+def model(
+    architecture: str, changes: Keys, wanted: Callable[[Path], Shapes], *, base: str | None = None, q4_0: bool = False
+) -> Path:
+    """A cached model with these changes to the tiny one's keys. `wanted` gives the tensors for a file of keys."""
+    key = _files.digest([tiny.fingerprint(), changes, base, q4_0])
+    path = _places.cache() / "models" / f"sized-{architecture}-{key}.gguf"
+    if not path.exists():
+        keys = {"tokenizer.ggml.model": "none", **KEYS[architecture], **changes}
+        with _files.staged(path) as partial:
+            writer.write(partial, architecture, keys, [])
+            shapes = {name: shape for name, shape in wanted(partial).items() if not STRAY.search(name)}
+            if q4_0 and architecture != "kimi-linear":  # small models tie their output to the embedding, if they can
+                del shapes["output.weight"]
+            tensors = (
+                (name, _q4_0(name, shape) if q4_0 and writer.is_matrix(name, shape) else weights.draw(name, shape, 1))
+                for name, shape in sorted(shapes.items())
+            )
+            writer.write(partial, architecture, keys, tensors)
+    return path

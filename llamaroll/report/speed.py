@@ -1,0 +1,78 @@
+"""A benchmark as a table, and as a plot."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from llamaroll import _files
+from llamaroll._errors import LlamarollError
+from llamaroll.bench.advice import Advice
+from llamaroll.bench.arm import WAYS
+from llamaroll.bench.measure import Line
+
+_MIB = 1 << 20
+_COLOURS = dict(zip(WAYS, ("#777777", "#d55e00", "#e69f00", "#0072b2", "#56b4e9"), strict=True))
+
+
+def _ways(lines: Sequence[Line]) -> list[str]:
+    return [way for way in WAYS if any(way in line.figures for line in lines)]
+
+
+def table(lines: Sequence[Line]) -> Iterator[str]:
+    ways = _ways(lines)
+    yield "time: the floor in ms, the others over it (quartiles); then the recurrent memory in MiB"
+    yield f"{'':24}{'floor':>7}" + "".join(f"{way:>17}" for way in ways[1:])
+    for line in lines:
+        found = [line.figures.get(way) for way in ways[1:]]
+        cells = [f"{f.ratio:.2f} ({f.quartiles[0]:.2f}-{f.quartiles[1]:.2f})" if f else "-" for f in found]
+        floor = line.figures["floor"]
+        yield f"{line.work!s:24}{1e3 * floor.seconds:7.1f}" + "".join(f"{cell:>17}" for cell in cells)
+        if line.work.kind == "round":
+            sizes = [f"{f.recurrent_bytes / _MIB:.1f}" if f else "-" for f in found]
+            yield f"{'  MiB':24}{floor.recurrent_bytes / _MIB:7.1f}" + "".join(f"{size:>17}" for size in sizes)
+
+
+def advice(best: Advice, acceptance: float) -> str:
+    if not best.way:
+        return f"At an acceptance of {acceptance:g}, no draft pays on this machine: decode plainly."
+    gain = f"expect {best.speedup:.2f} times plain decoding"
+    return f"At an acceptance of {acceptance:g}, {gain} with:\n  llama-server {best.flags}"
+
+
+def plotter(path: Path) -> Any:
+    """Fails before any measuring, if it is going to."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise LlamarollError("--plot needs the `plot` extra. Install llamaroll again with [plot].") from None
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise LlamarollError(f"cannot draw {path.name}. Name a .png, .svg or .pdf file.")
+    return Figure
+
+
+def plot(path: Path, models: Mapping[str, Sequence[Line]], hardware: str) -> None:
+    figure = plotter(path)(figsize=(9, 3.4 * len(models)), layout="constrained")
+    figure.suptitle(hardware, fontsize=9)
+    for (time, memory), (name, lines) in zip(
+        figure.subplots(len(models), 2, squeeze=False), models.items(), strict=True
+    ):
+        rounds = [line for line in lines if line.work.kind == "round" and line.work.sequences == 1]
+        for way in _ways(rounds):
+            windows, found = zip(
+                *[(line.work.window, line.figures[way]) for line in rounds if way in line.figures], strict=True
+            )
+            style = {"color": _COLOURS[way], "marker": "o", "markersize": 4, "label": way}
+            time.plot(windows, [each.ratio for each in found], **style)
+            time.fill_between(
+                windows,
+                *zip(*[each.quartiles for each in found], strict=True),
+                color=_COLOURS[way],
+                alpha=0.15,
+                linewidth=0,
+            )
+            memory.plot(windows, [each.recurrent_bytes / _MIB for each in found], **style)
+        time.set(title=f"{name}: time of a round", xlabel="window (tokens)", ylabel="over the floor")
+        memory.set(title="recurrent memory", xlabel="window (tokens)", ylabel="MiB", ylim=(0, None))
+        memory.legend(frameon=False)
+    with _files.staged(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower())

@@ -1,0 +1,35 @@
+"""Checks of what callers pass, so that nothing wrong reaches C."""
+
+import numbers
+import operator
+from collections.abc import Iterable
+
+from llamaroll._errors import ArgumentError, TokenError
+
+MOST = 2**31 - 1
+
+
+def whole(name: str, value: int, low: int, high: int = MOST) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= value <= high:
+        span = f"from {low} to {high}" if high < MOST else f"of {low} or more"
+        raise ArgumentError(f"{name} is {value!r}. Pass a whole number {span}.")
+    return int(value)
+
+
+def real(name: str, value: float, low: float, high: float) -> float:
+    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise ArgumentError(f"{name} is {value!r}. Pass a number from {low:g} to {high:g}.")
+    return float(value)
+
+
+def tokens(values: Iterable[int], vocabulary: int) -> list[int]:
+    try:
+        if isinstance(values, str | bytes):
+            raise TypeError
+        found = list(map(operator.index, values))
+    except TypeError:
+        raise TokenError("tokens are a list of whole numbers. For text, call the model's tokenize first.") from None
+    if found and not 0 <= min(found) <= max(found) < vocabulary:
+        bad = next(token for token in found if not 0 <= token < vocabulary)
+        raise TokenError(f"token {bad} is outside the vocabulary. Tokens go from 0 to {vocabulary - 1}.")
+    return found

@@ -1,0 +1,185 @@
+"""Loading a model, and what one does with it."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as List
+from pathlib import Path
+from typing import Literal, Unpack
+from weakref import WeakSet
+
+from llamaroll._errors import ArgumentError, LlamarollError, VocabularyError
+from llamaroll.build.workshop import cores
+from llamaroll.models import header, hub
+from llamaroll.native import context as native_context
+from llamaroll.native import model as native_model
+from llamaroll.native.library import Library
+from llamaroll.native.vocabulary import Vocabulary
+from llamaroll.runtime import arguments, checkpoints, library, saved, text
+from llamaroll.runtime.context import Closing, Context, Sequence
+from llamaroll.runtime.engine import Engine
+from llamaroll.runtime.generation import DEEPEST, Generation, Options, Plan
+
+_USUAL_LENGTH = 4096
+_LEAST_CELLS = 256
+
+
+def load(
+    model: str | os.PathLike[str],
+    file: str | None = None,
+    *,
+    gpu_layers: int = 0,
+    backend: str | None = None,
+    base: str | None = None,
+    build: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+) -> "Model":
+    """Load a GGUF from a path, or `file` from a Hugging Face repository. The library is built on first use.
+
+    `gpu_layers` is -1 for all. `build` is a folder that `llamaroll build` made, instead of `backend` and `base`.
+    A process has one build: without any of these three, it is the one that is loaded already.
+    """
+    gpu_layers = arguments.whole("gpu_layers", gpu_layers, -1)
+    threads = cores() if threads is None else arguments.whole("threads", threads, 1, 512)
+    if build and (backend or base):
+        raise ArgumentError("`build` takes a build as it is. Leave out `backend` and `base`.")
+    path = hub.download(os.fspath(model), file) if file else Path(model)
+    header.architecture_of(path)
+    if build:
+        loaded = Library.load(library.at(Path(build)))
+    elif not (backend or base) and Library.current:
+        loaded = Library.current
+    else:
+        loaded = Library.load(library.built(base=base, backend=backend or "cpu"))
+    return Model(native_model.Model(loaded, path, gpu_layers=gpu_layers), path, threads, on_cpu=not gpu_layers)
+
+
+class Model(Closing):
+    """`load` makes it. Closing it closes its contexts."""
+
+    def __init__(self, native: native_model.Model, path: Path, threads: int, *, on_cpu: bool) -> None:
+        self._native, self._threads, self._on_cpu = native, threads, on_cpu
+        self._vocabulary, self._fingerprint = Vocabulary(native), saved.fingerprint(path)
+        self._engines: WeakSet[Engine] = WeakSet()
+        self._own: Sequence | None = None
+        self._lock = threading.RLock()
+        self.vocabulary_size = native.vocabulary
+
+    def tokenize(self, text: str, *, start: bool = True, special: bool = True) -> list[int]:
+        """`start` adds what the model wants at the start of a text. `special` reads control tokens in it as such."""
+        if not isinstance(text, str):
+            raise ArgumentError(f"text is a {type(text).__name__}. Pass a str.")
+        return self._vocabulary.tokenize(text, add_special=bool(start), parse_special=bool(special))
+
+    def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        checked = arguments.tokens(tokens, self.vocabulary_size)
+        return b"".join(self._vocabulary.piece(token, special=bool(special)) for token in checked).decode(
+            errors="replace"
+        )
+
+    def context(
+        self,
+        *,
+        window: int = 8,
+        sequences: int = 1,
+        length: int | None = None,
+        mode: Literal["replay", "snapshots"] | None = None,
+        checkpoint_bytes: int = checkpoints.BUDGET,
+        precise: bool = False,
+    ) -> Context:
+        """`window` tokens can be taken back for free. `mode` is replay on the CPU, and snapshots on a GPU.
+
+        `precise` keeps the attention cache in F32, so that the sizes of batches matter as little as they can.
+        """
+        window, sequences = arguments.whole("window", window, 0, 254), arguments.whole("sequences", sequences, 1, 256)
+        usual = min(self._native.trained_length or _USUAL_LENGTH, _USUAL_LENGTH)
+        length = arguments.whole("length", usual if length is None else length, 1, 2**30 // sequences)
+        budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
+        if mode not in (None, "replay", "snapshots"):
+            raise ArgumentError(f'mode is {mode!r}. Pass "replay" or "snapshots".')
+        replay = mode == "replay" or (mode is None and self._on_cpu)
+        settings = native_context.Settings(
+            window=window + (replay and window > 0),  # the logits after a rewind come from one token further back
+            replay=replay,
+            sequences=sequences,
+            length=max(length, _LEAST_CELLS),
+            ubatch=512,
+            flash=not precise,
+            threads=self._threads,
+        )
+        with self._lock:
+            native = native_context.Context(self._native, settings)
+            if not (self._native.generates and native.has_memory):
+                native.close()
+                raise LlamarollError("this model does not generate text token by token. Load a causal language model.")
+            engine = Engine(native, length=length, sequences=sequences, budget=budget, ends=self._vocabulary.ends)
+            self._engines.add(engine)
+        return Context(engine, self._vocabulary, self._fingerprint, window)
+
+    def generate(self, prompt: str | Iterable[int], **options: Unpack[Options]) -> Generation:
+        """Continue a text. The model keeps one sequence for this, so a prefix of the last call's is reused."""
+        tokens = self.tokenize(prompt) if isinstance(prompt, str) else arguments.tokens(prompt, self.vocabulary_size)
+        plan = Plan(options)
+        return self._sequence(len(tokens) + plan.max_tokens)._generate(tokens, plan)
+
+    def chat(self, messages: List[Mapping[str, object]], **options: Unpack[Options]) -> Generation:
+        """The next reply, through the model's own template. Earlier turns are not decoded again."""
+        return self.generate(text.chat_prompt(self._vocabulary, messages), **options)
+
+    def _sequence(self, wanted: int) -> Sequence:
+        """The model's own, in a longer context if this one is too short and the model is trained for more."""
+        with self._lock:
+            most = self._native.trained_length or _USUAL_LENGTH
+            if self._own is None or self._own._context.length < min(wanted, most):
+                if self._own is not None:
+                    self._own._context.close()
+                self._own = None
+                self._own = self.context(
+                    length=min(most, max(_USUAL_LENGTH, 1 << (wanted - 1).bit_length()))
+                ).sequence()
+            return self._own
+
+    def close(self) -> None:
+        with self._lock:
+            for engine in list(self._engines):
+                with engine.exclusive():
+                    engine.native.close()
+            self._native.close()
+
+
+class DraftModel:
+    """A small model's greedy tokens as the draft. It uses the sequence that the model keeps for `generate`."""
+
+    def __init__(self, model: Model) -> None:
+        if not isinstance(model, Model):
+            raise ArgumentError("DraftModel takes a model from llamaroll.load.")
+        self._model = model
+        self._fits: WeakSet[Vocabulary] = WeakSet()
+
+    def _require_vocabulary(self, theirs: Vocabulary, size: int) -> None:
+        ours = self._model._vocabulary
+        if theirs is ours:
+            raise ArgumentError("a model cannot draft for itself. Load it a second time.")
+        if theirs not in self._fits:
+            tokens = range(size if ours.has_text else 0)
+            alike = (self._model.vocabulary_size, ours.has_text) == (size, theirs.has_text)
+            if not alike or any(ours.piece(i, special=True) != theirs.piece(i, special=True) for i in tokens):
+                raise VocabularyError("the draft model's vocabulary is not the target's. Use a drafter of its family.")
+            self._fits.add(theirs)
+
+    def draft(self, tokens: List[int], count: int) -> list[int]:
+        tokens, count = arguments.tokens(tokens, self._model.vocabulary_size), arguments.whole("count", count, 0)
+        sequence = self._model._sequence(len(tokens) + DEEPEST)
+        engine = sequence._engine
+        count = min(count, engine.length - len(tokens))
+        if count <= 0 or not tokens:
+            return []
+        with sequence._using() as track:
+            engine.move_to(track, tokens, prompts=len(tokens) - track.common(tokens) > DEEPEST)
+            draft = [int(engine.logits(track).argmax())]
+            if count > 1:
+                engine.before_guesses(track, count - 1, stepwise=True)
+            while len(draft) < count:
+                engine.extend({track: draft[-1:]})
+                draft.append(int(engine.logits(track).argmax()))
+            return draft

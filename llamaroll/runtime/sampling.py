@@ -1,0 +1,42 @@
+"""From logits to a token."""
+
+import numpy as np
+
+from llamaroll.native.context import Logits
+from llamaroll.runtime import arguments
+
+
+class Sampler:
+    def __init__(self, *, temperature: float, top_k: int, top_p: float, min_p: float, seed: int | None) -> None:
+        self._temperature = arguments.real("temperature", temperature, 0, 1e6)
+        self._top_k = arguments.whole("top_k", top_k, 0)
+        self._top_p = arguments.real("top_p", top_p, 0, 1)
+        self._min_p = arguments.real("min_p", min_p, 0, 1)
+        self._random = np.random.default_rng(None if seed is None else arguments.whole("seed", seed, 0, 2**64))
+
+    def __call__(self, logits: Logits) -> int:
+        if not self._temperature:
+            return int(logits.argmax())
+        tokens = np.arange(len(logits))
+        if 0 < self._top_k < len(logits):
+            tokens = np.sort(np.argpartition(logits, -self._top_k)[-self._top_k :])
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / self._temperature)
+        least = self._min_p
+        if self._top_p < 1:
+            # All the tokens below this floor together are too light to be needed, which saves sorting most of them.
+            heavy = np.sort(weights[weights >= min(1, (1 - self._top_p) * weights.sum() / len(weights))])[::-1]
+            last = np.searchsorted(heavy.cumsum(), self._top_p * weights.sum())
+            least = max(least, heavy[min(last, len(heavy) - 1)])
+        sums = np.where(weights >= least, weights, 0).cumsum()
+        return int(tokens[np.searchsorted(sums, self._random.random() * sums[-1], side="right")])
+
+    def verify(self, rows: Logits, draft: list[int]) -> list[int]:
+        """The accepted part of a draft, and one token more.
+
+        Every token is drawn from the target alone. The draft only decides how many rows there are to draw from.
+        """
+        tokens = [self(rows[0])]
+        while len(tokens) <= len(draft) and tokens[-1] == draft[len(tokens) - 1]:
+            tokens.append(self(rows[len(tokens)]))
+        return tokens

@@ -1,0 +1,205 @@
+"""Each test is a program of its own, since llama_cpp loads its library once."""
+
+import json
+import socket
+import subprocess
+import sys
+import tarfile
+import time
+
+import httpx2
+import junitparser
+import pytest
+import support
+
+from llamaroll.checks import tools
+from llamaroll.source import download
+
+COMMON = """
+import json, pickle, sys, weakref
+import numpy as np
+from llama_cpp.llama_speculative import LlamaDraftModel, LlamaPromptLookupDecoding
+
+def load(**options):
+    usual = {"n_ctx": 2400, "n_threads": 1, "n_threads_batch": 1, "verbose": False, "type_k": 0, "type_v": 0}
+    llm = Llama(sys.argv[1], **usual | options)
+    llm.decoded, decode = (counts := []), type(llm._ctx).decode
+    context = weakref.proxy(llm._ctx)
+    llm._ctx.decode = lambda batch: (counts.append(batch.n_tokens()), decode(context, batch))[1]
+    return llm
+
+def reply(llm, prompt, count=30):
+    llm.decoded.clear()
+    return [token for _, token in zip(range(count), llm.generate(prompt, temp=0))]
+
+TEXT = [5 + (i * i + 3 * i) % 120 for i in range(2000)]
+"""
+OURS = "from llamaroll.compat import Llama\n" + COMMON
+STOCK = "from llama_cpp import Llama\n" + COMMON
+
+
+@pytest.fixture
+def run(patched, stock):
+    def run(program, architecture="qwen35", *, ours=True, status=0):
+        env = {} if ours else {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}
+        model = tools.model(patched, architecture, "test")
+        done = support.python("-c", (OURS if ours else STOCK) + program, model, env=env, status=status)
+        return done.stderr if status else json.loads(done.stdout)
+
+    return run
+
+
+REGENERATE = """
+llm = load()
+first, counts = reply(llm, TEXT, 200), []
+for prompt in (TEXT, TEXT[:-1] + [7]):
+    reply(llm, prompt, 1)
+    counts.append(sum(llm.decoded))
+print(json.dumps([counts, first, reply(llm, TEXT, 200) == first]))
+"""
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+def test_regenerating_and_editing_the_last_token(run, architecture):
+    ours, theirs = (run(REGENERATE, architecture, ours=ours) for ours in (True, False))
+    assert (ours[0], theirs[0]) == ([1, 1], [2000, 2000])
+    assert ours[1:] == [theirs[1], True]
+
+
+DRAFTS = """
+prompt = TEXT[:LENGTH]
+plain = reply(load(), prompt)
+
+class Oracle(LlamaDraftModel):
+    def __call__(self, ids):
+        return np.array([(t + (i % 4 == 0)) % 128 for i, t in enumerate(prompt + plain)][len(ids):][:DEPTH], np.intc)
+
+llm = load(draft_model=Oracle(), n_batch=64)
+print(json.dumps([reply(llm, prompt) == plain, len(llm.decoded), sum(llm.decoded)]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("architecture", "depth"), [("qwen35", 5), ("qwen35", 20), ("rwkv7", 5), ("deepseek4", 5), ("llama", 5)]
+)
+def test_a_drafter_with_a_prompt_longer_than_a_batch(run, architecture, depth):
+    same, decodes, tokens = run(f"LENGTH, DEPTH = 200, {depth}" + DRAFTS, architecture)
+    assert same
+    assert decodes < 30
+    assert tokens < 200 + 10 * (depth + 5)
+
+
+@pytest.mark.parametrize(("length", "words"), [(20, "llama_decode returned -1"), (200, "ValueError")])
+def test_stock_fails_with_a_drafter(run, length, words):
+    assert words in run(f"LENGTH, DEPTH = {length}, 5" + DRAFTS, ours=False, status=1)
+
+
+def test_the_window_is_taken(run):
+    program = "import llama_cpp; llm = load(n_rs_seq=5); print(llama_cpp.llama_n_rs_seq(llm.ctx))"
+    assert (run(program), run(program, ours=False)) == (5, 0)
+
+
+def test_the_rest_of_the_class(run):
+    found = run("""
+import llama_cpp
+llm = load(n_rs_seq=3)
+first, state = reply(llm, TEXT[:50]), llm.save_state()
+other = reply(llm, TEXT[7:90])
+llm.load_state(state)
+results = [isinstance(llm, llama_cpp.Llama), reply(llm, TEXT[:50]) == first, reply(llm, TEXT[7:90]) == other]
+llm.n_tokens = 20
+llm.eval([9])
+results.append(llm.sample(temp=0) == reply(load(), TEXT[7:27] + [9], 1)[0])
+copy = pickle.loads(pickle.dumps(llm))
+texts = [each("abc", max_tokens=5, temperature=0)["choices"] for each in (copy, llm)]
+results += [llama_cpp.llama_n_rs_seq(copy.ctx) == 3, texts[0] == texts[1]]
+copy.close()
+print(json.dumps([*results, copy._ctx.ctx is None]))
+""")
+    assert found == [True] * 7
+
+
+def test_what_a_vision_handler_decoded_is_never_decoded_from_ids(run):
+    """The handler's steps, with tokens standing in for an image's embeddings."""
+    assert run("""
+llm = load()
+llm.eval(TEXT[:10])
+llm._batch.set_batch(batch=TEXT[10:40], n_past=10, logits_all=False)
+llm._ctx.decode(llm._batch)
+llm.input_ids[10:40], llm.n_tokens = 0, 40
+llm.eval(TEXT[40:41])
+reply(llm, llm.input_ids[:41].tolist(), 40)
+same = reply(llm, llm.input_ids[:41].tolist() + [9]) == reply(load(), TEXT[:41] + [9])
+print(json.dumps([same, llm._ctx.kv_cache_seq_rm(-1, 20, -1)]))
+""") == [True, False]
+
+
+def test_gpu_layers_on_a_cpu_build_warn_and_work(run):
+    assert run("""
+import warnings
+with warnings.catch_warnings(record=True) as said:
+    print(json.dumps([len(reply(load(n_gpu_layers=-1), TEXT[:9])), "no effect" in str(said[0].message)]))
+""") == [30, True]
+
+
+def test_another_library_or_version_is_refused(stock, patched, tmp_path):
+    elsewhere = tmp_path / "lib"
+    elsewhere.mkdir()
+    (elsewhere / "libllama.so").write_bytes((stock.lib_dir / "libllama.so").read_bytes())
+    late = ("-c", "import llama_cpp, llamaroll.compat")
+    env = {"LLAMA_CPP_LIB_PATH": str(elsewhere), "LD_LIBRARY_PATH": str(stock.lib_dir)}
+    assert "Import llamaroll.compat first" in support.python(*late, env=env, status=1).stderr
+    support.llamaroll("run", "--", sys.executable, *late)
+    (tmp_path / "llama_cpp_python-0.3.1.dist-info").mkdir()
+    (tmp_path / "llama_cpp_python-0.3.1.dist-info/METADATA").write_text("Name: llama-cpp-python\nVersion: 0.3.1\n")
+    refusal = support.python("-c", "import llamaroll.compat", env={"PYTHONPATH": str(tmp_path)}, status=1).stderr
+    assert "pip install --no-cache-dir llama-cpp-python==0.3.38" in refusal
+
+
+def test_the_openai_server(patched):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} --draft_model prompt-lookup-decoding --n_threads 1 --n_threads_batch 1"
+    command = [sys.executable, "-m", "llamaroll.compat", "--model", tools.model(patched, "qwen35", "test")]
+    with subprocess.Popen([*command, *options.split()]) as server, httpx2.Client(trust_env=False, timeout=60) as http:
+        try:
+            while server.poll() is None:
+                try:
+                    body = {"prompt": "abcabdabeabfab", "max_tokens": 40, "temperature": 0}
+                    reply = http.post(f"http://127.0.0.1:{port}/v1/completions", json=body).raise_for_status().json()
+                    break
+                except httpx2.ConnectError:
+                    time.sleep(0.1)
+        finally:
+            server.kill()
+    assert reply["usage"]["completion_tokens"] > 5
+
+
+@pytest.mark.slow
+def test_the_vision_library_is_built_and_shares_our_libllama(patched):
+    program = "import llamaroll.compat, llama_cpp.mtmd_cpp; print(open('/proc/self/maps').read())"
+    loaded = {
+        line.split(None, 5)[5]
+        for line in support.python("-c", program).stdout.splitlines()
+        if "/libllama" in line or "/libmtmd" in line
+    }
+    assert sorted(path.rpartition("/")[2].partition(".")[0] for path in loaded) == ["libllama", "libmtmd"]
+    assert any(path.startswith(f"{patched.lib_dir}/libllama") for path in loaded)
+
+
+@pytest.mark.slow
+def test_llama_cpp_pythons_own_tests_come_out_the_same(stock, patched, tmp_path):
+    """Those that download a model fail alike where it cannot be had."""
+    download.fetch("0.3.38", tmp_path / "sdist")
+    with tarfile.open(tmp_path / "sdist") as archive:
+        wanted = [m for m in archive if "0.3.38/tests/" in m.name or m.name.endswith("ggml-vocab-llama-spm.gguf")]
+        archive.extractall(tmp_path, wanted, filter="data")
+    folder, results = tmp_path / "llama_cpp_python-0.3.38", []
+    swap = "import llamaroll.compat, llama_cpp; llama_cpp.Llama = llamaroll.compat.Llama; "
+    for first, env in (("", {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}), (swap, {})):
+        support.python("-c", first + "import pytest; pytest.main(['-q', '--junitxml=out.xml'])", env=env, cwd=folder)
+        suites = junitparser.JUnitXml.fromfile(str(folder / "out.xml"))
+        results.append({case.name: case.is_passed for suite in suites for case in suite})
+    print(results[0])
+    assert results[0] == results[1]
+    assert sum(results[0].values()) >= 5

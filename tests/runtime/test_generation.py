@@ -1,0 +1,259 @@
+import gc
+import itertools
+import re
+import runpy
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import support
+
+import llamaroll
+from llamaroll.checks import tools
+from llamaroll.runtime.pacing import Pacer
+from llamaroll.runtime.sampling import Sampler
+from llamaroll.runtime.text import Stream
+
+PROMPT = [*range(10, 40)]
+TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:"
+
+
+class Oracle:
+    """Knows the text, and gets every fourth token wrong."""
+
+    def __init__(self, text):
+        self.text = text
+
+    def draft(self, tokens, count):
+        return [(token + (i % 4 == 0)) % 128 for i, token in enumerate(self.text)][len(tokens) :][:count]
+
+
+def generate(model, mode=None, **options):
+    with model.context(mode=mode, length=256, precise=True) as context:
+        sequence = context.sequence()
+        sequence.extend(PROMPT)
+        reply = sequence.generate(max_tokens=60, **options)
+        reply.read()
+        assert sequence.tokens == PROMPT + reply.tokens
+        return reply
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 3}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("depth", [None, 3, 12])
+@pytest.mark.parametrize(
+    ("architecture", "mode"),
+    [("qwen35", None), ("mamba2", "snapshots"), ("deepseek4", None), ("rwkv7", None), ("gemma3", None)],
+)
+def test_drafts_never_change_the_tokens(load, architecture, mode, depth, options):
+    model = load(architecture)
+    plain = generate(model, **options)
+    reply = generate(model, mode, draft=Oracle(PROMPT + plain.tokens), depth=depth, **options)
+    assert (reply.tokens, reply.finish) == (plain.tokens, "max_tokens")
+    counts = reply.statistics
+    if depth:
+        assert counts.drafted > counts.accepted > 30
+        free = architecture == "gemma3" or (depth == 3 and architecture != "rwkv7")
+        assert counts.rewinds.keys() == {"window"} if free else "start" not in counts.rewinds
+        assert counts.decoded_again <= (0 if free else 60)
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "deepseek4", "rwkv7", "llama"])
+def test_a_draft_model_keeps_its_own_state_right(load, architecture):
+    target, twin = load("qwen35"), load(architecture)
+    plain, reply = generate(target), generate(target, draft=llamaroll.DraftModel(twin), depth=4)
+    assert reply.tokens == plain.tokens
+    assert reply.statistics.accepted > 40 if architecture == "qwen35" else reply.statistics.drafted > 100
+    assert twin._own._track.decoded < len(PROMPT) + 60 * 6
+    fresh = llamaroll.DraftModel(load(architecture))
+    assert llamaroll.DraftModel(twin).draft(PROMPT + plain.tokens, 4) == fresh.draft(PROMPT + plain.tokens, 4)
+
+
+def test_a_drafter_of_another_vocabulary_is_refused(load):
+    target = load("qwen35", text=True)
+    renamed = {"tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "<0x0A>", *(f"t{i}" for i in range(124))]}
+    for other in (load("llama"), load("llama", text=True, **renamed)):
+        with pytest.raises(llamaroll.VocabularyError):
+            target.generate("a", draft=llamaroll.DraftModel(other))
+    with pytest.raises(llamaroll.TokenError):
+        generate(target, draft=type("Wild", (), {"draft": lambda *_: [999]})(), depth=1)
+
+
+def chi_square_of_drafted_tokens(model):
+    """Over the token after a fixed prefix, which the drafter always guesses to be the likeliest."""
+    sequence = model.context(length=256, precise=True).sequence()
+    sequence.extend(PROMPT)
+    start, options = sequence.logits.argmax(), {"temperature": 1.5, "top_k": 4}
+    logits = sequence.extend([start]).astype(np.float64)
+    top = np.argsort(logits)[-4:]
+    chances = np.exp(logits[top] / 1.5) / np.exp(logits[top] / 1.5).sum()
+    guesser, seen = type("Guesser", (), {"draft": lambda *_: [top[-1]]})(), Counter()
+    for seed in range(1200):
+        sequence.move_to(PROMPT)
+        reply = sequence.generate(draft=guesser, depth=1, max_tokens=3, seed=seed, **options)
+        reply.read()
+        seen.update(reply.tokens[1:2] if reply.tokens[0] == start else [])
+    expected = chances * seen.total()
+    assert seen.total() > 250
+    return sum((seen[token] - count) ** 2 / count for token, count in zip(top, expected, strict=True))
+
+
+def test_sampling_with_drafts_keeps_the_distribution(load, monkeypatch):
+    limit = 16.3  # 3 degrees of freedom, one in a thousand
+    assert chi_square_of_drafted_tokens(load("qwen35")) < limit
+
+    def second_chance(self, rows, draft):
+        tokens = honest(self, rows, draft)
+        return tokens if len(tokens) > 1 else honest(self, rows, draft)
+
+    honest = Sampler.verify
+    monkeypatch.setattr(Sampler, "verify", second_chance)
+    assert chi_square_of_drafted_tokens(load("qwen35")) > limit
+
+
+@pytest.mark.parametrize(
+    ("options", "chances"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"temperature": 1e-320}, [0, 1, 0, 0]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"top_p": 0}, [0, 1, 0, 0]),
+        ({"min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
+    ],
+)
+def test_the_sampler(options, chances):
+    sampler = Sampler(**{"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 1} | options)
+    seen = np.bincount([sampler(np.log(np.float32([0.1, 0.4, 0.2, 0.3]))) for _ in range(3000)], minlength=4)
+    assert seen / 3000 == pytest.approx(chances, abs=0.03)
+    assert list(seen > 0) == [chance > 0 for chance in chances]
+
+
+@pytest.mark.parametrize(
+    ("chance", "per_token", "drafting", "depths"), [(0.95, 0.1, 0, {6, 7, 8}), (0.1, 0.3, 0, {0}), (0.95, 0.1, 1, {0})]
+)
+def test_the_depth_follows_acceptance_and_costs(chance, per_token, drafting, depths):
+    pacer, rng, chosen = Pacer({}), np.random.default_rng(1), []
+    for _ in range(300):
+        chosen.append(depth := pacer.depth(8))
+        offered = depth or int(pacer.may_probe)
+        pacer.drafted(offered, drafting * offered, probe=not depth)
+        pacer.verified(depth, 1 + per_token * depth)
+        pacer.judged(min(offered, rng.geometric(1 - chance) - 1), offered)
+    assert Counter(chosen).most_common(1)[0][0] in depths
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 4, 5, 1, 2], [3, 4, 5]),
+        ([1, 2, 3, 9, 2, 3, 8, 1, 2, 3], [9, 2, 3]),
+        ([7, 7, 7], [7, 7, 7]),
+        ([1, 2, 3], []),
+        ([256, 256, 0, 9, 1, 1], []),
+        ([1], []),
+    ],
+)
+def test_prompt_lookup(tokens, draft):
+    assert llamaroll.PromptLookup().draft(tokens, 3) == draft
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [((), "añb€ab!"), ("ab", "añb€"), (["b€x", "!?"], "añb€ab!"), (["€a", "ñb€"], "a")]
+)
+def test_text_comes_in_whole_characters_and_ends_before_a_stop(stop, text):
+    stream, pieces = Stream(stop), []
+    for byte in itertools.takewhile(lambda _: not stream.stopped, "añb€ab!".encode()):
+        pieces.append(stream.feed(bytes([byte])))
+    assert "".join(pieces) + stream.flush() == text
+
+
+def test_ways_of_ending(load):
+    model = load("qwen35", text=True)
+    plain = generate(model)
+    assert plain.text == model.detokenize(plain.tokens)
+    assert len(plain.tokens) > 12
+    stop = model.detokenize(plain.tokens[9:11])
+    stopped = generate(model, stop=stop, draft=Oracle(PROMPT + plain.tokens), depth=8)
+    assert (stopped.finish, stopped.text) == ("stop", plain.text.partition(stop)[0])
+    sequence = model.context(length=33).sequence()
+    sequence.extend(PROMPT)
+    full, none = sequence.generate(), model.generate("a", max_tokens=0)
+    full.read(), none.read()
+    assert (full.finish, len(sequence), none.finish, none.tokens) == ("full", 33, "max_tokens", [])
+    ended = model.generate("a", temperature=5, seed=1, max_tokens=2000)
+    ended.read()
+    assert ended.finish == "end"
+
+
+def test_two_texts_can_take_turns(load):
+    model = load("qwen35", text=True)
+    alone = [model.generate(prompt, max_tokens=12).read() for prompt in ("abc", "abd")]
+    both = [model.generate(prompt, max_tokens=12) for prompt in ("abc", "abd")]
+    list(itertools.zip_longest(*both))
+    assert [reply.text for reply in both] == alone
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+def test_editing_the_last_turn_decodes_from_that_turn(load, architecture):
+    model = load(architecture, text=True, **{"tokenizer.chat_template": TEMPLATE})
+    past = [{"role": "user", "content": "x" * 200}, {"role": "assistant", "content": "y" * 100}]
+    for word in ("first", "other"):
+        reply = model.chat([*past, {"role": "user", "content": word + "z" * 20}], max_tokens=20)
+        reply.read()
+    assert reply.statistics.prompt_decoded == len(model.tokenize(f"user:other{'z' * 20}</s>assistant:", start=False))
+
+
+def test_a_template_cannot_reach_python(load):
+    model = load("llama", text=True, **{"tokenizer.chat_template": "{{ messages.__class__.__mro__ }}"})
+    with pytest.raises(llamaroll.ArgumentError, match="unsafe"):
+        model.chat([{"role": "user"}])
+
+
+def resident():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def test_memory_is_flat(load):
+    model = load("qwen35")
+
+    def work(rounds, contexts):
+        for _ in range(rounds // 200):
+            model.generate(
+                PROMPT, max_tokens=201, draft=type("Bad", (), {"draft": lambda *_: [1, 2]})(), depth=2
+            ).read()
+        for _ in range(contexts):
+            with model.context(sequences=2) as context:
+                context.sequence().extend(PROMPT)
+        return resident()
+
+    warm = work(1000, 20)
+    assert work(10_000, 200) - warm < 4 << 20
+
+
+def test_the_command(load, patched):
+    path = tools.model(patched, "qwen35", "test")
+    plain = support.llamaroll("generate", path, "-", "-n", 20, "--threads", 1, input="abc")
+    found = support.report("generate", path, "abc", "-n", 20, "--threads", 1, "--draft", path, "--depth", 3)
+    assert plain.stdout == found["text"] + "\n"
+    assert found["statistics"]["accepted"] > 0
+    assert "top_p" in support.error("generate", path, "abc", "--top-p", 2)
+
+
+@pytest.mark.slow
+def test_the_examples_in_the_docs(library, talking, tmp_path, monkeypatch, capsys):
+    (tmp_path / "model.gguf").symlink_to(talking("talking-hybrid", quantized=True))
+    (tmp_path / "small.gguf").symlink_to(talking("talking-drafter", quantized=True))
+    monkeypatch.chdir(tmp_path)
+    pages = "".join((support.ROOT / name).read_text() for name in ("README.md", "docs/python.md"))
+    examples = re.findall(r"^```python\n(.*?)^```", pages, re.MULTILINE | re.DOTALL)
+    assert len(examples) >= 4
+    for example in examples:
+        Path("example.py").write_text(example)
+        if "llamaroll.compat" in example:
+            assert support.python("example.py").stdout.strip()
+        else:
+            runpy.run_path("example.py")
+            assert capsys.readouterr().out.strip()
