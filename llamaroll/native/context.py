@@ -151,17 +151,13 @@ class Context(Handle):
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """Let Ctrl-C, or any signal handler that raises, abort the decodes inside. Each node then calls Python."""
-        raised: list[BaseException] = []
-        callback = self._ffi.callback(
-            "ggml_abort_callback", lambda _: bool(raised), error=True, onerror=lambda _, error, __: raised.append(error)
-        )
+        library = self._library
+        callback = self._ffi.callback("ggml_abort_callback", lambda _: bool(library.deferred), True, library.defer)
         try:
             self._c.llama_set_abort_callback(self.pointer, callback, self._ffi.NULL)
             yield
         finally:
             self._c.llama_set_abort_callback(self.pointer, self._ffi.NULL, self._ffi.NULL)
-            if raised:
-                raise raised[0] from None
 
     def submit(self, tokens: Mapping[int, Sequence[int]], *, outputs: int | None = None) -> dict[int, Logits]:
         """As `decode`, for each sequence's last `outputs` tokens, in a buffer that the next call overwrites."""
@@ -176,6 +172,7 @@ class Context(Handle):
             raise ValueError(f"a batch takes 1 to {self.batch} tokens, not {len(rows)}")
         self._library.first_error = ""
         status = self._process(rows)
+        self._library.raise_deferred()
         if status == 1:
             raise FullError("the attention cache has no room for the batch")
         if status == 2:

@@ -1,6 +1,7 @@
 """A loaded libllama."""
 
 import logging
+import threading
 from types import TracebackType
 from typing import Any, ClassVar, Self
 
@@ -54,6 +55,8 @@ class Library:
         if missing := [name for name in _ESSENTIAL if not self.has(name)]:
             raise NativeError(f"{build.library()} has no {missing[0]}. Use a newer llama.cpp.")
         self.first_error = ""
+        self.deferred: list[BaseException] = []
+        """Raised in a callback, which C cannot pass on. Ctrl-C often lands in one."""
         self._level = logging.INFO
         self._line = b""
         self._levels = {
@@ -62,7 +65,7 @@ class Library:
             self.c.GGML_LOG_LEVEL_WARN: logging.WARNING,
             self.c.GGML_LOG_LEVEL_ERROR: logging.ERROR,
         }
-        self._log_callback = self.ffi.callback("ggml_log_callback", self._on_log)
+        self._log_callback = self.ffi.callback("ggml_log_callback", self._on_log, onerror=self.defer)
         self.c.llama_log_set(self._log_callback, self.ffi.NULL)
         if not self.c.ggml_backend_reg_count():  # built with GGML_BACKEND_DL
             self.c.ggml_backend_load_all_from_path(bytes(build.lib_dir))
@@ -73,6 +76,15 @@ class Library:
             return self.ffi.dlopen(str(path))
         except OSError:
             return None  # an optional backend; if libllama needs it, loading that says so
+
+    def defer(self, _: object, error: BaseException, __: object) -> None:
+        if threading.current_thread() is threading.main_thread():  # where signal handlers run
+            self.deferred.append(error)
+
+    def raise_deferred(self) -> None:
+        if self.deferred and threading.current_thread() is threading.main_thread():
+            error, self.deferred = self.deferred[0], []
+            raise error from None
 
     def has(self, name: str) -> bool:
         return hasattr(self.c, name)

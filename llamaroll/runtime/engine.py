@@ -87,6 +87,7 @@ class Engine:
             yield
         finally:
             self._lock.release()
+            self.native.model.library.raise_deferred()
 
     def open(self) -> Track:
         free = next((i for i in range(self._sequences) if i not in self._tracks), None)

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as List
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, Unpack
 from weakref import WeakSet
@@ -51,7 +52,12 @@ def load(
         loaded = Library.current
     else:
         loaded = Library.load(library.built(base=base, backend=backend or "cpu"))
-    return Model(native_model.Model(loaded, path, gpu_layers=gpu_layers), path, threads, on_cpu=not gpu_layers)
+    with ExitStack() as unless_returned:
+        native = unless_returned.enter_context(native_model.Model(loaded, path, gpu_layers=gpu_layers))
+        made = Model(native, path, threads, on_cpu=not gpu_layers)
+        loaded.raise_deferred()
+        unless_returned.pop_all()
+    return made
 
 
 class Model(Closing):

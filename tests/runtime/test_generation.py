@@ -1,7 +1,9 @@
+import ctypes
 import gc
 import itertools
 import re
 import runpy
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -211,9 +213,17 @@ def test_a_template_cannot_reach_python(load):
         model.chat([{"role": "user"}])
 
 
-def resident():
+class MallocInfo(ctypes.Structure):
+    _fields_ = [("sizes", ctypes.c_size_t * 10)]
+
+
+def in_use():
+    """Bytes from malloc, and Python's own blocks. Resident memory also moves by megabytes with the heap's layout."""
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = MallocInfo
+    sizes = ask().sizes
+    return np.array([sizes[4] + sizes[7], sys.getallocatedblocks()])
 
 
 def test_memory_is_flat(load):
@@ -227,10 +237,10 @@ def test_memory_is_flat(load):
         for _ in range(contexts):
             with model.context(sequences=2) as context:
                 context.sequence().extend(PROMPT)
-        return resident()
+        return in_use()
 
     warm = work(1000, 20)
-    assert work(10_000, 200) - warm < 4 << 20
+    assert all(work(10_000, 200) - warm < [100_000, 200])
 
 
 def test_the_command(load, patched):

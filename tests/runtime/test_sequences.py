@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import random
 import signal
@@ -237,6 +238,7 @@ def test_ctrl_c_anywhere_leaves_the_sequence_usable(load, architecture):
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for delay in np.geomspace(2e-5, 1e-2, 25):
+            gc.collect()  # Python drops an interrupt that lands in a finalizer
             try:
                 signal.setitimer(signal.ITIMER_REAL, delay)
                 sequence.move_to(TEXT[:15] + TEXT[100:])
