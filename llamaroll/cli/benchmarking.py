@@ -9,6 +9,7 @@ import click
 
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll._progress import progress
+from llamaroll.build.options import TOOLS
 from llamaroll.build.workshop import cores
 from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_option
 
@@ -47,6 +48,7 @@ _WINDOW = click.IntRange(1, 255)
     show_default=True,
     help="Of a draft token, in plain tokens, for the advice.",
 )
+@click.option("--end-to-end", is_flag=True, help="Instead, time the servers and the Python API on the talking hybrid.")
 @click.option("--plot", type=OUTPUT, help="Draw round time and memory against the window.")
 @json_option
 def bench(
@@ -60,15 +62,18 @@ def bench(
     seconds: float,
     acceptance: float,
     draft_cost: float,
+    end_to_end: bool,
     plot: Path | None,
     as_json: bool,
 ) -> None:
     """Time speculative rounds with checkpoints, snapshots and replay, against stock with rollback off."""
-    from llamaroll.bench import advice, arm, measure
+    from llamaroll.bench import advice, arm, measure, serving
     from llamaroll.checks.lab import Subject
     from llamaroll.models import header, sized
     from llamaroll.report import speed, summary
 
+    if end_to_end and (model or shape or plot):
+        raise LlamarollError("--end-to-end has its own models, and no plot. Leave out --model, --shape and --plot.")
     if model and shape:
         raise LlamarollError("--model and --shape both choose the model. Pass one of them.")
     names = [model.name] if model else list(dict.fromkeys(map(str.lower, shape or sized.REAL)))
@@ -78,23 +83,30 @@ def bench(
         raise unknown("shape", strange[0], sized.REAL)
     if plot:
         speed.plotter(plot)
-    patched = choice.build()
+    programs = TOOLS if end_to_end else ()
+    patched = choice.build(programs)
     if "replay-mode" not in patched.patches:
         raise LlamarollError(f"{patched.title} has no replay mode to measure. Use the default base with its patches.")
-    stock = replace(choice, stock=True, patch=(), without=()).build()
+    stock = replace(choice, stock=True, patch=(), without=()).build(programs)
     threads = threads or cores()
     ways, works = arm.WAYS if portable else arm.WAYS[:-1], measure.standard(window, sweep)
     machine = measure.hardware(threads) + f", {choice.backend}" * bool(choice.layers)
     say = (lambda text: None) if as_json else click.echo
+    if end_to_end:
+        speeds = [*serving.servers(stock, patched, threads=threads, seconds=seconds)]
+        speeds += serving.python(stock, patched, threads=threads, seconds=seconds)
+        report = {"format": 1, "hardware": machine, "speeds": list(map(asdict, speeds))}
+        click.echo(json.dumps(report, indent=2) if as_json else "\n".join([machine, *speed.end_to_end(speeds)]))
+        return
     say(f"{machine}. Acceptance is simulated: each round keeps half of its draft.")
     found: dict[str, list[measure.Line]] = {}
     for name in names:
         subject = Subject(model.resolve() if model else measure.shaped(patched, name), choice.layers, threads)
         lines = found[name] = []
-        with progress(summary.printable(name)) as report:
+        with progress(summary.printable(name)) as advance:
             for line in measure.measure(stock, patched, subject, works, ways, seconds=seconds):
                 lines.append(line)
-                report(len(lines), len(works))
+                advance(len(lines), len(works))
         say("\n".join(["", summary.printable(name) + ", random Q4_0 weights" * (not model), *speed.table(lines)]))
     result: dict[str, Any] = {"format": 1, "hardware": machine, "acceptance": "simulated", "advice": None}
     result["models"] = {name: list(map(asdict, lines)) for name, lines in found.items()}

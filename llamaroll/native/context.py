@@ -128,6 +128,11 @@ class Context(Handle):
         return self._c.llama_memory_rs_size(self._memory) if self._library.has("llama_memory_rs_size") else None
 
     @property
+    def seconds_decoding(self) -> float:
+        counters = self._c.llama_perf_context(self.pointer)
+        return float(counters.t_p_eval_ms + counters.t_eval_ms) / 1000
+
+    @property
     def graphs_reused(self) -> int:
         return int(self._c.llama_perf_context(self.pointer).n_reused)
 

@@ -9,6 +9,7 @@ from llamaroll._errors import LlamarollError
 from llamaroll.bench.advice import Advice
 from llamaroll.bench.arm import WAYS
 from llamaroll.bench.measure import Line
+from llamaroll.bench.serving import Speed
 
 _MIB = 1 << 20
 _COLOURS = dict(zip(WAYS, ("#777777", "#d55e00", "#e69f00", "#0072b2", "#56b4e9"), strict=True))
@@ -30,6 +31,17 @@ def table(lines: Sequence[Line]) -> Iterator[str]:
         if line.work.kind == "round":
             sizes = [f"{f.recurrent_bytes / _MIB:.1f}" if f else "-" for f in found]
             yield f"{'  MiB':24}{floor.recurrent_bytes / _MIB:7.1f}" + "".join(f"{size:>17}" for size in sizes)
+
+
+def end_to_end(speeds: Sequence[Speed]) -> Iterator[str]:
+    yield f"{'text':15}{'way':30}{'tokens/s':>9}{'over plain':>19}{'over stock':>12}{'rejected':>10}"
+    for each in speeds:
+        plain = f"{each.over_plain:.2f} ({each.quartiles[0]:.2f}-{each.quartiles[1]:.2f})"
+        stock = "" if each.over_stock is None else f"{each.over_stock:.2f}"
+        rejected = "" if each.rejected is None else f"{each.rejected:.0%}"
+        yield f"{each.text:15}{each.way:30}{each.tokens_per_second:9.1f}{plain:>19}{stock:>12}{rejected:>10}".rstrip()
+        if each.in_python is not None:
+            yield f"{'':17}{each.in_python:.1%} of that time is outside llama.cpp's decoding"
 
 
 def advice(best: Advice, acceptance: float) -> str:

@@ -64,7 +64,8 @@ class Track:
         if length < len(self.tokens):
             self.agreed, self.logits = min(self.agreed, length), None
             del self.tokens[length:]
-            self.logits = found.logits if (found := self.checkpoints.at(length)) else None
+            if length == self.agreed and (found := self.checkpoints.at(length)):
+                self.logits = found.logits
 
     def common(self, tokens: list[int]) -> int:
         if tokens[: len(self.tokens)] == self.tokens:

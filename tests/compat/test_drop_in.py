@@ -203,3 +203,47 @@ def test_llama_cpp_pythons_own_tests_come_out_the_same(stock, patched, tmp_path)
     print(results[0])
     assert results[0] == results[1]
     assert sum(results[0].values()) >= 5
+
+
+CHAT = """
+def prompt(question):
+    turns = [("user", "Count: " + " ".join(map(str, range(1000, 1392)))), ("assistant", "Done."), ("user", question)]
+    return "".join(f"<|im_start|>{role}\\n{text}<|im_end|>\\n" for role, text in turns) + "<|im_start|>assistant\\n"
+
+QUESTIONS = ["Now write a long story about a dog."] * 2 + ["Now tell me about a cat."]
+"""
+BINDING = """
+llm, counts = load(n_threads=2, n_threads_batch=2), []
+for question, count in zip(QUESTIONS, (200, 1, 1)):
+    reply(llm, llm.tokenize(prompt(question).encode(), special=True), count)
+    counts.append(sum(llm.decoded) - (count - 1))
+print(json.dumps(counts))
+"""
+API = """
+import json, sys, llamaroll
+model, counts = llamaroll.load(sys.argv[1]), []
+for question, count in zip(QUESTIONS, (200, 1, 1)):
+    text = model.generate(prompt(question), max_tokens=count)
+    text.read()
+    assert len(text.tokens) == count
+    counts.append(text.statistics.prompt_decoded)
+print(json.dumps(counts))
+"""
+
+
+@pytest.mark.slow
+def test_tokens_decoded_to_answer_to_regenerate_and_to_edit_a_turn(talking, stock):
+    def counts(program, **env):
+        return json.loads(
+            support.python("-c", CHAT + program, talking("talking-hybrid", quantized=True), env=env).stdout
+        )
+
+    theirs, drop_in, api = (
+        counts(STOCK + BINDING, LLAMA_CPP_LIB_PATH=str(stock.lib_dir)),
+        counts(OURS + BINDING),
+        counts(API),
+    )
+    print(theirs, drop_in, api)
+    assert min(theirs) > 1990
+    for first, regenerated, edited in (drop_in, api):
+        assert (first, regenerated <= 1, edited <= 18) == (theirs[0], True, True)

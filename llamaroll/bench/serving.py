@@ -1,0 +1,160 @@
+"""Generating text end to end on the talking hybrid: stock's server, ours, and the Python API."""
+
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from llamaroll._errors import LlamarollError
+from llamaroll.bench.measure import paired
+from llamaroll.build.result import Build
+from llamaroll.checks.server import Server, serving
+from llamaroll.models import smollm
+from llamaroll.runtime.drafters import PromptLookup
+from llamaroll.runtime.model import load
+
+_TOKENS = 96
+_PASSAGE = (
+    "The keeper climbed the stairs of the lighthouse each evening at six. The keeper trimmed the wick, wiped the "
+    "glass, and wrote the weather in a green book. When fog came in from the north, the keeper rang a bell until "
+    "the boats were home. In winter the keeper mended nets by the stove, and read old letters from a brother who "
+    "had gone to sea. Nobody in the village could remember a night when the lamp had not been lit."
+)
+_TEXTS = {
+    "copy and edit": (f"Repeat this text, but write 'seven' for 'six':\n\n{_PASSAGE}", _PASSAGE[:60]),
+    "free prose": ("Explain how rivers shape the land over time.", ""),
+}
+"""A request, and the start of its reply: a model this small does not copy unless it has begun to."""
+_LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m", "8")
+
+
+@dataclass(frozen=True)
+class Speed:
+    text: str
+    way: str
+    tokens_per_second: float
+    over_plain: float
+    """The median of paired ratios, against the same program without drafts."""
+    quartiles: tuple[float, float]
+    over_stock: float | None = None
+    """Against the stock server with the same drafter."""
+    rejected: float | None = None
+    """The share of drafts with a wrong token in them."""
+    in_python: float | None = None
+    """The share of the time that is spent outside llama.cpp's decoding."""
+
+
+def _prompt(text: str) -> str:
+    request, start = _TEXTS[text]
+    return f"<|im_start|>user\n{request}<|im_end|>\n<|im_start|>assistant\n{start}"
+
+
+def _speeds(
+    text: str, turns: dict[str, Callable[[], float]], seconds: float, servers: dict[str, Server]
+) -> Iterator[Speed]:
+    """A turn gives seconds per `_TOKENS` tokens. The first way is plain decoding."""
+    for warm_up in turns.values():
+        warm_up()
+    times = paired(turns, seconds=seconds)
+    for way, own in times.items():
+        low, middle, high = map(float, np.percentile(np.divide(next(iter(times.values())), own), [25, 50, 75]))
+        stock = times.get("stock, " + way.split(", ")[1]) if way.startswith("ours") else None
+        over_stock = float(np.median(np.divide(stock, own))) if stock else None
+        rounds = servers[way].rounds if way in servers else []
+        rejected = servers[way].rejections / len(rounds) if rounds else None
+        yield Speed(text, way, _TOKENS / statistics.median(own), middle, (low, high), over_stock, rejected)
+
+
+def servers(stock: Build, patched: Build, *, threads: int, seconds: float) -> Iterator[Speed]:
+    """Both builds need their tools."""
+    target, small = (smollm.cached(name, quantized=True) for name in ("talking-hybrid", "talking-drafter"))
+    model = ("--spec-type", "draft-simple", "-md", small, "-td", threads)
+    for text, name, drafter in [
+        ("free prose", "hybrid drafter", model),
+        *((text, "n-gram", _LOOKUP) for text in _TEXTS),
+    ]:
+        ways = {
+            "stock, plain": (stock, ()),
+            f"stock, {name}": (stock, drafter),
+            f"ours, {name}": (patched, drafter),
+            f"ours, {name}, replay": (patched, (*drafter, "--gdn-replay")),
+        }
+        with ExitStack() as stack:
+            running = {
+                way: stack.enter_context(serving(build, "-m", target, "-t", threads, "--ctx-checkpoints", 4, *flags))
+                for way, (build, flags) in ways.items()
+            }
+
+            def turn(server: Server, text: str = text) -> Callable[[], float]:
+                return lambda: float(server.complete(_prompt(text), _TOKENS)["timings"]["predicted_ms"]) / 1000
+
+            yield from _speeds(text, {way: turn(server) for way, server in running.items()}, seconds, running)
+
+
+_BINDING = """
+import json, sys, time, llama_cpp
+threads = int(sys.argv[2])
+options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True, "verbose": False}
+llm = llama_cpp.Llama(sys.argv[1], n_ctx=2048, **options)
+for line in sys.stdin:
+    prompt, count = json.loads(line)
+    tokens = llm.generate(llm.tokenize(prompt.encode(), special=True), temp=0)
+    times = [time.perf_counter() for _ in zip(range(count), tokens)]
+    print((times[-1] - times[0]) * count / (count - 1), flush=True)
+"""
+
+
+@contextmanager
+def _binding(stock: Build, model: Path, threads: int) -> Iterator[Callable[[str], float]]:
+    """llama-cpp-python on the stock library. It decodes plainly, since a drafter fails there."""
+    command = [sys.executable, "-c", _BINDING, str(model), str(threads)]
+    env = os.environ | {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+
+        def turn(prompt: str) -> float:
+            assert child.stdin and child.stdout
+            print(json.dumps([prompt, _TOKENS]), file=child.stdin, flush=True)
+            if not (seconds := child.stdout.readline()):
+                raise LlamarollError("llama-cpp-python stopped. Install the release that the base is named after.")
+            return float(seconds)
+
+        yield turn
+
+
+def python(stock: Build, patched: Build, *, threads: int, seconds: float) -> Iterator[Speed]:
+    path = smollm.cached("talking-hybrid", quantized=True)
+    with ExitStack() as stack:
+        model = stack.enter_context(load(path, build=patched.folder, threads=threads))
+        binding = stack.enter_context(_binding(stock, path, threads)) if importlib.util.find_spec("llama_cpp") else None
+        sequence, shares = model.context().sequence(), []
+
+        def turn(text: str, draft: PromptLookup | None) -> float:
+            sequence.move_to(model.tokenize(_prompt(text)))
+            inside, started = sequence._engine.native.seconds_decoding, time.perf_counter()
+            reply = sequence.generate(max_tokens=_TOKENS, draft=draft)
+            reply.read()
+            taken = time.perf_counter() - started
+            if draft:
+                shares.append(1 - (sequence._engine.native.seconds_decoding - inside) / taken)
+            return taken * _TOKENS / len(reply.tokens)
+
+        for text in _TEXTS:
+            shares.clear()
+            turns: dict[str, Callable[[], float]] = {
+                "Python, plain": partial(turn, text, None),
+                "Python, prompt lookup": partial(turn, text, PromptLookup()),
+            }
+            if binding:
+                turns["llama-cpp-python, plain"] = partial(binding, _prompt(text))
+            for speed in _speeds(text, turns, seconds, {}):
+                yield replace(speed, in_python=statistics.median(shares)) if "lookup" in speed.way else speed
