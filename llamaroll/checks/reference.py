@@ -127,7 +127,7 @@ class Reference:
     def _calibrate(self) -> tuple[Calibration, Calibration]:
         """That of the logits, and the one that a verdict of exact rests on."""
         least = _LEAST_TOLERANCE[self._settings.flash]
-        tokens = self._text(72)  # past 64, where attention and scan kernels change
+        tokens = self._text(72 + self._settings.window)  # past 64, where attention and scan kernels change
         # A saved state that holds attention cells has another size with two sequences, and so counts as pure noise.
         whole, others = self._answer(tokens), [self._fresh(tokens, 1), self._fresh(tokens, 5, sequences=2)]
         noise = float(max(distance(other.logits, whole.logits).max() for other in others))
@@ -135,7 +135,8 @@ class Reference:
         if of_logits.conclusive or not self._model.recurrent or of_logits.planted <= least:
             return of_logits, of_logits
         noise = max(_state_distance(other.state, whole.state) for other in others)
-        planted = _state_distance(self._answer(self._misspelt(tokens)).state, whole.state)
+        stored = len(tokens) - self._settings.window  # a log's tokens are not in the state yet
+        planted = _state_distance(self._answer(self._misspelt(tokens[:stored]) + tokens[stored:]).state, whole.state)
         of_state = Calibration("state", noise, planted, max(least, _NOISE_MARGIN * noise))
         return of_logits, of_state if of_state.conclusive else of_logits
 

@@ -148,10 +148,10 @@ class _Run:
         return Outcome(Verdict.NO_ROLLBACK if self._no_rollback else Verdict.EXACT, self._settings)
 
     def _closing_tokens(self, entry: Entry) -> int:
-        """Enough to fill the log, where that is what lets the state be compared."""
+        """Where states are compared, enough to push all earlier tokens out of the log and into the state."""
         if not (self._with_states and self._context.replay):
             return 1
-        return max(1, min(self._context.window + 1, self._settings.length - len(entry.tokens)))
+        return max(1, min(self._context.window, self._settings.length - len(entry.tokens)))
 
     def _step(self, step: Step) -> None:
         match step:

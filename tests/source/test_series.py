@@ -7,7 +7,7 @@ import support
 import toy
 
 from llamaroll.checks import parse, tools
-from llamaroll.source import series
+from llamaroll.source import recipe, series
 
 
 def test_each_patch_is_reported(project):
@@ -100,3 +100,9 @@ def test_our_patches_name_real_checks_and_are_documented():
         # A public header only gains lines, and none inside a struct.
         for header in re.findall(r"^\+\+\+ b/(?:ggml/)?include/.*?(?=^diff |\Z)", patch.diff, re.MULTILINE | re.DOTALL):
             assert not re.search(r"^-|^\+ {8}\w[\w *]+;", header, re.MULTILINE), patch.name
+
+
+def test_our_faults_apply_to_the_default_series():
+    full = recipe.of_series()
+    for fault in series.load().faults(full.base.version):
+        assert full.plus([fault]).tree(quiet=True).id != full.tree(quiet=True).id
