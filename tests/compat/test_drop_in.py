@@ -195,9 +195,10 @@ def test_llama_cpp_pythons_own_tests_come_out_the_same(stock, patched, tmp_path)
         wanted = [m for m in archive if "0.3.38/tests/" in m.name or m.name.endswith("ggml-vocab-llama-spm.gguf")]
         archive.extractall(tmp_path, wanted, filter="data")
     folder, results = tmp_path / "llama_cpp_python-0.3.38", []
+    support.python("-m", "pip", "install", "-q", "--no-compile", "--no-deps", "--target", folder, "scipy")
     swap = "import llamaroll.compat, llama_cpp; llama_cpp.Llama = llamaroll.compat.Llama; "
     for first, env in (("", {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}), (swap, {})):
-        support.python("-c", first + "import pytest; pytest.main(['-q', '--junitxml=out.xml'])", env=env, cwd=folder)
+        support.python("-c", first + "import pytest; pytest.main(['-q', 'tests', '--junitxml=out.xml'])", env=env, cwd=folder)
         suites = junitparser.JUnitXml.fromfile(str(folder / "out.xml"))
         results.append({case.name: case.is_passed for suite in suites for case in suite})
     print(results[0])
