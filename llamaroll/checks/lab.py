@@ -89,7 +89,8 @@ def tolerance(lab: Lab, subject: Subject, flash: bool) -> float:
 def run(lab: Lab, subject: Subject, script: tuple[Step, ...], settings: Settings) -> Outcome:
     reference = lab.reference(subject, flash=settings.flash)
     if reference.compares_states and settings.replay:
-        reference = lab.reference(subject, flash=settings.flash, log=settings.window)
+        granted = min(settings.window, settings.batch - 1)
+        reference = lab.reference(subject, flash=settings.flash, log=granted)
     used = replace(settings, threads=max(settings.threads, subject.threads))
     return replace(runner.run(lab.model(subject), reference, script, used, lab.beat), settings=settings)
 

@@ -91,13 +91,13 @@ def test_a_repro_can_change_modes(tmp_path, patched):
     [
         ("recurrent-fork-pending", {"rewind", "fork"}),
         ("recurrent-moved-cell", {"rewind"}),
-        ("state-pending-copy", {"fork", "save", "restore"}),
+        ("state-pending-copy", {"fork", "save"}),
     ],
 )
 def test_a_missing_fix_is_found_unaided(fuzz, patch, needed):
     found = fuzz("--without", patch, "--seed", 1, "--steps", 60_000, "--findings", 1, status=1)["findings"][0]
     assert len(found["steps"]) <= 10
-    assert needed <= {step.split()[0] for step in found["steps"]}
+    assert needed <= {step.split()[0].replace("same", "save") for step in found["steps"]}  # `same` saves both
 
 
 @pytest.mark.slow

@@ -198,7 +198,9 @@ def test_llama_cpp_pythons_own_tests_come_out_the_same(stock, patched, tmp_path)
     support.python("-m", "pip", "install", "-q", "--no-compile", "--no-deps", "--target", folder, "scipy")
     swap = "import llamaroll.compat, llama_cpp; llama_cpp.Llama = llamaroll.compat.Llama; "
     for first, env in (("", {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}), (swap, {})):
-        support.python("-c", first + "import pytest; pytest.main(['-q', 'tests', '--junitxml=out.xml'])", env=env, cwd=folder)
+        support.python(
+            "-c", first + "import pytest; pytest.main(['-q', 'tests', '--junitxml=out.xml'])", env=env, cwd=folder
+        )
         suites = junitparser.JUnitXml.fromfile(str(folder / "out.xml"))
         results.append({case.name: case.is_passed for suite in suites for case in suite})
     print(results[0])
