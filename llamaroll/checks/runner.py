@@ -258,7 +258,8 @@ class _Run:
             accepted = True
         except RefusedError:
             accepted = False
-        if length and announced is not None and accepted != (step.count <= announced):
+        broken_promise = not accepted and step.count <= entry.reach
+        if length and announced is not None and accepted != (step.count <= announced) and not broken_promise:
             detail = f"a reach of {announced} was reported, and a rewind of {step.count} did not bear that out"
             raise BreachError(Verdict.WRONG, "query", detail)
         if not accepted:

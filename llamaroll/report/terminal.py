@@ -72,7 +72,7 @@ def proofs(patches: Sequence[Proof], faults: Sequence[Proof]) -> Iterator[str]:
     yield "What each architecture comes to without the patch, or with the fault:"
     rows = [(proof.name, [symbols.get(proof.architectures.get(name, ""), " ") for name in names]) for proof in every]
     yield from _matrix(rows, names)
-    yield f"\n{LEGEND}".replace(str(Verdict.EXACT), "unchanged") + "   + a higher count\n"
+    yield f"\n{LEGEND}".replace(str(Verdict.EXACT), "unchanged") + "\n+ a higher count\n"
     for group, yes, no in ((patches, "proved", "NOT PROVED"), (faults, "caught", "NOT CAUGHT")):
         for proof in group:
             also = f" (left out with it: {', '.join(proof.dependants)})" if proof.dependants else ""

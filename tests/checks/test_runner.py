@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -36,6 +37,18 @@ def test_a_refusal_fails_inside_the_reach_only(run, monkeypatch):
     assert run("decode 0:9; decode 0:5; decode 1:3; rewind 0 1").verdict is Verdict.REFUSED
     assert run("decode 0:9; decode 0:5; rewind 0 5").verdict is Verdict.EXACT
     assert run("decode 0:9; decode 0:6; rewind 0 1").verdict is Verdict.EXACT
+
+
+def test_replay_mode_is_held_to_its_longer_reach(run, monkeypatch):
+    monkeypatch.setattr(Context, "truncate", Mock(side_effect=RefusedError))
+    assert run("decode 0:9; decode 0:1; fork 0 1; rewind 1 4", replay=True).verdict is Verdict.REFUSED
+    assert run("decode 0:9; decode 0:1; fork 0 1; rewind 1 5", replay=True).verdict is Verdict.EXACT
+
+
+@pytest.mark.parametrize(("said", "count"), [(1, 2), (9, 5)])
+def test_a_reach_that_is_misreported_is_wrong(run, monkeypatch, said, count):
+    monkeypatch.setattr(Context, "reach", lambda self, seq: said)
+    assert run(f"decode 0:9; decode 0:5; rewind 0 {count}").kind == "query"
 
 
 def test_a_rewind_that_does_nothing_is_wrong(run, monkeypatch):
