@@ -21,6 +21,7 @@ def llamaroll(verbose: bool) -> None:
     Exit status: 0 when all is well, 1 when a check fails, 2 for misuse or a broken environment.
     """
     logging.getLogger("llamaroll").setLevel(logging.DEBUG if verbose else logging.INFO)
+    logging.getLogger("llamaroll.llama").setLevel(logging.INFO if verbose else logging.ERROR)
 
 
 for _module in (building, checking, patching, benchmarking, running, generating):

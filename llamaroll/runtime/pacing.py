@@ -8,6 +8,8 @@ _HOPE = 0.1
 _PROBING = 0.01
 """The share of the time that asking a drafter may take while its drafts do not pay."""
 _LEAST_GAIN = 1.1
+_DOUBT = 0.5
+"""Rejections that are always assumed: in free text, a few right guesses in a row are mostly luck."""
 
 
 def _blend(old: float | None, new: float) -> float:
@@ -26,7 +28,7 @@ class Pacer:
     def depth(self, most: int) -> int:
         if 0 not in self._costs:
             return 0
-        plain, chance = self._costs[0], self._accepted / self._tried
+        plain, chance = self._costs[0], self._accepted / (self._tried + _DOUBT)
         best, best_rate, tokens, cost = 0, _LEAST_GAIN / plain, 1.0, plain
         for depth in range(1, most + 1):
             tokens += chance**depth

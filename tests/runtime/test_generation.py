@@ -248,6 +248,7 @@ def test_the_command(load, patched):
     plain = support.llamaroll("generate", path, "-", "-n", 20, "--threads", 1, input="abc")
     found = support.report("generate", path, "abc", "-n", 20, "--threads", 1, "--draft", path, "--depth", 3)
     assert plain.stdout == found["text"] + "\n"
+    assert "llama_context" not in plain.stderr
     assert found["statistics"]["accepted"] > 0
     assert "top_p" in support.error("generate", path, "abc", "--top-p", 2)
 
