@@ -30,6 +30,7 @@ def test_every_way_is_measured_and_drawn(tmp_path, stock):
     assert "recurrent memory" in (tmp_path / "plot.svg").read_text()
 
 
+@pytest.mark.slow
 def test_a_way_that_the_model_lacks_is_left_out(stock):
     text = support.llamaroll("bench", "--model", support.tiny_model("mamba"), *QUICK).stdout
     assert "replay" in text

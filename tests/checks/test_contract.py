@@ -10,6 +10,23 @@ from llamaroll.models.architectures import KEYS, RECURRENT
 from llamaroll.source import download
 
 HEADLINE = ["qwen35", "qwen35moe", "nemotron_h", "kimi-k3", "deepseek4"]
+SOUND = ("rewind-depths", "rewind-too-deep", "restore-fresh", "restore-used", "split-replay", "isolation")
+FAULTS = [
+    ("qwen35", "fork-pending-save", "crashed"),
+    ("qwen35", "keep-pending", "wrong"),
+    ("qwen35", "fork-replaces", "wrong"),
+    ("qwen35", "moved-cell", "wrong"),
+    ("llama", "fork-then-save", "wrong"),
+    ("qwen35", "keep-streams", "wrong"),
+    ("mamba", "fork-range", "wrong"),
+    ("qwen35", "drop-all", "refused"),
+    ("qwen35", "small-ubatch", "crashed"),
+    ("plamo2", "uneven-ubatch", "wrong"),
+    ("qwen35", "aborted", "wrong"),
+    ("qwen35", "restore-device", "crashed"),
+    ("gemma3", "sliding-dry-run", "wrong"),
+    ("mamba2", "rewind-depths", "no rollback"),
+]
 
 
 def test_the_contract_holds_when_patched():
@@ -26,37 +43,21 @@ def test_the_contract_holds_when_patched():
 
 @pytest.fixture(scope="module")
 def on_stock():
-    return support.verdicts(
-        "--stock", "--arch", ",".join([*HEADLINE, "llama", "gemma3", "mamba", "mamba2", "plamo2"]), status=1
-    )
+    def check(models, scenarios):
+        return support.verdicts("--stock", "--arch", ",".join(models), "--scenario", ",".join(scenarios), status=1)
+
+    models, scenarios, _ = zip(*FAULTS, strict=True)
+    return check(HEADLINE, ["fork-pending", "fork-pending-source", *SOUND]) | check(models, scenarios)
 
 
 @pytest.mark.parametrize("model", HEADLINE)
 def test_stock_loses_a_pending_rewind_in_a_fork(on_stock, model):
     assert on_stock[model, "fork-pending"] == on_stock[model, "fork-pending-source"] == "wrong"
-    for scenario in ("rewind-depths", "rewind-too-deep", "restore-fresh", "restore-used", "split-replay", "isolation"):
+    for scenario in SOUND:
         assert on_stock[model, scenario] == "exact"
 
 
-@pytest.mark.parametrize(
-    ("model", "scenario", "verdict"),
-    [
-        ("qwen35", "fork-pending-save", "crashed"),
-        ("qwen35", "keep-pending", "wrong"),
-        ("qwen35", "fork-replaces", "wrong"),
-        ("qwen35", "moved-cell", "wrong"),
-        ("llama", "fork-then-save", "wrong"),
-        ("qwen35", "keep-streams", "wrong"),
-        ("mamba", "fork-range", "wrong"),
-        ("qwen35", "drop-all", "refused"),
-        ("qwen35", "small-ubatch", "crashed"),
-        ("plamo2", "uneven-ubatch", "wrong"),
-        ("qwen35", "aborted", "wrong"),
-        ("qwen35", "restore-device", "crashed"),
-        ("gemma3", "sliding-dry-run", "wrong"),
-        ("mamba2", "rewind-depths", "no rollback"),
-    ],
-)
+@pytest.mark.parametrize(("model", "scenario", "verdict"), FAULTS)
 def test_stock_shows_each_kind_of_fault(on_stock, model, scenario, verdict):
     assert on_stock[model, scenario] == verdict
 

@@ -43,6 +43,7 @@ def test_a_seeded_run_reaches_everything_and_finds_nothing(fuzz):
     assert [what for what in REACHED if found["reached"].get(what, 0) < 20] == []
 
 
+@pytest.mark.slow
 def test_a_failure_is_shrunk_saved_and_runs_again(fuzz):
     found = fuzz("--stock", "--arch", "qwen35", "--seed", 1, "--steps", 50_000, "--findings", 6, status=1)["findings"]
     assert {"wrong", "crashed"} <= {finding["verdict"] for finding in found}
@@ -65,7 +66,14 @@ def run_repro(folder, build):
 
 
 @pytest.mark.parametrize(
-    "name", ["fork-pending", "moved-cell", "drop-all", "restore-truncated", "aborted", "fork-range"]
+    "name",
+    [
+        "fork-pending",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("moved-cell", "drop-all", "restore-truncated", "aborted", "fork-range")
+        ),
+    ],
 )
 def test_a_repro_fails_on_stock_and_passes_when_patched(tmp_path, stock, patched, name):
     support.llamaroll("repro", parse.BUILT_IN / f"{name}.txt", "--arch", "qwen35", "--out", tmp_path)

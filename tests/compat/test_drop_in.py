@@ -99,6 +99,7 @@ def test_the_window_is_taken(run):
     assert (run(program), run(program, ours=False)) == (5, 0)
 
 
+@pytest.mark.slow
 def test_the_rest_of_the_class(run):
     found = run("""
 import llama_cpp
@@ -119,6 +120,7 @@ print(json.dumps([*results, copy._ctx.ctx is None]))
     assert found == [True] * 7
 
 
+@pytest.mark.slow
 def test_what_a_vision_handler_decoded_is_never_decoded_from_ids(run):
     """The handler's steps, with tokens standing in for an image's embeddings."""
     assert run("""
@@ -134,6 +136,7 @@ print(json.dumps([same, llm._ctx.kv_cache_seq_rm(-1, 20, -1)]))
 """) == [True, False]
 
 
+@pytest.mark.slow
 def test_gpu_layers_on_a_cpu_build_warn_and_work(run):
     assert run("""
 import warnings
@@ -142,6 +145,7 @@ with warnings.catch_warnings(record=True) as said:
 """) == [30, True]
 
 
+@pytest.mark.slow
 def test_another_library_or_version_is_refused(stock, patched, tmp_path):
     elsewhere = tmp_path / "lib"
     elsewhere.mkdir()
@@ -156,6 +160,7 @@ def test_another_library_or_version_is_refused(stock, patched, tmp_path):
     assert "pip install --no-cache-dir llama-cpp-python==0.3.38" in refusal
 
 
+@pytest.mark.slow
 def test_the_openai_server(patched):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -23,7 +23,7 @@ def assert_exact(model, sequence):
         assert distance(sequence.logits, fresh.sequence().extend(sequence.tokens)) < 1e-4
 
 
-@pytest.mark.parametrize("mode", ["replay", "snapshots"])
+@pytest.mark.parametrize("mode", ["replay", pytest.param("snapshots", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("architecture", KEYS)
 def test_a_random_life_is_exact(load, tmp_path, architecture, mode):
     model, rng, ways = load(architecture), random.Random(architecture), set()

@@ -7,7 +7,7 @@ import support
 import toy
 
 from llamaroll.checks import parse, tools
-from llamaroll.source import recipe, series
+from llamaroll.source import apply, recipe, series
 
 
 def test_each_patch_is_reported(project):
@@ -104,5 +104,7 @@ def test_our_patches_name_real_checks_and_are_documented():
 
 def test_our_faults_apply_to_the_default_series():
     full = recipe.of_series()
+    repo, pristine = full.pristine()
+    patched = apply.apply(repo, pristine, full.patches).commit
     for fault in series.load().faults(full.base.version):
-        assert full.plus([fault]).tree(quiet=True).id != full.tree(quiet=True).id
+        assert apply.apply(repo, patched, [fault]).conflicts == {}
