@@ -16,7 +16,7 @@ from llamaroll.native import context as native_context
 from llamaroll.native import model as native_model
 from llamaroll.native.library import Library
 from llamaroll.native.vocabulary import Vocabulary
-from llamaroll.runtime import arguments, checkpoints, library, saved, text
+from llamaroll.runtime import arguments, chat, checkpoints, library, saved
 from llamaroll.runtime.context import Closing, Context, Sequence
 from llamaroll.runtime.engine import Engine
 from llamaroll.runtime.generation import DEEPEST, Generation, Options, Plan
@@ -130,7 +130,7 @@ class Model(Closing):
 
     def chat(self, messages: List[Mapping[str, object]], **options: Unpack[Options]) -> Generation:
         """The next reply, through the model's own template. Earlier turns are not decoded again."""
-        return self.generate(text.chat_prompt(self._vocabulary, messages), **options)
+        return self.generate(chat.prompt(self._vocabulary, messages), **options)
 
     def _sequence(self, wanted: int) -> Sequence:
         """The model's own, in a longer context if this one is too short and the model is trained for more."""

@@ -6,6 +6,7 @@ import runpy
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ import support
 
 import llamaroll
 from llamaroll.checks import tools
+from llamaroll.runtime import chat
 from llamaroll.runtime.pacing import Pacer
 from llamaroll.runtime.sampling import Sampler
 from llamaroll.runtime.text import Stream
+from llamaroll.source import recipe
 
 PROMPT = [*range(10, 40)]
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:"
@@ -205,6 +208,29 @@ def test_editing_the_last_turn_decodes_from_that_turn(load, architecture):
         reply = model.chat([*past, {"role": "user", "content": word + "z" * 20}], max_tokens=20)
         reply.read()
     assert reply.statistics.prompt_decoded == len(model.tokenize(f"user:other{'z' * 20}</s>assistant:", start=False))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen3.5-4B",
+        "Kimi-K3",
+        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        "deepseek-ai-DeepSeek-V4",
+        "ibm-granite-granite-4.0",
+        "thinkingmachines-Inkling-2-Small",
+        "LFM2.5-8B-A1B",
+        "LFM3",
+    ],
+)
+def test_the_templates_of_real_hybrids_keep_every_turn(name):
+    tree = recipe.choose().tree(quiet=True)
+    template = tree.repo("show", f"{tree.id}:models/templates/{name}.jinja")
+    marks = {"bos_token": "<s>", "eos_token": "</s>"}
+    vocabulary = Mock(chat_template=lambda: template, marks=lambda: marks, tokenize=lambda text, **_: text)
+    turns = [("user", "alpha"), ("assistant", "beta"), ("user", "gamma")]
+    prompt = chat.prompt(vocabulary, [{"role": role, "content": content} for role, content in turns])
+    assert re.findall("alpha|beta|gamma", prompt) == ["alpha", "beta", "gamma"]
 
 
 def test_a_template_cannot_reach_python(load):
