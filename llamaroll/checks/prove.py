@@ -83,8 +83,7 @@ class Prover:
         if not architectures or not scenarios:
             return {}
         # Otherwise the replay patches, left out as dependants, could seem to prove any patch that they touch.
-        # Stock has none, and must not get replay's NaN-filled variant, which fails there for a fault of its own.
-        scripts = [each.in_mode(replay=False) if source.patches else each for each in parse.find(scenarios)]
+        scripts = [each.in_mode(replay=False) for each in parse.find(scenarios)]
 
         def check(build: Build) -> Table:
             rows = suite.check(build, self._targets(build, architectures), scripts).rows

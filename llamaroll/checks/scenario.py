@@ -43,7 +43,8 @@ class Scenario:
 
     def variants(self) -> list[Settings]:
         """Clean and dirty, unified and not, as users run, and in replay mode, as far as the scenario leaves open."""
-        every = [Settings(**(variant | self.settings)) for variant in _VARIANTS]
+        may_replay = self.settings.get("replay", True)
+        every = [Settings(**(each | self.settings)) for each in _VARIANTS if may_replay or "replay" not in each]
         replays_later = any(isinstance(step, Reopen) and step.replay for step in self.steps)
         return list(
             dict.fromkeys(each if each.replay or replays_later else replace(each, portable=False) for each in every)

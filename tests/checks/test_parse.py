@@ -68,6 +68,11 @@ def test_what_the_fuzzer_writes_reads_back(seed):
     assert (read.steps[:-1], read.variants()) == (script, [settings])
 
 
+def test_a_mode_has_only_its_own_variants():
+    scenario = parse.parse("decode 0:1", Path("s"))
+    assert scenario.in_mode(replay=False).variants() == [each for each in scenario.variants() if not each.replay]
+
+
 WORDS = [
     "decode",
     "abort",
