@@ -59,6 +59,7 @@ def fuzz(
     """
     campaign = Campaign(seed)
     started, lock, turns = time.monotonic(), threading.Lock(), iter(range(1 << 62))
+    has_replay: dict[lab.Subject, bool] = {}
 
     def share() -> float:
         by_time = (time.monotonic() - started) / seconds if seconds else 0
@@ -66,6 +67,11 @@ def fuzz(
 
     def over() -> bool:
         return share() >= 1 or len(campaign.findings) >= most_findings or len(campaign.not_checked) == len(chosen)
+
+    def modes_of(worker: Worker, subject: lab.Subject) -> tuple[bool, ...]:
+        if subject not in has_replay:
+            has_replay[subject] = worker.call(lab.has_replay, subject)
+        return (False,) if not has_replay[subject] else (False, True, True) if replay is None else (replay,)
 
     def work(worker: Worker, _: int) -> None:
         while not over():
@@ -77,8 +83,7 @@ def fuzz(
                 campaign.not_checked[target.name] = subject
                 continue
             long_range = "attention.sliding_window" in KEYS.get(target.architecture, {})
-            both = (False, True, True) if replay is None else (replay,)
-            modes = both if worker.call(lab.has_replay, subject) else (False,)
+            modes = modes_of(worker, subject)
             for number in range(lap * _WALKS_PER_TURN, (lap + 1) * _WALKS_PER_TURN):
                 if over():
                     break

@@ -87,11 +87,13 @@ def tolerance(lab: Lab, subject: Subject, flash: bool) -> float:
 
 
 def run(lab: Lab, subject: Subject, script: tuple[Step, ...], settings: Settings) -> Outcome:
+    """The outcome names `settings` as they were given, whatever the subject or a `reopen` step made of them."""
+    used = replace(settings, threads=max(settings.threads, subject.threads))
     reference = lab.reference(subject, flash=settings.flash)
     if reference.compares_states and settings.replay:
-        granted = min(settings.window, settings.batch - 1)
+        with Context(lab.model(subject), replace(used, dirty=None)) as context:
+            granted = context.window if context.replay else 0
         reference = lab.reference(subject, flash=settings.flash, log=granted)
-    used = replace(settings, threads=max(settings.threads, subject.threads))
     return replace(runner.run(lab.model(subject), reference, script, used, lab.beat), settings=settings)
 
 

@@ -72,7 +72,7 @@ def run(
     if not outcome.verdict.failed and not (found := reference.calibration).conclusive:
         detail = f"a planted wrong state moves the logits by {found.planted:.1e}, and rounding by {found.noise:.1e}"
         outcome = Outcome(Verdict.INCONCLUSIVE, settings, detail=detail)
-    return replace(outcome, settings=settings, reached=state.reached, skipped=tuple(state.skipped))
+    return replace(outcome, reached=state.reached, skipped=tuple(state.skipped))
 
 
 def _first_wrong(

@@ -1,8 +1,8 @@
 """A context: sequences, and the calls that decode, rewind, fork, save and restore them."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -145,19 +145,17 @@ class Context(Handle):
             views = self.submit(tokens)
         else:
             nodes = itertools.count()
-            callback = self._ffi.callback("ggml_abort_callback", lambda _: next(nodes) >= abort_after)
-            self._c.llama_set_abort_callback(self.pointer, callback, self._ffi.NULL)
-            try:
+            with self._aborting(lambda: next(nodes) >= abort_after):
                 views = self.submit(tokens)
-            finally:
-                self._c.llama_set_abort_callback(self.pointer, self._ffi.NULL, self._ffi.NULL)
         return {seq: view.copy() for seq, view in views.items()}
 
-    @contextmanager
-    def interruptible(self) -> Iterator[None]:
+    def interruptible(self) -> AbstractContextManager[None]:
         """Let Ctrl-C, or any signal handler that raises, abort the decodes inside. Each node then calls Python."""
-        library = self._library
-        callback = self._ffi.callback("ggml_abort_callback", lambda _: bool(library.deferred), True, library.defer)
+        return self._aborting(lambda: bool(self._library.deferred))
+
+    @contextmanager
+    def _aborting(self, when: Callable[[], bool]) -> Iterator[None]:
+        callback = self._ffi.callback("ggml_abort_callback", lambda _: when(), True, self._library.defer)
         try:
             self._c.llama_set_abort_callback(self.pointer, callback, self._ffi.NULL)
             yield
