@@ -13,6 +13,8 @@ from llamaroll._process import run
 
 BACKENDS = {"cpu": None, "cuda": "GGML_CUDA", "vulkan": "GGML_VULKAN", "metal": "GGML_METAL"}
 TOOLS = ("llama-server", "llama-speculative-simple", "llama-quantize", "llama-bench")
+QUICK = {"CMAKE_PROJECT_INCLUDE": str(Path(__file__).with_name("quick.cmake"))}
+"""Defines for a build that is run once. Its precompiled headers would hide a missing #include, so it is no default."""
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDACXX", "CUDAFLAGS")
 
 

@@ -66,9 +66,10 @@ class Workshop:
         self._run([_NINJA, "-C", self.objects, "-j", jobs, *targets], progress)
 
     def _run(self, command: list[str | Path], progress: Progress) -> None:
-        # The base folder lets ccache share objects between workshops. The ceiling keeps llama.cpp's version
-        # stamp from finding some repository above the cache.
-        env = {"CCACHE_BASEDIR": str(self.folder), "CCACHE_NOHASHDIR": "1"} | dict(os.environ)
+        # The base folder lets ccache share objects between workshops, and the sloppiness lets it serve precompiled
+        # headers. The ceiling keeps llama.cpp's version stamp from finding some repository above the cache.
+        env = {"CCACHE_BASEDIR": str(self.folder), "CCACHE_NOHASHDIR": "1"}
+        env |= {"CCACHE_SLOPPINESS": "pch_defines,time_macros"} | dict(os.environ)
         env |= {"NINJA_STATUS": "[%f/%t] ", "GIT_CEILING_DIRECTORIES": str(self.folder)}
         with (
             self.log.open("a") as log,

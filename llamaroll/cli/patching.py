@@ -9,7 +9,7 @@ import click
 from llamaroll import _files
 from llamaroll._errors import LlamarollError
 from llamaroll._progress import progress
-from llamaroll.build.options import Options
+from llamaroll.build.options import QUICK, Options
 from llamaroll.cli.common import base_option, compile_, json_option, program, sdist_option
 from llamaroll.source import apply, bases, recipe, series, vendor
 from llamaroll.source import export as exporting
@@ -62,7 +62,7 @@ def patches(base: str | None, as_json: bool) -> int:
     for version in [bases.get(base).version] if base else bases.pinned():
         full = recipe.of_series(version)
         conflicts = apply.apply(*full.pristine(), full.patches).conflicts
-        prover = Prover(full, _compile_quietly, Options())
+        prover = Prover(full, _compile_quietly, Options(defines=QUICK))
         for name, patch in every.items():
             if version in patch.bases:
                 statuses[name][version] = f"conflicting ({conflicts[name]})" if name in conflicts else "applied"
@@ -92,7 +92,9 @@ def prove(names: tuple[str, ...], base: str | None, as_json: bool) -> int:
     tree = vendor.find()
     if tree and tree.base and tree.edited():
         click.echo(f"Proving patches/. The edits in {tree.folder} are left out until they are exported.", err=True)
-    proved, caught = run([Path(name).name.removesuffix(".patch") for name in names], base, _compile_quietly, Options())
+    # A few proofs are soonest done from the objects of the usual build. The whole series repays a new one.
+    options = Options() if names else Options(defines=QUICK)
+    proved, caught = run([Path(name).name.removesuffix(".patch") for name in names], base, _compile_quietly, options)
 
     def entries(proofs: list[Proof], word: str) -> list[dict[str, object]]:
         return [{word if key == "holds" else key: value for key, value in vars(proof).items()} for proof in proofs]

@@ -66,7 +66,8 @@ def test_stock_shows_each_kind_of_fault(on_stock, model, scenario, verdict):
 def test_the_contract_holds_on_the_second_base():
     found = support.verdicts("--base", "0.3.35", "--mode", "snapshots")
     assert {verdict for (model, _), verdict in found.items() if model in HEADLINE} == {"exact"}
-    stock = support.verdicts("--base", "0.3.35", "--stock", "--arch", "kimi-k3", "--scenario", "rewind-depths")
+    kimi = ("--arch", "kimi-k3", "--scenario", "rewind-depths")
+    stock = support.verdicts("--base", "0.3.35", "--stock", *support.QUICKLY, *kimi)
     assert list(stock.values()) == ["no rollback"]
 
 
@@ -79,12 +80,12 @@ def test_an_unpacked_release_is_checked_as_it_is(tmp_path_factory):
     download.fetch("0.3.36", folder / "sdist")
     with tarfile.open(folder / "sdist") as archive:
         archive.extractall(folder, filter="data")
-    source = folder / "llama_cpp_python-0.3.36/vendor/llama.cpp"
-    found = support.report("check", "--source", source, "--scenario", "rewind-depths,fork-pending", status=1)
+    source = ("--source", folder / "llama_cpp_python-0.3.36/vendor/llama.cpp", *support.QUICKLY)
+    found = support.report("check", *source, "--scenario", "rewind-depths,fork-pending", status=1)
     verdicts = {(r["model"], r["scenario"]): r["verdict"] for r in found["results"]}
     assert (verdicts["qwen35", "rewind-depths"], verdicts["qwen35", "fork-pending"]) == ("exact", "wrong")
     unknown = {model["model"] for model in found["models"] if model["not_checked"]}
     assert unknown
     assert not unknown & {model for model, _ in verdicts}
-    assert "unknown model architecture" in support.error("check", "--source", source, "--arch", min(unknown))
+    assert "unknown model architecture" in support.error("check", *source, "--arch", min(unknown))
     shutil.rmtree(folder)

@@ -125,7 +125,7 @@ def test_slots_do_not_disturb_each_other(build, target, drafter, mode):
 
 def test_refused_rewinds_cost_time_and_nothing_else():
     """The fault makes the drafter refuse every one."""
-    build = Choice(patch=(support.ROOT / "patches/faults/drafter-snapshots.patch",)).build(TOOLS)
+    build = Choice(patch=(support.ROOT / "patches/faults/drafter-snapshots.patch",), define=support.QUICK).build(TOOLS)
     model, prompt = tools.model(build, "qwen35", "target"), [*range(10, 40)]
     arguments = ["--spec-type", "draft-simple", "-md", model]
     with serving(build, model) as alone, serving(build, model, *arguments) as running:
@@ -171,7 +171,7 @@ def test_a_drafter_that_cannot_replay_keeps_its_checkpoints(build):
 
 @pytest.mark.parametrize("base", ["0.3.38", "0.3.35"])
 def test_the_mtp_depth_in_the_server(base):
-    build, cuda = Choice(base=base).build(TOOLS), {"SPY_BACKEND": "CUDA"}
+    build, cuda = Choice(base=base, define=support.QUICK).build(TOOLS), {"SPY_BACKEND": "CUDA"}
     assert tools.mtp_depth(build, **cuda) == 2
     assert tools.mtp_depth(build, "--spec-draft-n-max", 3, **cuda) == 3
     assert tools.mtp_depth(build, LLAMA_ARG_SPEC_DRAFT_N_MAX="3", **cuda) == 3
@@ -201,7 +201,7 @@ int main() {
 
 @pytest.mark.parametrize("base", ["0.3.38", "0.3.35"])
 def test_the_whole_table_of_the_mtp_depth(tmp_path, base):
-    build, source = Choice(base=base).build(TOOLS), tmp_path / "source"
+    build, source = Choice(base=base, define=support.QUICK).build(TOOLS), tmp_path / "source"
     recipe.choose(base=base).tree(quiet=True).mirror(source, tmp_path / "index")
     (tmp_path / "table.cpp").write_text(TRUTH_TABLE)
     flags = [f"-I{source / part}" for part in ("common", "include", "ggml/include", "vendor")]
@@ -221,7 +221,7 @@ def test_a_prompt_that_goes_back_into_a_restored_window(tmp_path, stock):
         reply = running.complete(prompt, 1, n_probs=5, **options)
         return [entry["logprob"] for entry in reply["completion_probabilities"][0]["top_logprobs"]]
 
-    build, long = Choice(stock=stock).build(TOOLS), list(range(5, 65))
+    build, long = Choice(stock=stock, define=support.QUICK).build(TOOLS), list(range(5, 65))
     short = [*long[:50], 99]
     with serving(build, tools.model(build, "gemma3", "target"), "--swa-full", "--slot-save-path", tmp_path) as running:
         fresh = logprobs(short, cache_prompt=False)

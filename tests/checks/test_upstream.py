@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+import support
 
 from llamaroll.cli.common import Choice
 
@@ -48,7 +49,7 @@ def test_the_ops_that_the_kernels_mirror(programs, tmp_path):
 
 
 def test_recurrent_state_rollback_on_the_second_base(models):
-    programs = Choice(base="0.3.35").build(("test-llama-archs", "test-recurrent-state-rollback"))
+    programs = Choice(base="0.3.35", define=support.QUICK).build(("test-llama-archs", "test-recurrent-state-rollback"))
     for architecture, file in (("kimi-k3", "moe"), ("qwen35", "dense"), ("nemotron_h", "dense")):
         subprocess.run([programs.bin_dir / "test-llama-archs", "-a", architecture, "-o", models], check=True)
         command = [programs.bin_dir / "test-recurrent-state-rollback", "-m", models / f"{architecture}-{file}.gguf"]
