@@ -99,13 +99,14 @@ def test_a_repro_can_change_modes(tmp_path, patched):
     [
         ("recurrent-fork-pending", {"rewind", "fork"}),
         ("recurrent-moved-cell", {"rewind"}),
-        ("state-pending-copy", {"fork", "save"}),
+        ("state-pending-copy", {"fork", "save", "restore"}),
     ],
 )
 def test_a_missing_fix_is_found_unaided(fuzz, patch, needed):
-    found = fuzz("--without", patch, "--seed", 1, "--steps", 60_000, "--findings", 1, status=1)["findings"][0]
-    assert len(found["steps"]) <= 10
-    assert needed <= {step.split()[0].replace("same", "save") for step in found["steps"]}  # `same` saves both
+    without = ("--without", patch, *support.QUICKLY)
+    found = fuzz(*without, "--seed", 1, "--steps", 60_000, "--findings", 6, status=1)["findings"]
+    wrong = [finding["steps"] for finding in found if finding["verdict"] == "wrong"]
+    assert any(len(steps) <= 10 and needed <= {step.split()[0] for step in steps} for steps in wrong)
 
 
 @pytest.mark.slow
