@@ -55,7 +55,9 @@ def tensors_wanted(library: Library, keys_only: Path) -> dict[str, tuple[int, ..
     def note(tensor: Any, _: Any) -> None:
         shapes[ffi.string(tensor.name).decode()] = tuple(tensor.ne)[: c.ggml_n_dims(tensor)]
 
-    keys = c.gguf_init_from_file(bytes(keys_only), {"no_alloc": True})
+    # `new` zeroes the other fields. A dict passed as the struct itself leaves garbage in them, and one is a pointer.
+    reading = ffi.new("struct gguf_init_params *", {"no_alloc": True})
+    keys = c.gguf_init_from_file(bytes(keys_only), reading[0])
     callback = ffi.callback("llama_model_set_tensor_data_t", note)
     params = c.llama_model_default_params()
     if hasattr(params, "load_mtp"):

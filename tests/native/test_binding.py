@@ -2,7 +2,9 @@ import logging
 
 import numpy as np
 import pytest
+import support
 
+from llamaroll.models.architectures import VOCABULARY
 from llamaroll.native.context import AbortedError, Context, Settings
 from llamaroll.native.library import ClosedError, Library, NativeError, RefusedError
 
@@ -68,3 +70,19 @@ def test_a_dirty_cache_is_dirty_in_every_plane(open_model, architecture, tensors
 def test_one_build_per_process(library, stock):
     with pytest.raises(NativeError, match="one process per build"):
         Library.load(stock)
+
+
+SHAPES = """
+import pathlib, sys
+from llamaroll.cli.common import Choice
+from llamaroll.native import library, model
+print(model.tensors_wanted(library.Library.load(Choice().build()), pathlib.Path(sys.argv[1]))["token_embd.weight"][1])
+"""
+
+
+def test_no_unset_memory_reaches_c():
+    """Python's debug allocator fills new memory with a pattern that is no address, and no zero."""
+    env = {"PYTHONMALLOC": "debug"}
+    assert int(support.python("-c", SHAPES, support.tiny_model("qwen35"), env=env).stdout) == VOCABULARY
+    found = support.verdicts("--arch", "qwen35", "--scenario", "restore-truncated,aborted,fork-range", env=env)
+    assert set(found.values()) == {"exact"}
