@@ -130,15 +130,20 @@ class Reference:
         tokens = self._text(72 + self._settings.window)  # past 64, where attention and scan kernels change
         # A saved state that holds attention cells has another size with two sequences, and so counts as pure noise.
         whole, others = self._answer(tokens), [self._fresh(tokens, 1), self._fresh(tokens, 5, sequences=2)]
-        noise = float(max(distance(other.logits, whole.logits).max() for other in others))
+        *_, usual, noise = sorted(map(float, np.max([distance(each.logits, whole.logits) for each in others], axis=0)))
         of_logits = Calibration("logits", noise, self.planted(), max(least, _NOISE_MARGIN * noise))
-        if of_logits.conclusive or not self._model.recurrent or of_logits.planted <= least:
+        if of_logits.conclusive or of_logits.planted <= least:
             return of_logits, of_logits
+        # One position can amplify rounding tenfold. Leaving it to the second opinion makes the tolerance tighter.
+        tighter = replace(of_logits, noise=usual, tolerance=max(least, _NOISE_MARGIN * usual))
+        fallback = tighter if noise < _MOST_LOCAL_NOISE * tighter.tolerance and tighter.conclusive else of_logits
+        if not self._model.recurrent:
+            return fallback, fallback
         noise = max(_state_distance(other.state, whole.state) for other in others)
         stored = len(tokens) - self._settings.window  # a log's tokens are not in the state yet
         planted = _state_distance(self._answer(self._misspelt(tokens[:stored]) + tokens[stored:]).state, whole.state)
         of_state = Calibration("state", noise, planted, max(least, _NOISE_MARGIN * noise))
-        return of_logits, of_state if of_state.conclusive else of_logits
+        return (of_logits, of_state) if of_state.conclusive else (fallback, fallback)
 
     def planted(self, tensors: str = "") -> float:
         """Give the recurrent tensors (those whose names hold `tensors`) the state that another last token leaves.

@@ -130,3 +130,19 @@ def test_what_does_not_load_is_not_checked(patched, tmp_path):
     assert (bool(rows[0].not_checked), rows[0].cells) == (True, {})
     with pytest.raises(LlamarollError, match="none of the recurrent"):
         suite.check(patched, [broken, *suite.targets(patched, ["llama"])], scenarios)
+
+
+@pytest.mark.parametrize(("rows", "size", "conclusive"), [(1, 1, True), (2, 1, False), (1, np.nan, False)])
+def test_one_unstable_position_does_not_set_the_tolerance(open_model, monkeypatch, rows, size, conclusive):
+    def noisy(self, *arguments, **options):
+        answer = fresh(self, *arguments, **options)
+        noise = np.random.default_rng(0).normal(size=answer.logits.shape) * answer.logits.std(axis=1, keepdims=True)
+        noise[:rows] *= 10 * size
+        answer.logits[:] += 0.04 * noise
+        return answer
+
+    fresh = Reference._fresh
+    monkeypatch.setattr(Reference, "_fresh", noisy)
+    monkeypatch.setattr(Reference, "planted", lambda self: 0.8)
+    found = Reference(open_model("llama"), flash=False, threads=1).calibration
+    assert (found.conclusive, found.tolerance < 0.2) == (conclusive, conclusive)
