@@ -57,6 +57,7 @@ def test_a_foreign_model(tmp_path):
     assert "unknown model architecture" in support.error("check", "--model", tmp_path / "m.gguf")
 
 
+@pytest.mark.slow
 def test_shards_share_out_the_scenarios():
     shards = [support.verdicts("--arch", "deepseek4,lfm3", "--shard", f"{i}/3") for i in (1, 2, 3)]
     names = [{scenario for _, scenario in shard} for shard in shards]

@@ -47,6 +47,7 @@ def test_models_come_from_their_seed(tmp_path):
     assert a == b != c
 
 
+@pytest.mark.slow
 def test_a_quantized_model_is_exact_when_patched_and_wrong_on_stock(tmp_path):
     support.llamaroll("models", "qwen35", "--type", "q8_0", "--out", tmp_path)
     path = tmp_path / "qwen35-q8_0.gguf"
