@@ -13,6 +13,7 @@ from llamaroll.native.model import Model
 QUICK = ("--seconds", 0, "--window", 3, "--sweep", 1, "--threads", 1)
 
 
+@pytest.mark.slow
 def test_every_way_is_measured_and_drawn(tmp_path, stock):
     found = support.report("bench", "--model", support.tiny_model("qwen35"), *QUICK, "--plot", tmp_path / "plot.svg")
     [lines] = found["models"].values()

@@ -88,6 +88,7 @@ def test_a_repro_can_say_every_step(tmp_path, patched):
     assert "exists" in support.error("repro", "fork-pending", "--out", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_repro_can_change_modes(tmp_path, patched):
     support.llamaroll("repro", "replay-restore", "--arch", "qwen35", "--no-edits", "--out", tmp_path)
     assert run_repro(tmp_path, patched).stdout.endswith("exact\n")

@@ -33,6 +33,7 @@ def test_the_terminal_report_reads_without_colour(folder):
     assert "steps: decode 0:9; decode 0:5; rewind 0 3; fork 0 1" in text
 
 
+@pytest.mark.slow
 def test_the_whole_matrix_fits_100_columns_and_its_commands_run_again():
     lines = support.llamaroll("check", "--stock", "--arch", "nemotron_h_moe", status=1).stdout.splitlines()
     assert max(len(line) for line in lines if "again: " not in line) <= 100
