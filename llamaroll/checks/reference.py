@@ -28,8 +28,10 @@ def distance(values: NDArray[np.float32], reference: NDArray[np.float32]) -> NDA
     An offset of all logits means nothing, and on a real model it is most of their norm, and of their noise.
     """
     with np.errstate(all="ignore"):
-        error, signal = (np.std(rows, axis=-1) for rows in (values - reference, reference))
-        return np.where(np.isfinite(error / signal), error / signal, np.inf).astype(np.float64)
+        both = np.array([values - reference, reference])
+        both -= both.mean(axis=-1, keepdims=True)
+        error, signal = np.sqrt(np.square(both).sum(axis=-1))
+        return np.where(np.isfinite(far := error / signal), far, np.inf).astype(np.float64)
 
 
 def state_of(context: Context, seq: int) -> State:
@@ -52,6 +54,11 @@ class Calibration:
     def conclusive(self) -> bool:
         return bool(np.isfinite(self.planted)) and self.planted > self.tolerance
 
+    def tolerance_at(self, noise: float | NDArray[np.float64]) -> NDArray[np.float64]:
+        """For rows or a state whose own noise is known. It stays under the planted fault, if the usual one does."""
+        wider = np.where(noise < _MOST_LOCAL_NOISE * self.tolerance, _NOISE_MARGIN * noise, 0)
+        return np.clip(wider, self.tolerance, np.nextafter(self.planted, 0) if self.conclusive else np.inf)
+
 
 @dataclass(frozen=True)
 class _Answer:
@@ -73,27 +80,29 @@ class Reference:
 
     def logits_error(self, tokens: Tokens, logits: Logits, *, within: Tokens) -> NDArray[np.float64]:
         """For the last rows of `tokens`: each one's distance if it is wrong, else 0. `within` starts with `tokens`."""
-        rows, tolerance = slice(len(tokens) - len(logits), len(tokens)), self.of_logits.tolerance
+        rows = slice(len(tokens) - len(logits), len(tokens))
         far = distance(logits, self._answer(within).logits[rows])
-        if far.max() > tolerance:
-            whole, stepwise = self._second_opinion(tokens)
-            far = distance(logits, whole.logits[rows])
-            tolerance = _local(tolerance, distance(stepwise.logits, whole.logits).max())
-        return np.where(far > tolerance, far, 0)
+        if far.max() <= self.of_logits.tolerance:
+            return np.zeros_like(far)
+        whole, others = self._second_opinion(tokens)
+        far = distance(logits, whole.logits[rows])
+        return np.where(far > self.of_logits.tolerance_at(_logit_noise(whole, others)[rows]), far, 0)
 
     def state_error(self, tokens: Tokens, state: State) -> float:
         """The state's distance if it is wrong, else 0."""
-        tolerance = self.calibration.tolerance
-        far = _state_distance(state, self._answer(tokens).state)
-        if far > tolerance:
-            whole, stepwise = self._second_opinion(tokens)
-            far = _state_distance(state, whole.state)
-            tolerance = _local(tolerance, _state_distance(stepwise.state, whole.state))
-        return far if far > tolerance else 0
+        if _state_distance(state, self._answer(tokens).state) <= self.calibration.tolerance:
+            return 0
+        whole, others = self._second_opinion(tokens)
+        far = _state_distance(state, whole.state)
+        return far if far > self.calibration.tolerance_at(_state_noise(whole, others)) else 0
 
-    def _second_opinion(self, tokens: Tokens) -> tuple[_Answer, _Answer]:
-        """From new contexts, whole and one by one: some texts amplify rounding far more than the calibration's."""
-        return self._fresh(tokens, self._settings.batch), self._fresh(tokens, 1)
+    def _second_opinion(self, tokens: Tokens) -> tuple[_Answer, list[_Answer]]:
+        """From new contexts: some texts amplify rounding far more than the calibration's."""
+        return self._fresh(tokens, self._settings.batch), self._in_small_batches(tokens)
+
+    def _in_small_batches(self, tokens: Tokens) -> list[_Answer]:
+        # A saved state that holds attention cells has another size with two sequences, and so counts as pure noise.
+        return [self._fresh(tokens, 1), self._fresh(tokens, 5, sequences=2)]
 
     def _answer(self, tokens: Tokens) -> _Answer:
         """From a cleared context, which is three times cheaper than a new one."""
@@ -128,9 +137,8 @@ class Reference:
         """That of the logits, and the one that a verdict of exact rests on."""
         least = _LEAST_TOLERANCE[self._settings.flash]
         tokens = self._text(72 + self._settings.window)  # past 64, where attention and scan kernels change
-        # A saved state that holds attention cells has another size with two sequences, and so counts as pure noise.
-        whole, others = self._answer(tokens), [self._fresh(tokens, 1), self._fresh(tokens, 5, sequences=2)]
-        *_, usual, noise = sorted(map(float, np.max([distance(each.logits, whole.logits) for each in others], axis=0)))
+        whole, others = self._answer(tokens), self._in_small_batches(tokens)
+        *_, usual, noise = sorted(map(float, _logit_noise(whole, others)))
         of_logits = Calibration("logits", noise, self.planted(), max(least, _NOISE_MARGIN * noise))
         if of_logits.conclusive or of_logits.planted <= least:
             return of_logits, of_logits
@@ -139,7 +147,7 @@ class Reference:
         fallback = tighter if noise < _MOST_LOCAL_NOISE * tighter.tolerance and tighter.conclusive else of_logits
         if not self._model.recurrent:
             return fallback, fallback
-        noise = max(_state_distance(other.state, whole.state) for other in others)
+        noise = _state_noise(whole, others)
         stored = len(tokens) - self._settings.window  # a log's tokens are not in the state yet
         planted = _state_distance(self._answer(self._misspelt(tokens[:stored]) + tokens[stored:]).state, whole.state)
         of_state = Calibration("state", noise, planted, max(least, _NOISE_MARGIN * noise))
@@ -167,5 +175,10 @@ def _state_distance(state: State, reference: State) -> float:
     return float(distance(state, reference)) if state.shape == reference.shape else np.inf
 
 
-def _local(tolerance: float, noise: float) -> float:
-    return max(tolerance, _NOISE_MARGIN * noise) if noise < _MOST_LOCAL_NOISE * tolerance else tolerance
+def _state_noise(whole: _Answer, others: list[_Answer]) -> float:
+    return max(_state_distance(other.state, whole.state) for other in others)
+
+
+def _logit_noise(whole: _Answer, others: list[_Answer]) -> NDArray[np.float64]:
+    """Of each row."""
+    return np.asarray(np.max([distance(other.logits, whole.logits) for other in others], axis=0))

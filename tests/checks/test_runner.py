@@ -146,3 +146,35 @@ def test_one_unstable_position_does_not_set_the_tolerance(open_model, monkeypatc
     monkeypatch.setattr(Reference, "planted", lambda self: 0.8)
     found = Reference(open_model("llama"), flash=False, threads=1).calibration
     assert (found.conclusive, found.tolerance < 0.2) == (conclusive, conclusive)
+
+
+@pytest.fixture
+def unsteady(open_model, monkeypatch):
+    """Gives the rows that read as wrong when some are moved, on a model whose row 2 is ten times noisier than most."""
+
+    def moved(logits, by):
+        direction = np.random.default_rng(0).normal(size=logits.shape)
+        return logits + np.c_[by] * direction / direction.std(axis=1, keepdims=True) * logits.std(axis=1, keepdims=True)
+
+    def noisy(self, tokens, size, **options):
+        answer = fresh(self, tokens, size, **options)
+        if size < len(tokens):
+            answer.logits[:] = moved(answer.logits, [0.43 if row == 2 else 0.04 for row in range(len(tokens))])
+        return answer
+
+    fresh = Reference._fresh
+    monkeypatch.setattr(Reference, "_fresh", noisy)
+    monkeypatch.setattr(Reference, "planted", lambda self: 0.79)
+    reference, tokens = Reference(open_model("llama"), flash=False, threads=1), (5, 6, 7, 8)
+    assert reference.calibration.conclusive
+    right = fresh(reference, tokens, len(tokens)).logits
+    return lambda by: list(np.flatnonzero(reference.logits_error(tokens, moved(right, by), within=tokens)))
+
+
+def test_an_unstable_position_excuses_itself_alone(unsteady):
+    assert unsteady([0.05, 0.05, 0.6, 0.05]) == []
+    assert unsteady([0.05, 0.2, 0.6, 0.2]) == [1, 3]
+
+
+def test_no_noise_excuses_a_fault_as_large_as_the_planted_one(unsteady):
+    assert unsteady([0, 0, 0.8, 0]) == [2]
