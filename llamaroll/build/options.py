@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llamaroll import _files
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
 
@@ -61,7 +62,9 @@ class Options:
         """What the machine contributes to a build."""
         c, cxx = self.defines.get("CMAKE_C_COMPILER"), self.defines.get("CMAKE_CXX_COMPILER")
         commands = {"c": [c] if c else compiler("CC"), "c++": [cxx] if cxx else compiler("CXX")}
-        return {
+        scripts = [Path(value) for value in self.defines.values() if value.endswith(".cmake")]
+        hashes = {str(path): _files.sha256(path) for path in scripts if path.is_file()}
+        return ({"cmake_scripts": hashes} if hashes else {}) | {
             "compiler": {name: run(*words, "--version").partition("\n")[0] for name, words in commands.items()},
             "flags": {name: os.environ[name] for name in _FLAG_VARIABLES if os.environ.get(name)},
             "platform": f"{sys.platform} {platform.machine()}",

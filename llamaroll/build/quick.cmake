@@ -1,4 +1,4 @@
-# Included after each project(). Compiles everything but ggml, where the arithmetic is, in less than half the time.
+# Included after each project(). Spends less time compiling everything but ggml, where the arithmetic is.
 include_guard(GLOBAL)
 
 function(llamaroll_quicken folder)

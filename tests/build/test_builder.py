@@ -39,6 +39,14 @@ def test_the_key_follows_patches_options_and_flags(project):
     assert len({built["lib_dir"] for built in [first, *others]}) == 4
 
 
+def test_the_key_follows_a_cmake_script_that_an_option_names(project, tmp_path):
+    script, folders = tmp_path / "mine.cmake", set()
+    for level in (1, 2):
+        script.write_text(f"add_compile_options(-O{level})")
+        folders.add(project.build("-D", f"CMAKE_PROJECT_INCLUDE={script}")["lib_dir"])
+    assert len(folders) == 2
+
+
 def test_only_the_changed_file_is_compiled_again(project):
     project.run("build")
     project.edit(15, 115)
