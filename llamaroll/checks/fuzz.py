@@ -60,6 +60,7 @@ def fuzz(
     campaign = Campaign(seed)
     started, lock, turns = time.monotonic(), threading.Lock(), iter(range(1 << 62))
     has_replay: dict[lab.Subject, bool] = {}
+    wanted_modes = (False, True, True) if replay is None else (replay,)
 
     def share() -> float:
         by_time = (time.monotonic() - started) / seconds if seconds else 0
@@ -71,7 +72,7 @@ def fuzz(
     def modes_of(worker: Worker, subject: lab.Subject) -> tuple[bool, ...]:
         if subject not in has_replay:
             has_replay[subject] = worker.call(lab.has_replay, subject)
-        return (False,) if not has_replay[subject] else (False, True, True) if replay is None else (replay,)
+        return wanted_modes if has_replay[subject] else (False,)
 
     def work(worker: Worker, _: int) -> None:
         while not over():

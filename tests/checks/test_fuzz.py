@@ -107,7 +107,8 @@ def test_a_missing_fix_is_found_unaided(fuzz, patch, needed):
     without = ("--without", patch, *support.QUICKLY)
     found = fuzz(*without, "--seed", 1, "--steps", 60_000, "--findings", 6, status=1)["findings"]
     wrong = [finding["steps"] for finding in found if finding["verdict"] == "wrong"]
-    assert any(len(steps) <= 10 and needed <= {step.split()[0] for step in steps} for steps in wrong)
+    assert any(needed <= {step.split()[0] for step in steps} for steps in wrong)
+    assert max(len(finding["steps"]) for finding in found) <= 10
 
 
 @pytest.mark.slow

@@ -107,4 +107,6 @@ def test_our_faults_apply_to_the_default_series():
     repo, pristine = full.pristine()
     patched = apply.apply(repo, pristine, full.patches).commit
     for fault in series.load().faults(full.base.version):
-        assert apply.apply(repo, patched, [fault]).conflicts == {}
+        planted = apply.apply(repo, patched, [fault])
+        assert planted.conflicts == {}
+        assert repo.tree(planted.commit) != repo.tree(patched)
