@@ -102,9 +102,7 @@ def state_copies(lab: Lab, subject: Subject, replay: bool = False) -> int:
     settings = Settings(replay=replay)
     with Context(lab.model(subject), settings, watch=True) as context:
         context.decode({0: range(9)})
-        context.tensors.watching, context.tensors.copies = True, 0
-        context.decode({0: range(settings.window + 1)})
-        return context.tensors.copies
+        return context.tensors.count_copies(lambda: context.decode({0: range(settings.window + 1)}))
 
 
 def replay_copies(lab: Lab, subject: Subject) -> int:

@@ -54,6 +54,7 @@ class Worker:
     def __init__(self, build: Build, patience: float = PATIENCE, *, timed: bool = False) -> None:
         """The threads of a `timed` worker wait for each other as a user's do, by spinning."""
         declarations.prepare(build)
+        declarations.gates(build)
         env = _environment(build) | ({} if timed else {"OMP_WAIT_POLICY": "passive"})
         self._socket, theirs = socket.socketpair()
         with theirs:

@@ -3,7 +3,6 @@
 Forking costs milliseconds where starting Python costs a third of a second, and stock builds abort often.
 """
 
-import logging
 import mmap
 import os
 import re
@@ -49,7 +48,9 @@ class _Child:
             while True:
                 job, arguments = pipe.recv()
                 try:
-                    lab = lab or Lab(build, self._beat)
+                    if lab is None:
+                        lab = Lab(build, self._beat)
+                        lab.library.log_warnings_only()
                     pipe.send(job(lab, *arguments))
                 except (LlamarollError, OSError) as error:
                     pipe.send(error)
@@ -91,7 +92,6 @@ class _Child:
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    logging.getLogger("llamaroll").setLevel(logging.WARNING)
     parent = Connection(int(sys.argv[1]))
     child = None
     try:

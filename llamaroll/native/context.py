@@ -50,7 +50,7 @@ class Settings:
 
 class Context(Handle):
     def __init__(self, model: Model, settings: Settings, *, watch: bool = False) -> None:
-        """With `watch`, or on a dirty cache, `tensors` holds the recurrent cache. That slows each decode a little."""
+        """With `watch`, or on a dirty cache, `tensors` holds the recurrent cache."""
         self._library = library = model.library
         self._c, self._ffi = c, _ = library.c, library.ffi
         self.model = model
@@ -67,7 +67,7 @@ class Context(Handle):
         if has_window := hasattr(params, "n_rs_seq"):
             params.n_rs_seq = settings.window
         if watch := watch or (settings.dirty is not None and model.recurrent):
-            params.cb_eval = self.tensors.callback
+            self.tensors.attach(params)
         library.first_error = ""
         if has_modes := library.has("llama_init_from_model_rs"):
             mode = c.LLAMA_RS_MODE_REPLAY if settings.replay else c.LLAMA_RS_MODE_SNAPSHOTS
@@ -90,9 +90,7 @@ class Context(Handle):
             self._find_tensors(settings.dirty)
 
     def _find_tensors(self, dirty: int | None) -> None:
-        self.tensors.watching = True
-        self.decode({0: [0]})
-        self.tensors.watching = False
+        self.tensors.find(lambda: self.decode({0: [0]}))
         self.clear()
         if dirty is not None:
             if not self.tensors.names:

@@ -1,5 +1,6 @@
-"""cffi declarations, read from the headers of the very build that they are for."""
+"""cffi declarations, and the gates, made from the headers of the very build that they are for."""
 
+import platform
 import re
 import runpy
 import tempfile
@@ -18,6 +19,7 @@ from llamaroll.build.result import Build
 # cffi knows the standard types itself, and cannot parse the system's headers.
 _STANDARD_HEADERS = ("stdbool.h", "stddef.h", "stdint.h", "stdio.h")
 _INTEGER_MACRO = re.compile(r"#define ((?:LLAMA|GGML)_\w+) (\d+)\s*")
+_GATES_H, _GATES_C = Path(__file__).with_name("gates.h"), Path(__file__).with_name("gates.c")
 
 
 def _declarations(build: Build) -> str:
@@ -26,18 +28,32 @@ def _declarations(build: Build) -> str:
             (Path(stubs) / name).touch()
         includes = [f"-I{folder}" for folder in (*build.include_dirs, stubs)]
         flags = ("-E", "-P", "-dD", "-undef", "-nostdinc", "-std=c99", "-x", "c")
-        text = run(*compiler("CC"), *flags, *includes, "-", stdin='#include "llama.h"\n')
+        text = run(*compiler("CC"), *flags, *includes, _GATES_H)
     lines = [line for line in text.splitlines() if not line.startswith("#") or _INTEGER_MACRO.fullmatch(line)]
     text = re.sub(r"\b_Noreturn\b", "", "\n".join(lines))
     # cffi does arithmetic in an array's length, but not sizeof.
     return re.sub(r"sizeof\((\w+)\)", lambda found: str(cffi.FFI().sizeof(found[1])), text)
 
 
+def _cached(build: Build, suffix: str) -> Path:
+    headers = [header for folder in build.include_dirs for header in sorted(folder.glob("*.h"))]
+    key = _files.digest([cffi.__version__, platform.machine(), *map(_files.sha256, [*headers, _GATES_H, _GATES_C])])
+    return _places.cache() / "declarations" / f"{key}{suffix}"
+
+
+def gates(build: Build) -> Path:
+    """The shared library of gates.h. Only the checks use it."""
+    library = _cached(build, ".so")
+    if not library.exists():
+        includes = [f"-I{folder}" for folder in build.include_dirs]
+        with _files.staged(library) as partial:
+            run(*compiler("CC"), "-shared", "-fPIC", "-O1", *includes, _GATES_C, "-o", partial)
+    return library
+
+
 def prepare(build: Build) -> Path:
     """Parse the headers once. That takes seconds; loading the result takes milliseconds."""
-    headers = [header for folder in build.include_dirs for header in sorted(folder.glob("*.h"))]
-    key = _files.digest([cffi.__version__, *map(_files.sha256, headers)])
-    module = _places.cache() / "declarations" / f"{key}.py"
+    module = _cached(build, ".py")
     if not module.exists():
         ffi = cffi.FFI()
         try:

@@ -1,5 +1,6 @@
 """A loaded libllama."""
 
+import functools
 import logging
 import threading
 from types import TracebackType
@@ -70,6 +71,15 @@ class Library:
         if not self.c.ggml_backend_reg_count():  # built with GGML_BACKEND_DL
             self.c.ggml_backend_load_all_from_path(bytes(build.lib_dir))
         self.c.llama_backend_init()
+
+    @functools.cached_property
+    def gates(self) -> Any:
+        return self.ffi.dlopen(str(declarations.gates(self.build)))
+
+    def log_warnings_only(self) -> None:
+        """From now on, drop anything less than a warning before it reaches Python."""
+        self._log_slot = self.ffi.new("ggml_log_callback *", self._log_callback)
+        self.c.llama_log_set(self.gates.llamaroll_log_gate, self._log_slot)
 
     def _open_sibling(self, path: object) -> object:
         try:

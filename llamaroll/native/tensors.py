@@ -1,6 +1,7 @@
 """The recurrent cache's tensors, reached through the graph callback so that a stock library serves too."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from llamaroll.native.library import Library
@@ -12,25 +13,47 @@ _STATE = re.compile(
 
 
 class StateTensors:
-    """Finds the tensors in the graphs that run while `watching` is on. Valid as long as their context."""
+    """Valid as long as their context, which must be made with parameters that went through `attach`."""
 
     def __init__(self, library: Library) -> None:
-        self._c, self._ffi = library.c, library.ffi
+        self._library, self._c, self._ffi = library, library.c, library.ffi
         self._tensors: dict[str, Any] = {}
-        self.watching = False
-        self.copies = 0
-        """Of the nodes watched, those that copy something to or from a state tensor."""
-        self._copying = {getattr(self._c, f"GGML_OP_{op}") for op in ("CPY", "GET_ROWS", "SET_ROWS", "CONT", "DUP")}
-        self.callback = self._ffi.callback("ggml_backend_sched_eval_callback", self._on_node)
+        self._slot = self._ffi.new("ggml_backend_sched_eval_callback *")
 
-    def _on_node(self, node: Any, ask: bool, _: Any) -> bool:
-        if self.watching and ask:
-            found = [self._note(source) for source in node.src if source]
-            self.copies += any(found) and node.op in self._copying and not self._c.ggml_is_empty(node)
-        return not ask
+    def attach(self, params: Any) -> None:
+        params.cb_eval, params.cb_eval_user_data = self._library.gates.llamaroll_eval_gate, self._slot
+
+    def find(self, decode: Callable[[], object]) -> None:
+        """Take the tensors from the graphs that `decode` runs. A graph writes to a cache through a view of it."""
+        stored = self._c.GGML_OP_NONE
+        self._watch(decode, lambda node: (viewed := node.view_src) and viewed.op == stored and self._note(viewed))
+
+    def count_copies(self, decode: Callable[[], object]) -> int:
+        """The nodes of the graphs that `decode` runs that copy something to or from a state tensor."""
+        copying = {getattr(self._c, f"GGML_OP_{op}") for op in ("CPY", "GET_ROWS", "SET_ROWS", "CONT", "DUP")}
+        copies = []
+
+        def visit(node: Any) -> None:
+            if node.op in copying and not self._c.ggml_is_empty(node):
+                copies.append(any(self._note(source.view_src or source) for source in node.src if source))
+
+        self._watch(decode, visit)
+        return sum(copies)
+
+    def _watch(self, decode: Callable[[], object], visit: Callable[[Any], object]) -> None:
+        def on_node(node: Any, ask: bool, _: Any) -> bool:
+            if ask:
+                visit(node)
+            return not ask
+
+        callback = self._ffi.callback("ggml_backend_sched_eval_callback", on_node)
+        self._slot[0] = callback
+        try:
+            decode()
+        finally:
+            self._slot[0] = self._ffi.NULL
 
     def _note(self, tensor: Any) -> bool:
-        tensor = tensor.view_src or tensor
         name = self._ffi.string(tensor.name).decode()
         if found := _STATE.fullmatch(name):
             self._tensors[name] = tensor

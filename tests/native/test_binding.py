@@ -28,6 +28,15 @@ def test_the_log_goes_to_logging(open_model, caplog):
     assert any("n_ctx" in r.message and r.levelno == logging.INFO for r in caplog.records)
 
 
+def test_the_log_gate_passes_warnings_and_errors_whole(library):
+    c, ffi, passed = library.c, library.ffi, []
+    callback = ffi.callback("ggml_log_callback", lambda level, text, _: passed.append(ffi.string(text).decode()))
+    slot = ffi.new("ggml_log_callback *", callback)
+    for level in ["INFO", "CONT", "WARN", "CONT", "DEBUG", "CONT", "ERROR"]:
+        library.gates.llamaroll_log_gate(getattr(c, f"GGML_LOG_LEVEL_{level}"), level.encode(), slot)
+    assert passed == ["WARN", "CONT", "ERROR"]
+
+
 def test_no_status_is_ignored(open_model):
     context = Context(open_model("qwen35"), Settings())
     context.decode({0: range(9)})

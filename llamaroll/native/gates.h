@@ -1,0 +1,8 @@
+// Callbacks that keep unwanted calls out of Python. A context logs hundreds of lines, and asks about every graph node.
+#include "llama.h"
+
+// slot points to a ggml_backend_sched_eval_callback, which is called unless it is null.
+bool llamaroll_eval_gate(struct ggml_tensor * node, bool ask, void * slot);
+
+// slot points to a ggml_log_callback, which is called for warnings and errors.
+void llamaroll_log_gate(enum ggml_log_level level, const char * text, void * slot);
