@@ -6,6 +6,7 @@ import support
 from llamaroll.bench import advice, measure
 from llamaroll.bench.arm import Arm, Work
 from llamaroll.bench.measure import Figure, Line
+from llamaroll.checks.lab import Subject
 from llamaroll.models import sized
 from llamaroll.native.context import Context
 from llamaroll.native.model import Model
@@ -38,6 +39,14 @@ def test_a_way_that_the_model_lacks_is_left_out(stock):
     assert "snapshots" not in text
     assert "simulated" in text
     assert max(map(len, text.splitlines())) <= 100
+
+
+def test_a_round_is_measured_against_the_floor(stock, patched):
+    subject, ways = Subject(support.tiny_model("qwen35")), ["floor", "snapshots", "replay"]
+    [line] = measure.measure(stock, patched, subject, [Work("round", 3)], ways, seconds=0)
+    floor, snapshots, replay = (line.figures[way] for way in ways)
+    assert (line.turns, floor.ratio) == (5, 1)
+    assert floor.recurrent_bytes < replay.recurrent_bytes < snapshots.recurrent_bytes
 
 
 def test_the_ways_keep_the_same_tokens(open_model):
