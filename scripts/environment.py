@@ -20,13 +20,12 @@ def install(venv: Path, requirement: str, stamp: Path, wanted: str) -> None:
         if not python.exists() or wanted not in stamps.values():
             shutil.rmtree(venv)
             subprocess.run([sys.executable, "-m", "venv", venv], check=True, capture_output=True, text=True)
-        pip = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", requirement]
+        for_tests = requirement.endswith("[dev]")
+        # The tests start Python hundreds of times, and under PYTHONDONTWRITEBYTECODE each start would compile numpy.
+        bytecode = "--compile" if for_tests else "--no-compile"
+        pip = [python, "-m", "pip", "install", "--quiet", bytecode, "--editable", requirement]
         # llama-cpp-python is wanted without its own library. Such a wheel must not get into pip's cache.
-        env = (
-            os.environ | {"CMAKE_ARGS": "-DLLAMA_BUILD=OFF", "PIP_NO_CACHE_DIR": "1"}
-            if requirement.endswith("[dev]")
-            else None
-        )
+        env = os.environ | {"CMAKE_ARGS": "-DLLAMA_BUILD=OFF", "PIP_NO_CACHE_DIR": "1"} if for_tests else None
         subprocess.run(pip, check=True, capture_output=True, text=True, env=env)
         stamp.write_text(wanted)
 
