@@ -4,7 +4,9 @@ It follows patches/ for as long as nobody has changed it. Builds never write int
 """
 
 import logging
+import os
 import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,6 +86,7 @@ class Vendor:
                 partial.mkdir()
                 Repo.at(partial)("init", "--quiet", "--template=")
                 Vendor(partial).place(base, patches)
+                Vendor(partial)._backdate()
             return
         commit = apply.apply(self.git, self.take_base(pristine), patches).require_all().commit
         self._placing.touch()
@@ -91,6 +94,13 @@ class Vendor:
         self.git("checkout", "--quiet", "--no-overwrite-ignore", "-B", BRANCH, commit)
         self.mark(base, patches)
         self._placing.unlink()
+
+    def _backdate(self) -> None:
+        """git reads a file again at every status if it is no older than the index, to the second."""
+        earlier = time.time() - 2
+        for name in filter(None, self.git.raw("ls-files", "-z").split("\0")):
+            os.utime(self.folder / name, (earlier, earlier), follow_symlinks=False)
+        self.git("update-index", "--refresh")
 
     def take_base(self, pristine: Repo) -> str:
         """Copy a store's tree into this repository, which must outlive the cache. Returns its commit."""

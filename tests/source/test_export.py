@@ -29,6 +29,14 @@ def test_an_untouched_tree_follows_the_series(project):
     assert "return 122" in (project.vendor / toy.MAIN).read_text()
 
 
+def test_a_new_tree_is_older_than_its_index_and_shows_an_edit_at_once(project):
+    project.run("source")
+    main = project.vendor / toy.MAIN
+    assert int(main.stat().st_mtime) < int((project.vendor / ".git/index").stat().st_mtime) - 1
+    main.write_text(main.read_text().replace("return 15", "return 16"))
+    assert "not committed" in project.error("export")
+
+
 def test_a_folder_that_is_not_ours_is_left_alone(project):
     project.vendor.mkdir(parents=True)
     (project.vendor / "mine").write_text("mine")
