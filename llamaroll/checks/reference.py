@@ -28,9 +28,7 @@ def distance(values: NDArray[np.float32], reference: NDArray[np.float32]) -> NDA
     An offset of all logits means nothing, and on a real model it is most of their norm, and of their noise.
     """
     with np.errstate(all="ignore"):
-        both = np.array([values - reference, reference])
-        both -= both.mean(axis=-1, keepdims=True)
-        error, signal = np.sqrt(np.square(both).sum(axis=-1))
+        error, signal = np.std([values - reference, reference], axis=-1)
         return np.where(np.isfinite(far := error / signal), far, np.inf).astype(np.float64)
 
 
