@@ -17,8 +17,7 @@ import httpx2
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
-from llamaroll._process import run
-from llamaroll.build.options import compiler
+from llamaroll.build import shim
 from llamaroll.build.result import Build
 
 EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32")
@@ -37,9 +36,7 @@ def spy(build: Build) -> dict[str, str]:
     if sys.platform != "linux":
         raise LlamarollError("the tools' checkpoints can be counted on Linux only. Run this there.")
     library = _places.cache() / "declarations" / f"spy-{_files.sha256(_SPY)[:16]}.so"
-    if not library.exists():
-        with _files.staged(library) as partial:
-            run(*compiler("CC"), "-shared", "-fPIC", f"-I{build.include_dirs[0]}", _SPY, "-ldl", "-o", partial)
+    shim.compile_once(_SPY, build, library, "-ldl")
     # LD_PRELOAD cannot hold a path with a space.
     return {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
 

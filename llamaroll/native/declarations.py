@@ -13,6 +13,7 @@ import cffi.recompiler
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
+from llamaroll.build import shim
 from llamaroll.build.options import compiler
 from llamaroll.build.result import Build
 
@@ -43,12 +44,7 @@ def _cached(build: Build, suffix: str) -> Path:
 
 def gates(build: Build) -> Path:
     """The shared library of gates.h. Only the checks use it."""
-    library = _cached(build, ".so")
-    if not library.exists():
-        includes = [f"-I{folder}" for folder in build.include_dirs]
-        with _files.staged(library) as partial:
-            run(*compiler("CC"), "-shared", "-fPIC", "-O1", *includes, _GATES_C, "-o", partial)
-    return library
+    return shim.compile_once(_GATES_C, build, _cached(build, ".so"), "-O1")
 
 
 def prepare(build: Build) -> Path:
