@@ -8,14 +8,13 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llamaroll import _files
+from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
 
 BACKENDS = {"cpu": None, "cuda": "GGML_CUDA", "vulkan": "GGML_VULKAN", "metal": "GGML_METAL"}
 TOOLS = ("llama-server", "llama-speculative-simple", "llama-quantize", "llama-bench")
-QUICK = {"CMAKE_PROJECT_INCLUDE": str(Path(__file__).with_name("quick.cmake"))}
-"""Defines for a build that is run once. Its precompiled headers would hide a missing #include, so it is no default."""
+_QUICK = Path(__file__).with_name("quick.cmake")
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDACXX", "CUDAFLAGS")
 
 
@@ -70,6 +69,18 @@ class Options:
             "platform": f"{sys.platform} {platform.machine()}",
             "cpu_features": _cpu_features(),
         }
+
+
+def quick() -> dict[str, str]:
+    """The CMake settings that compile everything but ggml with -O1, for a build that is only tested.
+
+    They are not the default, because their precompiled headers would hide a missing #include. The script is copied
+    into the cache, so that every checkout and installation names the same file and shares the same builds.
+    """
+    script = _places.cache() / "declarations" / f"quick-{_files.sha256(_QUICK)[:16]}.cmake"
+    if not script.exists():
+        _files.write(script, _QUICK.read_bytes())
+    return {"CMAKE_PROJECT_INCLUDE": str(script)}
 
 
 def _on(wanted: bool) -> str:

@@ -9,7 +9,7 @@ import click
 from llamaroll import _files
 from llamaroll._errors import LlamarollError
 from llamaroll._progress import progress
-from llamaroll.build.options import QUICK, Options
+from llamaroll.build.options import Options, quick
 from llamaroll.cli.common import base_option, compile_, json_option, program, sdist_option
 from llamaroll.source import apply, bases, recipe, series, vendor
 from llamaroll.source import export as exporting
@@ -62,7 +62,7 @@ def patches(base: str | None, as_json: bool) -> int:
     for version in [bases.get(base).version] if base else bases.pinned():
         full = recipe.of_series(version)
         conflicts = apply.apply(*full.pristine(), full.patches).conflicts
-        prover = Prover(full, _compile_quietly, Options(defines=QUICK))
+        prover = Prover(full, _compile_quietly, Options(defines=quick()))
         for name, patch in every.items():
             if version in patch.bases:
                 statuses[name][version] = f"conflicting ({conflicts[name]})" if name in conflicts else "applied"
@@ -93,7 +93,7 @@ def prove(names: tuple[str, ...], base: str | None, as_json: bool) -> int:
     if tree and tree.base and tree.edited():
         click.echo(f"Proving patches/. The edits in {tree.folder} are left out until they are exported.", err=True)
     # A few proofs are soonest done from the objects of the usual build. The whole series repays a new one.
-    options = Options() if names else Options(defines=QUICK)
+    options = Options() if names else Options(defines=quick())
     proved, caught = run([Path(name).name.removesuffix(".patch") for name in names], base, _compile_quietly, options)
 
     def entries(proofs: list[Proof], word: str) -> list[dict[str, object]]:
