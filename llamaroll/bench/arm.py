@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 from typing import ClassVar
 
-from llamaroll.checks.lab import Lab, Subject
-from llamaroll.checks.steps import token
+from llamaroll.checks.driver.lab import Lab, Subject
+from llamaroll.checks.scenario.steps import token
 from llamaroll.native.context import Context, Settings
 
 WAYS = ("floor", "checkpoints", "snapshots", "replay", "portable")

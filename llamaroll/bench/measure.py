@@ -15,9 +15,9 @@ from llamaroll._errors import LlamarollError
 from llamaroll.bench import arm
 from llamaroll.bench.arm import Work
 from llamaroll.build.result import Build
-from llamaroll.checks import lab
-from llamaroll.checks.lab import Subject
-from llamaroll.checks.pool import CrashError, Worker
+from llamaroll.checks.driver import lab
+from llamaroll.checks.driver.lab import Subject
+from llamaroll.checks.driver.pool import CrashError, Worker
 from llamaroll.models import sized
 
 _PATIENCE = 3600.0

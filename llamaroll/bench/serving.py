@@ -18,7 +18,7 @@ import numpy as np
 from llamaroll._errors import LlamarollError
 from llamaroll.bench.measure import paired
 from llamaroll.build.result import Build
-from llamaroll.checks.server import Server, serving
+from llamaroll.checks.server.process import Server, serving
 from llamaroll.models import smollm
 from llamaroll.runtime.drafters import PromptLookup
 from llamaroll.runtime.model import load

@@ -68,7 +68,7 @@ def bench(
 ) -> None:
     """Time speculative rounds with checkpoints, snapshots and replay, against stock with rollback off."""
     from llamaroll.bench import advice, arm, measure, serving
-    from llamaroll.checks.lab import Subject
+    from llamaroll.checks.driver.lab import Subject
     from llamaroll.models import header, sized
     from llamaroll.report import speed, summary
 

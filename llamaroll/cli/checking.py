@@ -17,7 +17,7 @@ from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_opt
 
 if TYPE_CHECKING:
     from llamaroll.build.result import Build
-    from llamaroll.checks.suite import Target
+    from llamaroll.checks.driver.suite import Target
 
 _FOLDER_OUT = click.Path(file_okay=False, path_type=Path)
 _arch_option = click.option(
@@ -39,7 +39,7 @@ def _split(values: tuple[str, ...]) -> list[str]:
 
 def _prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> "tuple[Build, list[Target]]":
     """Names and files are looked at first, since a build takes minutes."""
-    from llamaroll.checks import suite
+    from llamaroll.checks.driver import suite
     from llamaroll.models import header, tiny
 
     architectures = tiny.named(_split(arch))
@@ -80,7 +80,8 @@ def check(
     markdown: Path | None,
 ) -> int:
     """Build, then run the rollback scenarios on every architecture."""
-    from llamaroll.checks import parse, suite
+    from llamaroll.checks.driver import suite
+    from llamaroll.checks.scenario import parse
     from llamaroll.report import files, terminal
     from llamaroll.report.summary import Summary
 
@@ -128,7 +129,7 @@ def fuzz(
     as_json: bool,
 ) -> int:
     """Walk at random through decodes, rewinds, forks, saves and aborts. Failures are shrunk and saved."""
-    from llamaroll.checks import fuzz as fuzzing
+    from llamaroll.checks.fuzz import campaign as fuzzing
     from llamaroll.report import summary, terminal
 
     build, targets = _prepare(choice, arch, model)
@@ -186,8 +187,9 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
 
     The scenario is run first, on stock unless another library is chosen, to find a model and settings that fail.
     """
-    from llamaroll.checks import lab, parse, pool, suite
-    from llamaroll.checks.repro import program as c_program
+    from llamaroll.checks.driver import lab, pool, suite
+    from llamaroll.checks.repro.program import program as c_program
+    from llamaroll.checks.scenario import parse
 
     script = parse.find([scenario])[0]
     if (out / "repro.c").exists():

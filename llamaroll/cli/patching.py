@@ -55,7 +55,7 @@ def patches(base: str | None, as_json: bool) -> int:
 
     A patch is "upstream" where its scenarios pass on the stock base, so the first run builds those.
     """
-    from llamaroll.checks.prove import Prover
+    from llamaroll.checks.proof.prover import Prover
 
     every = series.load().patches
     statuses: dict[str, dict[str, str]] = {name: {} for name in every}
@@ -85,8 +85,8 @@ def patches(base: str | None, as_json: bool) -> int:
 @json_option
 def prove(names: tuple[str, ...], base: str | None, as_json: bool) -> int:
     """Show that each patch's checks fail without it, and that each planted fault is caught."""
-    from llamaroll.checks.prove import Proof
-    from llamaroll.checks.prove import prove as run
+    from llamaroll.checks.proof.prover import Proof
+    from llamaroll.checks.proof.prover import prove as run
     from llamaroll.report import terminal
 
     tree = vendor.find()
@@ -145,7 +145,8 @@ def rebase(onto: str | None, base: str | None, sdist: Path | None, go_on: bool, 
 
 
 def _check_rebased(folder: Path) -> int:
-    from llamaroll.checks import parse, suite
+    from llamaroll.checks.driver import suite
+    from llamaroll.checks.scenario import parse
     from llamaroll.report import terminal
     from llamaroll.report.summary import Summary
 

@@ -6,8 +6,8 @@ import json
 from dataclasses import asdict
 from math import inf
 
-from llamaroll.checks.suite import Row
-from llamaroll.checks.verdict import Verdict
+from llamaroll.checks.driver.suite import Row
+from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.report.summary import SYMBOLS, Summary, explain, printable, script
 
 FORMAT = 1

@@ -5,9 +5,9 @@ import shlex
 from collections import Counter
 from dataclasses import dataclass
 
-from llamaroll.checks.scenario import Scenario, describe
-from llamaroll.checks.suite import Results, Row, Target
-from llamaroll.checks.verdict import Outcome, Verdict
+from llamaroll.checks.driver.suite import Results, Row, Target
+from llamaroll.checks.oracle.verdict import Outcome, Verdict
+from llamaroll.checks.scenario.format import Scenario, describe
 
 SYMBOLS = {
     Verdict.EXACT: ".",

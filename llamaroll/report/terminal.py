@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from llamaroll.checks.fuzz import Campaign
-from llamaroll.checks.prove import Proof
-from llamaroll.checks.verdict import Verdict
+from llamaroll.checks.fuzz.campaign import Campaign
+from llamaroll.checks.oracle.verdict import Verdict
+from llamaroll.checks.proof.prover import Proof
 from llamaroll.report.summary import LEGEND, SYMBOLS, Summary, printable, script
 
 WIDTH = 100

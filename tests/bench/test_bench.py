@@ -6,7 +6,7 @@ import support
 from llamaroll.bench import advice, measure
 from llamaroll.bench.arm import Arm, Work
 from llamaroll.bench.measure import Figure, Line
-from llamaroll.checks.lab import Subject
+from llamaroll.checks.driver.lab import Subject
 from llamaroll.models import sized
 from llamaroll.native.context import Context
 from llamaroll.native.model import Model

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import support
 
-from llamaroll.checks import parse
+from llamaroll.checks.scenario import parse
 from llamaroll.models import tiny, writer
 
 

@@ -12,7 +12,7 @@ import junitparser
 import pytest
 import support
 
-from llamaroll.checks import tools
+from llamaroll.checks.server import models
 from llamaroll.source import download
 
 COMMON = """
@@ -42,7 +42,7 @@ STOCK = "from llama_cpp import Llama\n" + COMMON
 def run(patched, stock):
     def run(program, architecture="qwen35", *, ours=True, status=0):
         env = {} if ours else {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}
-        model = tools.model(patched, architecture, "test")
+        model = models.model(patched, architecture, "test")
         done = support.python("-c", (OURS if ours else STOCK) + program, model, env=env, status=status)
         return done.stderr if status else json.loads(done.stdout)
 
@@ -165,7 +165,7 @@ def test_the_openai_server(patched):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --draft_model prompt-lookup-decoding --n_threads 1 --n_threads_batch 1"
-    command = [sys.executable, "-m", "llamaroll.compat", "--model", tools.model(patched, "qwen35", "test")]
+    command = [sys.executable, "-m", "llamaroll.compat", "--model", models.model(patched, "qwen35", "test")]
     with subprocess.Popen([*command, *options.split()]) as server, httpx2.Client(trust_env=False, timeout=60) as http:
         try:
             while server.poll() is None:

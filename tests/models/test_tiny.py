@@ -4,7 +4,7 @@ import gguf
 import pytest
 import support
 
-from llamaroll.checks.reference import Reference
+from llamaroll.checks.oracle.reference import Reference
 from llamaroll.models import tiny, weights
 from llamaroll.models.architectures import RECURRENT
 from llamaroll.native.context import Context, Settings

@@ -5,7 +5,7 @@ import junitparser
 import pytest
 import support
 
-from llamaroll.checks import parse
+from llamaroll.checks.scenario import parse
 from llamaroll.models import tiny
 
 NAME = "<img src=x onerror=alert(1)> é\x1b[31m.gguf"

@@ -1,7 +1,7 @@
 import pytest
 
 import llamaroll
-from llamaroll.checks import tools
+from llamaroll.checks.server import models
 from llamaroll.models import tiny
 
 
@@ -12,7 +12,7 @@ def load(library):
 
     def load(architecture, *, text=False, **keys):
         build = library.build
-        path = tools.model(build, architecture, "test", keys) if text else tiny.candidates(architecture, build.base)[0]
+        path = models.model(build, architecture, "test", keys) if text else tiny.candidates(architecture, build.base)[0]
         opened.append(llamaroll.load(path, threads=1))
         return opened[-1]
 

@@ -13,7 +13,7 @@ import pytest
 import support
 
 import llamaroll
-from llamaroll.checks import tools
+from llamaroll.checks.server import models
 from llamaroll.runtime import chat
 from llamaroll.runtime.pacing import Pacer
 from llamaroll.runtime.sampling import Sampler
@@ -270,7 +270,7 @@ def test_memory_is_flat(load):
 
 
 def test_the_command(load, patched):
-    path = tools.model(patched, "qwen35", "test")
+    path = models.model(patched, "qwen35", "test")
     plain = support.llamaroll("generate", path, "-", "-n", 20, "--threads", 1, input="abc")
     found = support.report("generate", path, "abc", "-n", 20, "--threads", 1, "--draft", path, "--depth", 3)
     assert plain.stdout == found["text"] + "\n"

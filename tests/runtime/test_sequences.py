@@ -11,7 +11,7 @@ import pytest
 import support
 
 import llamaroll
-from llamaroll.checks.reference import distance
+from llamaroll.checks.oracle.reference import distance
 from llamaroll.models.architectures import KEYS
 from llamaroll.runtime import checkpoints
 

@@ -6,7 +6,8 @@ import pytest
 import support
 import toy
 
-from llamaroll.checks import parse, tools
+from llamaroll.checks.scenario import parse
+from llamaroll.checks.server import catalogue
 from llamaroll.source import apply, recipe, series
 
 
@@ -95,7 +96,7 @@ def test_our_patches_name_real_checks_and_are_documented():
     page = "".join((support.ROOT / f"docs/{name}.md").read_text() for name in ("faults", "replay", "tools"))
     for patch in ours.patches.values():
         assert patch.trailer("Proved-By") or patch.trailer("Enables") or patch.trailer("Lowers"), patch.name
-        assert set(patch.trailer("Proved-By")) <= scenarios.keys() | tools.CHECKS.keys(), patch.name
+        assert set(patch.trailer("Proved-By")) <= scenarios.keys() | catalogue.CHECKS.keys(), patch.name
         assert f"`{patch.name}`" in page
         # A public header only gains lines, and none inside a struct.
         for header in re.findall(r"^\+\+\+ b/(?:ggml/)?include/.*?(?=^diff |\Z)", patch.diff, re.MULTILINE | re.DOTALL):

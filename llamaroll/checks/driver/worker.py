@@ -18,8 +18,8 @@ from typing import NoReturn
 
 from llamaroll._errors import LlamarollError
 from llamaroll.build.result import Build
-from llamaroll.checks.lab import Lab
-from llamaroll.checks.pool import CrashError
+from llamaroll.checks.driver.lab import Lab
+from llamaroll.checks.driver.pool import CrashError
 
 _LAST_WORDS = re.compile(r"^.*(GGML_ASSERT|runtime error:|SUMMARY: |what\(\):|\.(cpp|c|h):\d+: ).*", re.MULTILINE)
 

@@ -11,13 +11,13 @@ from llamaroll import _files
 from llamaroll._errors import LlamarollError
 from llamaroll.build.result import Build
 from llamaroll.build.workshop import cores
-from llamaroll.checks import lab, pool, suite
-from llamaroll.checks.pool import Worker
-from llamaroll.checks.scenario import Scenario
-from llamaroll.checks.shrink import shrink
-from llamaroll.checks.suite import Target
-from llamaroll.checks.verdict import Outcome, Verdict
-from llamaroll.checks.walk import walk
+from llamaroll.checks.driver import lab, pool, suite
+from llamaroll.checks.driver.pool import Worker
+from llamaroll.checks.driver.suite import Target
+from llamaroll.checks.fuzz.shrink import shrink
+from llamaroll.checks.fuzz.walk import walk
+from llamaroll.checks.oracle.verdict import Outcome, Verdict
+from llamaroll.checks.scenario.format import Scenario
 from llamaroll.models.architectures import KEYS
 
 _WALKS_PER_TURN = 8

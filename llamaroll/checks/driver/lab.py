@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llamaroll.build.result import Build
-from llamaroll.checks import runner
-from llamaroll.checks.reference import Calibration, Reference
-from llamaroll.checks.steps import Step
-from llamaroll.checks.verdict import Outcome
+from llamaroll.checks.driver import runner
+from llamaroll.checks.oracle.reference import Calibration, Reference
+from llamaroll.checks.oracle.verdict import Outcome
+from llamaroll.checks.scenario.steps import Step
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import Library, NativeError
 from llamaroll.native.model import Model, tensors_wanted

@@ -8,7 +8,7 @@ import pytest
 import support
 
 from llamaroll.build.options import TOOLS, compiler
-from llamaroll.checks import server, tools
+from llamaroll.checks.server import models, process, speculation
 from llamaroll.cli.common import Choice
 from llamaroll.source import recipe
 
@@ -32,7 +32,7 @@ def target(talking):
 
 
 def serving(build, model, *arguments, **env):
-    return server.serving(build, "-m", model, *server.EXACT, *arguments, env=server.spy(build) | env)
+    return process.serving(build, "-m", model, *process.EXACT, *arguments, env=process.spy(build) | env)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_every_drafter_gives_plain_text(build, target, plain, drafter, kind, mod
     ids=str,
 )
 def test_the_example_gives_plain_text(build, target, plain, drafter, options):
-    arguments = ["-m", target, *drafter("hybrid"), *options, *server.EXACT, "-c", 512, "--temp", 0, "--ignore-eos"]
+    arguments = ["-m", target, *drafter("hybrid"), *options, *process.EXACT, "-c", 512, "--temp", 0, "--ignore-eos"]
     command = [build.bin_dir / "llama-speculative-simple", *map(str, arguments), "-n", "48", "-p", PROMPT]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert plain["content"] in done.stdout
@@ -94,7 +94,7 @@ def test_a_drafter_drafts_the_same_from_checkpoints_and_from_its_log(build, talk
 
 @MODES
 def test_an_mtp_head(build, mode):
-    model, prompt = tools.model(build, "qwen35", "target", tools.MTP), [*range(10, 40)]
+    model, prompt = models.model(build, "qwen35", "target", models.MTP), [*range(10, 40)]
     with serving(build, model) as alone, serving(build, model, "--spec-type", "draft-mtp", *mode) as running:
         assert running.complete(prompt, 300)["tokens"] == alone.complete(prompt, 300)["tokens"]
         assert running.rejections >= 100
@@ -126,7 +126,7 @@ def test_slots_do_not_disturb_each_other(build, target, drafter, mode):
 def test_refused_rewinds_cost_time_and_nothing_else():
     """The fault makes the drafter refuse every one."""
     build = Choice(patch=(support.ROOT / "patches/faults/drafter-snapshots.patch",), define=support.QUICK).build(TOOLS)
-    model, prompt = tools.model(build, "qwen35", "target"), [*range(10, 40)]
+    model, prompt = models.model(build, "qwen35", "target"), [*range(10, 40)]
     arguments = ["--spec-type", "draft-simple", "-md", model]
     with serving(build, model) as alone, serving(build, model, *arguments) as running:
         reply = running.complete(prompt, 30)
@@ -134,7 +134,7 @@ def test_refused_rewinds_cost_time_and_nothing_else():
         assert "cannot be rolled back" in running.log
         assert running.rounds
         assert not running.rejections  # the drafter is the target, so only a wrong state could be rejected
-    command = [build.bin_dir / "llama-speculative-simple", "-m", model, *arguments, *server.EXACT, "--temp", "0"]
+    command = [build.bin_dir / "llama-speculative-simple", "-m", model, *arguments, *process.EXACT, "--temp", "0"]
     done = subprocess.run(
         [*command, "--ignore-eos", "-n", "30", "-p", "abc"], capture_output=True, text=True, check=True
     )
@@ -156,13 +156,13 @@ def test_refused_rewinds_cost_time_and_nothing_else():
     ids=str,
 )
 def test_the_start_up_line(build, options, line):
-    with serving(build, tools.model(build, "qwen35", "target"), *options) as running:
+    with serving(build, models.model(build, "qwen35", "target"), *options) as running:
         running.complete([10], 1)
         assert len(re.findall(f"rollback: {line}", running.log)) == 1
 
 
 def test_a_drafter_that_cannot_replay_keeps_its_checkpoints(build):
-    model, drafter = (tools.model(build, name, name) for name in ("qwen35", "deepseek4"))
+    model, drafter = (models.model(build, name, name) for name in ("qwen35", "deepseek4"))
     with serving(build, model, "--spec-type", "draft-simple", "-md", drafter, "--gdn-replay") as running:
         running.complete([*range(10, 40)], 20)
         assert (running.checkpoints, running.rejections > 0) == ({"deepseek4"}, True)
@@ -172,11 +172,11 @@ def test_a_drafter_that_cannot_replay_keeps_its_checkpoints(build):
 @pytest.mark.parametrize("base", ["0.3.38", "0.3.35"])
 def test_the_mtp_depth_in_the_server(base):
     build, cuda = Choice(base=base, define=support.QUICK).build(TOOLS), {"SPY_BACKEND": "CUDA"}
-    assert tools.mtp_depth(build, **cuda) == 2
-    assert tools.mtp_depth(build, "--spec-draft-n-max", 3, **cuda) == 3
-    assert tools.mtp_depth(build, LLAMA_ARG_SPEC_DRAFT_N_MAX="3", **cuda) == 3
-    assert tools.mtp_depth(build, "-ngl", 0, **cuda) == tools.mtp_depth(build, "-dev", "none", **cuda) == 3
-    assert tools.mtp_depth(build, SPY_BACKEND="MTL") == 3
+    assert speculation.mtp_depth(build, **cuda) == 2
+    assert speculation.mtp_depth(build, "--spec-draft-n-max", 3, **cuda) == 3
+    assert speculation.mtp_depth(build, LLAMA_ARG_SPEC_DRAFT_N_MAX="3", **cuda) == 3
+    assert speculation.mtp_depth(build, "-ngl", 0, **cuda) == speculation.mtp_depth(build, "-dev", "none", **cuda) == 3
+    assert speculation.mtp_depth(build, SPY_BACKEND="MTL") == 3
 
 
 TRUTH_TABLE = r"""
@@ -223,7 +223,7 @@ def test_a_prompt_that_goes_back_into_a_restored_window(tmp_path, stock):
 
     build, long = Choice(stock=stock, define=support.QUICK).build(TOOLS), list(range(5, 65))
     short = [*long[:50], 99]
-    with serving(build, tools.model(build, "gemma3", "target"), "--swa-full", "--slot-save-path", tmp_path) as running:
+    with serving(build, models.model(build, "gemma3", "target"), "--swa-full", "--slot-save-path", tmp_path) as running:
         fresh = logprobs(short, cache_prompt=False)
         logprobs(long)
         running.post("/slots/0?action=save", filename="slot")

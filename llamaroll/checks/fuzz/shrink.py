@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from llamaroll.checks import steps
-from llamaroll.checks.steps import Step
-from llamaroll.checks.verdict import Outcome
+from llamaroll.checks.oracle.verdict import Outcome
+from llamaroll.checks.scenario import steps
+from llamaroll.checks.scenario.steps import Step
 from llamaroll.native.context import Settings
 
 Script = tuple[Step, ...]

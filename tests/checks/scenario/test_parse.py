@@ -2,13 +2,14 @@ import contextlib
 from pathlib import Path
 
 import pytest
+import support
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llamaroll._errors import LlamarollError
-from llamaroll.checks import parse, steps
-from llamaroll.checks.scenario import Scenario
-from llamaroll.checks.walk import walk
+from llamaroll.checks.fuzz.walk import walk
+from llamaroll.checks.scenario import parse, steps
+from llamaroll.checks.scenario.format import Scenario
 
 TEXT = "window 3\nunified on\ndecode 0:9 1:5\nrewind 0 2\n"
 STEPS = (steps.Decode((steps.Chunk(0, 9), steps.Chunk(1, 5))), steps.Rewind(0, 2))
@@ -100,6 +101,6 @@ def test_any_text_is_read_or_refused(words):
 
 
 def test_format_1_still_reads_the_same():
-    scenario = parse.load(Path(__file__).parent.parent / "data/scenario-format-1.txt")
+    scenario = parse.load(support.ROOT / "tests/data/scenario-format-1.txt")
     assert str(scenario) == Path(scenario.path).read_text()
     assert [steps.token(7, position, 128) for position in range(4)] == [95, 105, 108, 58]

@@ -7,11 +7,11 @@ from pathlib import Path
 from llamaroll._errors import LlamarollError
 from llamaroll.build.result import Build
 from llamaroll.build.workshop import Progress, cores
-from llamaroll.checks import lab, pool
-from llamaroll.checks.lab import Facts, Subject
-from llamaroll.checks.pool import CrashError, Worker
-from llamaroll.checks.scenario import Scenario
-from llamaroll.checks.verdict import Outcome, Verdict
+from llamaroll.checks.driver import lab, pool
+from llamaroll.checks.driver.lab import Facts, Subject
+from llamaroll.checks.driver.pool import CrashError, Worker
+from llamaroll.checks.oracle.verdict import Outcome, Verdict
+from llamaroll.checks.scenario.format import Scenario
 from llamaroll.models import tiny
 from llamaroll.models.architectures import KEYS, RECURRENT
 from llamaroll.models.header import architecture_of

@@ -5,7 +5,7 @@ import pytest
 import support
 
 from llamaroll.build.options import compiler
-from llamaroll.checks import parse
+from llamaroll.checks.scenario import parse
 from llamaroll.models.architectures import KEYS
 
 REACHED = [

@@ -11,10 +11,12 @@ from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll.build.options import TOOLS, Options
 from llamaroll.build.result import Build
-from llamaroll.checks import lab, parse, pool, suite, tools
-from llamaroll.checks.pool import Worker
-from llamaroll.checks.suite import Target
-from llamaroll.checks.verdict import Verdict
+from llamaroll.checks.driver import lab, pool, suite
+from llamaroll.checks.driver.pool import Worker
+from llamaroll.checks.driver.suite import Target
+from llamaroll.checks.oracle.verdict import Verdict
+from llamaroll.checks.scenario import parse
+from llamaroll.checks.server import catalogue
 from llamaroll.models import tiny
 from llamaroll.models.architectures import KEYS
 from llamaroll.source import recipe, series
@@ -43,12 +45,13 @@ class Proof:
 @functools.cache
 def _code() -> str:
     """Changes with any code or model that could change a verdict."""
-    files = [path for part in ("checks", "native") for path in sorted((_places.PACKAGE / part).glob("*.*"))]
+    files = [path for part in ("checks", "native") for path in sorted((_places.PACKAGE / part).rglob("*.*"))]
+    files = [path for path in files if path.suffix != ".pyc"]
     return _files.digest([tiny.fingerprint(), *map(_files.sha256, files)])
 
 
 def _are_of_tools(checks: list[str]) -> bool:
-    return bool(checks) and all(name in tools.CHECKS for name in checks)
+    return bool(checks) and all(name in catalogue.CHECKS for name in checks)
 
 
 class Prover:
@@ -76,7 +79,7 @@ class Prover:
     def _verdicts(self, source: Recipe, patch: Patch, scenarios: list[str]) -> Table:
         if _are_of_tools(scenarios):
             verdicts = self._cached(
-                source, scenarios, lambda build: {name: tools.verdict(build, name) for name in scenarios}, TOOLS
+                source, scenarios, lambda build: {name: catalogue.verdict(build, name) for name in scenarios}, TOOLS
             )
             return {"llama-server": verdicts}
         architectures = self._architectures(patch)

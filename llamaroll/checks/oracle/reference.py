@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaroll.checks.steps import token
+from llamaroll.checks.scenario.steps import token
 from llamaroll.native.context import Context, Logits, Settings
 from llamaroll.native.model import Model
 

@@ -7,9 +7,9 @@ each sequence in order to aim at the limits; the runner skips a step where the g
 import random
 from collections.abc import Callable, Sequence
 
-from llamaroll.checks import steps
-from llamaroll.checks.scenario import DIRTY, NAN
-from llamaroll.checks.steps import ALL, Chunk, Step
+from llamaroll.checks.scenario import steps
+from llamaroll.checks.scenario.format import DIRTY, NAN
+from llamaroll.checks.scenario.steps import ALL, Chunk, Step
 from llamaroll.native.context import Settings
 
 _STEPS = 50

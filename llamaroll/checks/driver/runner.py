@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from llamaroll.checks import steps
-from llamaroll.checks.ledger import Entry
-from llamaroll.checks.reference import Reference, State, Tokens, state_of
-from llamaroll.checks.steps import ALL, Step
-from llamaroll.checks.verdict import BreachError, Outcome, Verdict
+from llamaroll.checks.oracle.ledger import Entry
+from llamaroll.checks.oracle.reference import Reference, State, Tokens, state_of
+from llamaroll.checks.oracle.verdict import BreachError, Outcome, Verdict
+from llamaroll.checks.scenario import steps
+from llamaroll.checks.scenario.steps import ALL, Step
 from llamaroll.native import library
 from llamaroll.native.context import AbortedError, Context, FullError, Logits, Settings
 from llamaroll.native.library import NativeError, RefusedError

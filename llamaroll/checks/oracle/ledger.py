@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from llamaroll.checks.reference import Tokens
+from llamaroll.checks.oracle.reference import Tokens
 from llamaroll.native.context import Logits
 
 

@@ -16,10 +16,10 @@ from llamaroll._process import run
 from llamaroll.build.options import compiler
 from llamaroll.build.result import Build
 from llamaroll.build.workshop import cores
-from llamaroll.checks import lab
-from llamaroll.checks.lab import Lab, Subject
-from llamaroll.checks.steps import Step
-from llamaroll.checks.verdict import Outcome, Verdict
+from llamaroll.checks.driver import lab
+from llamaroll.checks.driver.lab import Lab, Subject
+from llamaroll.checks.oracle.verdict import Outcome, Verdict
+from llamaroll.checks.scenario.steps import Step
 from llamaroll.native import declarations
 from llamaroll.native.context import Settings
 
@@ -58,7 +58,7 @@ class Worker:
         env = _environment(build) | ({} if timed else {"OMP_WAIT_POLICY": "passive"})
         self._socket, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "llamaroll.checks.worker", str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", "llamaroll.checks.driver.worker", str(theirs.fileno())]
             # Ctrl-C is for the parent alone. A worker ends when its socket does.
             self._process = subprocess.Popen(
                 command, env=env, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, process_group=0

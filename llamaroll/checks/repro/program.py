@@ -4,10 +4,10 @@ import json
 import re
 from pathlib import Path
 
-from llamaroll.checks import steps
-from llamaroll.checks.scenario import Scenario
-from llamaroll.checks.steps import Step
-from llamaroll.checks.verdict import Outcome, Verdict
+from llamaroll.checks.oracle.verdict import Outcome, Verdict
+from llamaroll.checks.scenario import steps
+from llamaroll.checks.scenario.format import Scenario
+from llamaroll.checks.scenario.steps import Step
 
 _TEMPLATE = Path(__file__).with_name("repro.c.in")
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.checks import steps
-from llamaroll.checks.scenario import DIRTY, FORMAT, NAN, Scenario
-from llamaroll.checks.steps import ALL, UNNAMED, Chunk, Step
+from llamaroll.checks.scenario import steps
+from llamaroll.checks.scenario.format import DIRTY, FORMAT, NAN, Scenario
+from llamaroll.checks.scenario.steps import ALL, UNNAMED, Chunk, Step
 from llamaroll.models import tiny
 from llamaroll.native.context import Settings
 
 MOST_BYTES = 256 * 1024
 MOST_STEPS = 2000
-BUILT_IN = Path(__file__).with_name("scenarios")
+BUILT_IN = Path(__file__).with_name("suite")
 
 _RANGES = {
     "window": (0, 128),

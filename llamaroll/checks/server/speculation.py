@@ -1,25 +1,15 @@
-"""Checks of llama-server, for the patches that no scenario reaches. Each returns whether the server did right."""
+"""Checks of how llama-server takes back rejected drafts. Each returns whether the server behaved correctly."""
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from llamaroll.build.result import Build
-from llamaroll.checks import lab, server
-from llamaroll.checks.pool import Worker
-from llamaroll.checks.server import Server, ServerError
-from llamaroll.checks.verdict import Verdict
-from llamaroll.models import sized
-from llamaroll.models.architectures import VOCABULARY, Keys
-
-_WORDS = ["<unk>", "<s>", "</s>", "<0x0A>", "\u2581", *map(chr, range(33, 127))]
-_TOKENIZER: Keys = {
-    "tokenizer.ggml.model": "llama",
-    "tokenizer.ggml.tokens": _WORDS + [f"w{i}" for i in range(len(_WORDS), VOCABULARY)],
-    "tokenizer.ggml.token_type": [2, 3, 3, 6] + [1] * (VOCABULARY - 4),
-}
-MTP: Keys = {"block_count": 4, "nextn_predict_layers": 1}
+from llamaroll.checks.server import process
+from llamaroll.checks.server.models import MTP, model
+from llamaroll.checks.server.process import Server
+from llamaroll.models.architectures import VOCABULARY
 
 _PROMPT = [*range(10, 40)]
 _EVERY_TOKEN = [*range(5, VOCABULARY)] * 2
@@ -27,20 +17,10 @@ _EVERY_TOKEN = [*range(5, VOCABULARY)] * 2
 _LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "1")
 
 
-def model(build: Build, architecture: str, name: str, keys: Keys | None = None) -> Path:
-    """A tiny model with a tokenizer, which the tools need."""
-
-    def wanted(path: Path) -> sized.Shapes:
-        with closing(Worker(build)) as worker:
-            return worker.call(lab.shapes, path)
-
-    return sized.model(architecture, _TOKENIZER | {"general.name": name} | (keys or {}), wanted, base=build.base)
-
-
 @contextmanager
 def _serving(build: Build, target: Path, *arguments: object, **env: str) -> Iterator[Server]:
-    with server.serving(
-        build, "-m", target, "-t", 1, *server.EXACT, *arguments, env=server.spy(build) | env
+    with process.serving(
+        build, "-m", target, "-t", 1, *process.EXACT, *arguments, env=process.spy(build) | env
     ) as running:
         yield running
 
@@ -109,10 +89,3 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "start-up-line": _start_up_line,
     "mtp-depth": lambda build: (mtp_depth(build, SPY_BACKEND="CUDA"), mtp_depth(build)) == (2, 3),
 }
-
-
-def verdict(build: Build, name: str) -> Verdict:
-    try:
-        return Verdict.EXACT if CHECKS[name](build) else Verdict.WRONG
-    except ServerError:
-        return Verdict.CRASHED

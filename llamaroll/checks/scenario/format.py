@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llamaroll.checks.steps import Reopen, Step
+from llamaroll.checks.scenario.steps import Reopen, Step
 from llamaroll.native.context import Settings
 
 FORMAT = 1

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from llamaroll._errors import LlamarollError
-from llamaroll.checks import lab, parse, runner, suite
-from llamaroll.checks.pool import CrashError, Worker
-from llamaroll.checks.reference import Reference, distance
-from llamaroll.checks.verdict import Verdict
+from llamaroll.checks.driver import lab, runner, suite
+from llamaroll.checks.driver.pool import CrashError, Worker
+from llamaroll.checks.oracle.reference import Reference, distance
+from llamaroll.checks.oracle.verdict import Verdict
+from llamaroll.checks.scenario import parse
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import RefusedError
 
@@ -75,8 +76,10 @@ def test_one_bit_of_state_is_found_by_same(run, monkeypatch):
 
 def test_where_noise_drowns_a_wrong_state_the_state_is_compared(open_model, monkeypatch):
     monkeypatch.setattr(Reference, "planted", lambda self: 1.0)
-    monkeypatch.setattr("llamaroll.checks.reference._NOISE_MARGIN", 1e9)
-    monkeypatch.setattr("llamaroll.checks.reference._state_distance", lambda a, b: round(float(distance(a, b)), 4))
+    monkeypatch.setattr("llamaroll.checks.oracle.reference._NOISE_MARGIN", 1e9)
+    monkeypatch.setattr(
+        "llamaroll.checks.oracle.reference._state_distance", lambda a, b: round(float(distance(a, b)), 4)
+    )
     monkeypatch.setattr(Context, "keep", lambda self, seq: self.tensors.fill(0))
     model = open_model("qwen35")
     reference = Reference(model, flash=False, threads=1)

@@ -1,0 +1,1 @@
+"""Running scenarios on a library, in child processes."""

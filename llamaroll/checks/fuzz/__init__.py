@@ -1,0 +1,1 @@
+"""Random scenarios, and shrinking those that fail."""

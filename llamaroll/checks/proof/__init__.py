@@ -1,0 +1,1 @@
+"""Showing that each patch is needed."""

@@ -1,0 +1,1 @@
+"""Turning a scenario into a C program for a bug report."""

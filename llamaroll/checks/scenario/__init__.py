@@ -1,0 +1,1 @@
+"""Scenarios: their steps, their file format, and the built-in suite."""

@@ -1,0 +1,1 @@
+"""Checks that drive a real llama-server over HTTP."""
