@@ -17,7 +17,7 @@ from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_opt
 
 if TYPE_CHECKING:
     from llamaroll.build.result import Build
-    from llamaroll.checks.driver.suite import Target
+    from llamaroll.checks.driver.suite import Model
 
 _FOLDER_OUT = click.Path(file_okay=False, path_type=Path)
 _arch_option = click.option(
@@ -37,7 +37,7 @@ def _split(values: tuple[str, ...]) -> list[str]:
     return [part for value in values for part in ([value] if Path(value).is_file() else value.split(",")) if part]
 
 
-def _prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> "tuple[Build, list[Target]]":
+def _prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> "tuple[Build, list[Model]]":
     """Names and files are looked at first, since a build takes minutes."""
     from llamaroll.checks.driver import suite
     from llamaroll.models import header, tiny
@@ -46,7 +46,7 @@ def _prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> 
     for path in model:
         header.architecture_of(path)
     build = choice.build()
-    return build, suite.targets(build, architectures, model, choice.layers)
+    return build, suite.models(build, architectures, model, choice.layers)
 
 
 def _shard(_: click.Context, __: click.Parameter, value: str | None) -> slice:
@@ -89,12 +89,12 @@ def check(
     if mode:
         wanted = mode == "replay"
         scenarios = [each.in_mode(replay=wanted) for each in scenarios if each.settings.get("replay", wanted) == wanted]
-    build, targets = _prepare(choice, arch, model)
-    targets = [target for target in targets if any(each.applies_to(target.architecture) for each in scenarios)]
-    if not targets:
+    build, chosen = _prepare(choice, arch, model)
+    chosen = [tested for tested in chosen if any(each.applies_to(tested.architecture) for each in scenarios)]
+    if not chosen:
         raise LlamarollError("none of these scenarios is for these models. Change --arch, --scenario or --shard.")
     with progress("Checking") as report:
-        results = suite.check(build, targets, scenarios, report)
+        results = suite.check(build, chosen, scenarios, report)
     summary = Summary(results, [program(), "check", *choice.words()])
     click.echo(files.as_json(summary) if as_json else "\n".join(terminal.check(summary)))
     for path, render in ((junit, files.as_junit), (html, files.as_html), (markdown, files.as_markdown)):
@@ -132,7 +132,7 @@ def fuzz(
     from llamaroll.checks.fuzz import campaign as fuzzing
     from llamaroll.report import summary, terminal
 
-    build, targets = _prepare(choice, arch, model)
+    build, chosen = _prepare(choice, arch, model)
     seed = secrets.randbelow(1_000_000) if seed is None else seed
     click.echo(f"Fuzzing {build.title} with --seed {seed}", err=True)
     reports = []
@@ -140,9 +140,9 @@ def fuzz(
     def save(finding: fuzzing.Finding) -> None:
         path = out / f"{finding.scenario.name}.txt"
         _files.write(path, str(finding.scenario))
-        words = [program(), "check", *choice.words(), *summary.selector(finding.target), "--scenario", str(path)]
+        words = [program(), "check", *choice.words(), *summary.selector(finding.model), "--scenario", str(path)]
         report = {
-            "model": finding.target.name,
+            "model": finding.model.name,
             "verdict": finding.outcome.verdict,
             "detail": summary.explain(finding.scenario, finding.outcome),
             "steps": list(map(str, finding.scenario.steps)),
@@ -156,7 +156,7 @@ def fuzz(
     with progress("Fuzzing") as bar:
         campaign = fuzzing.fuzz(
             build,
-            targets,
+            chosen,
             seed=seed,
             seconds=seconds or (None if steps else 60),
             steps=steps,
@@ -195,23 +195,23 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     if (out / "repro.c").exists():
         raise LlamarollError(f"{out / 'repro.c'} exists. Remove it, or choose another --out.")
     plain = Choice(base=choice.base, sdist=choice.sdist)
-    build, targets = _prepare(Choice(choice.base, True, choice.sdist) if choice == plain else choice, arch, model)
-    rows = [row for row in suite.check(build, targets, [script]).rows if row.cells and row.facts]
+    build, chosen = _prepare(Choice(choice.base, True, choice.sdist) if choice == plain else choice, arch, model)
+    rows = [row for row in suite.check(build, chosen, [script]).rows if row.cells and row.facts]
     if not rows:
         raise LlamarollError(f"{script.name} is for none of these models. Change --arch.")
-    row = max(rows, key=lambda row: (row.cells[script.name].verdict.failed, row.target.name == "qwen35"))
+    row = max(rows, key=lambda row: (row.cells[script.name].verdict.failed, row.model.name == "qwen35"))
     outcome = row.cells[script.name].worst
     if not outcome.verdict.failed:
         click.echo(f"{script.name} does not fail on {build.title}; writing it all the same.", err=True)
 
-    def measure(worker: pool.Worker, target: suite.Target) -> tuple[Path, float]:
-        subject = target.open(worker)
+    def measure(worker: pool.Worker, tested: suite.Model) -> tuple[Path, float]:
+        subject = tested.open(worker)
         assert not isinstance(subject, str)
         return subject.path, worker.call(lab.tolerance, subject, outcome.settings.flash)
 
-    [(source, tolerance)] = pool.spread(build, measure, [row.target], patience=suite.limits(targets)[1])
-    name = str(source) if row.target.file else f"{row.target.name}.gguf"
-    if not row.target.file:
+    [(source, tolerance)] = pool.spread(build, measure, [row.model], patience=suite.limits(chosen)[1])
+    name = str(source) if row.model.file else f"{row.model.name}.gguf"
+    if not row.model.file:
         with _files.staged(out / name) as partial:
             shutil.copyfile(source, partial)
     _files.write(out / "repro.c", c_program(script, outcome, tolerance=tolerance, model=name))

@@ -152,7 +152,7 @@ def _check_rebased(folder: Path) -> int:
 
     build = compile_(rebasing.result())
     with progress("Checking") as report:
-        results = suite.check(build, suite.targets(build), parse.find([]), report)
+        results = suite.check(build, suite.models(build), parse.find([]), report)
     click.echo("\n".join(terminal.check(Summary(results, [program(), "check", "--source", str(folder)]))))
     return results.exit_status
 

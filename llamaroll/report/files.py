@@ -16,8 +16,8 @@ FORMAT = 1
 def _model(row: Row) -> dict[str, object]:
     measured = asdict(row.facts.calibration) if row.facts else {}
     return {
-        "model": row.target.name,
-        "architecture": row.target.architecture,
+        "model": row.model.name,
+        "architecture": row.model.architecture,
         "not_checked": row.not_checked or None,
         "window": row.facts.window if row.facts else None,
         "replay": row.facts.replay if row.facts else None,
@@ -29,7 +29,7 @@ def as_json(summary: Summary) -> str:
     results = summary.results
     cells = [
         {
-            "model": row.target.name,
+            "model": row.model.name,
             "scenario": scenario.name,
             "verdict": cell.verdict,
             "detail": explain(scenario, cell.worst) if cell.worst.detail else None,
@@ -56,7 +56,7 @@ def as_junit(summary: Summary) -> bytes:
 
     xml = junitparser.JUnitXml(summary.title)
     for row in summary.results.rows:
-        name = printable(row.target.name)
+        name = printable(row.model.name)
         suite = junitparser.TestSuite(name)
         if row.not_checked:
             case = junitparser.TestCase("load", name)
@@ -94,7 +94,7 @@ def as_markdown(summary: Summary) -> str:
     for row in summary.results.rows:
         if not row.not_checked:
             verdicts = [cell.verdict for cell in row.cells.values()]
-            lines.append(f"| {_code(row.target.name)} | {' | '.join(str(verdicts.count(v) or '') for v in Verdict)} |")
+            lines.append(f"| {_code(row.model.name)} | {' | '.join(str(verdicts.count(v) or '') for v in Verdict)} |")
     for trouble in summary.troubles:
         lines += ["", f"<details><summary>{_code(trouble.scenario.name)}</summary>", ""]
         lines += [f"Steps: {_code(script(trouble.scenario))}", "", f"Again: {_code(trouble.command)}", ""]

@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from dataclasses import dataclass
 
-from llamaroll.checks.driver.suite import Results, Row, Target
+from llamaroll.checks.driver.suite import Model, Results, Row
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.format import Scenario, describe
 
@@ -26,8 +26,8 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
 
-def selector(target: Target) -> list[str]:
-    return ["--model", str(target.file)] if target.file else ["--arch", target.name]
+def selector(model: Model) -> list[str]:
+    return ["--model", str(model.file)] if model.file else ["--arch", model.name]
 
 
 def explain(scenario: Scenario, outcome: Outcome) -> str:
@@ -79,8 +79,8 @@ class Summary:
         return f"{words}: {', '.join(counts)}."
 
     def rerun(self, scenario: Scenario, rows: list[Row]) -> str:
-        models = [word for row in rows for word in selector(row.target)]
-        if len(rows) > 3 and not any(row.target.file for row in rows):
+        models = [word for row in rows for word in selector(row.model)]
+        if len(rows) > 3 and not any(row.model.file for row in rows):
             models = []
         return printable(shlex.join([*self.command, *models, "--scenario", scenario.path or scenario.name]))
 
@@ -94,7 +94,7 @@ class Summary:
                 for row, cell in bad:
                     worst = cell.worst
                     alike.setdefault((worst.step, worst.kind or worst.detail, worst.settings), []).append(
-                        (row.target.name, worst)
+                        (row.model.name, worst)
                     )
                 models = [
                     (printable(", ".join(name for name, _ in group)), explain(scenario, group[0][1]))
@@ -107,16 +107,16 @@ class Summary:
     def notes(self) -> list[str]:
         notes = []
         if late := [
-            row.target.name for row in self.results.rows if row.facts and row.facts.replay and not row.facts.window
+            row.model.name for row in self.results.rows if row.facts and row.facts.replay and not row.facts.window
         ]:
             notes.append(f"Rollback in replay mode only: {', '.join(late)}")
         for row in self.results.rows:
             if row.not_checked:
-                notes.append(f"{row.target.name} was not checked: {row.not_checked}")
-            elif row.target.file and row.facts:
+                notes.append(f"{row.model.name} was not checked: {row.not_checked}")
+            elif row.model.file and row.facts:
                 found = row.facts.calibration
                 notes.append(
-                    f"{row.target.name} ({row.target.architecture}): "
+                    f"{row.model.name} ({row.model.architecture}): "
                     f"rounding moves its {found.compared} by {found.noise:.1e}, "
                     f"a planted wrong state by {found.planted:.1e}; exact means within {found.tolerance:.1e}"
                 )

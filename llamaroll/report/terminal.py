@@ -45,7 +45,7 @@ def check(summary: Summary) -> Iterator[str]:
     results = summary.results
     names = [scenario.name for scenario in results.scenarios]
     rows = [
-        (printable(row.target.name), [SYMBOLS[row.cells[name].verdict] if name in row.cells else " " for name in names])
+        (printable(row.model.name), [SYMBOLS[row.cells[name].verdict] if name in row.cells else " " for name in names])
         for row in results.rows
         if not row.not_checked
     ]

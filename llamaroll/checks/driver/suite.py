@@ -22,7 +22,7 @@ _PATIENCE_WITH_REAL_MODELS = 1800.0
 
 
 @dataclass(frozen=True)
-class Target:
+class Model:
     name: str
     architecture: str
     subjects: tuple[Subject, ...]
@@ -71,7 +71,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Row:
-    target: Target
+    model: Model
     facts: Facts | None = None
     cells: dict[str, Cell] = field(default_factory=dict)
     not_checked: str = ""
@@ -94,43 +94,43 @@ class Results:
         return 1 if any(verdict.failed for verdict in verdicts) else 2 if Verdict.INCONCLUSIVE in verdicts else 0
 
 
-def targets(
+def models(
     build: Build, architectures: Sequence[str] = (), files: Sequence[Path] = (), gpu_layers: int = 0
-) -> list[Target]:
+) -> list[Model]:
     """The named test models and files; with neither, every test model that the build may know."""
     known = tiny.known_to(build.base)
     found = []
     for name in architectures or ([] if files else known or KEYS):
         subjects = tuple(Subject(path, gpu_layers) for path in tiny.candidates(name, build.base))
-        found.append(Target(name, name, subjects, required=bool(architectures or known)))
+        found.append(Model(name, name, subjects, required=bool(architectures or known)))
     for path in files:
         subject = Subject(path.resolve(), gpu_layers, threads=cores())
-        found.append(Target(path.name, architecture_of(path), (subject,), required=True, file=path))
+        found.append(Model(path.name, architecture_of(path), (subject,), required=True, file=path))
     return found
 
 
-def limits(chosen: Sequence[Target]) -> tuple[int | None, float]:
+def limits(chosen: Sequence[Model]) -> tuple[int | None, float]:
     """Workers and patience. A real model gets one process with all the threads, so that it is in memory once."""
-    return (1, _PATIENCE_WITH_REAL_MODELS) if any(target.file for target in chosen) else (None, pool.PATIENCE)
+    return (1, _PATIENCE_WITH_REAL_MODELS) if any(model.file for model in chosen) else (None, pool.PATIENCE)
 
 
-def require_recurrent(chosen: Sequence[Target], loaded: Sequence[Target]) -> None:
-    wanted, got = ({target.architecture for target in group} & RECURRENT.keys() for group in (chosen, loaded))
+def require_recurrent(chosen: Sequence[Model], loaded: Sequence[Model]) -> None:
+    wanted, got = ({model.architecture for model in group} & RECURRENT.keys() for group in (chosen, loaded))
     if wanted and not got:
         raise LlamarollError("this library loads none of the recurrent test models. Check one of yours with --model.")
 
 
 def check(
-    build: Build, chosen: Sequence[Target], scenarios: list[Scenario], progress: Progress = lambda done, total: None
+    build: Build, chosen: Sequence[Model], scenarios: list[Scenario], progress: Progress = lambda done, total: None
 ) -> Results:
-    total = sum(scenario.applies_to(target.architecture) for target in chosen for scenario in scenarios)
+    total = sum(scenario.applies_to(model.architecture) for model in chosen for scenario in scenarios)
     done: list[None] = []
 
-    def row(worker: Worker, target: Target) -> Row:
-        subject = target.open(worker)
+    def row(worker: Worker, model: Model) -> Row:
+        subject = model.open(worker)
         if isinstance(subject, str):
-            return Row(target, not_checked=subject)
-        mine = [scenario for scenario in scenarios if scenario.applies_to(target.architecture)]
+            return Row(model, not_checked=subject)
+        mine = [scenario for scenario in scenarios if scenario.applies_to(model.architecture)]
         try:
             facts = worker.call(lab.examine, subject)
         except (CrashError, NativeError) as error:
@@ -138,8 +138,8 @@ def check(
                 (Verdict.CRASHED, error.detail) if isinstance(error, CrashError) else (Verdict.REFUSED, error)
             )
             outcome = Outcome(verdict, Settings(), detail=f"plain decoding fails: {cause}")
-            return Row(target, cells={scenario.name: Cell([outcome]) for scenario in mine})
-        result = Row(target, facts)
+            return Row(model, cells={scenario.name: Cell([outcome]) for scenario in mine})
+        result = Row(model, facts)
         for scenario in mine:
             result.cells[scenario.name] = cell = Cell([])
             variants = scenario.variants()
@@ -155,5 +155,5 @@ def check(
 
     jobs, patience = limits(chosen)
     rows = list(pool.spread(build, row, chosen, jobs=jobs, patience=patience))
-    require_recurrent(chosen, [row.target for row in rows if not row.not_checked])
+    require_recurrent(chosen, [row.model for row in rows if not row.not_checked])
     return Results(build, scenarios, rows)

@@ -13,7 +13,7 @@ from llamaroll.build.result import Build
 from llamaroll.build.workshop import cores
 from llamaroll.checks.driver import lab, pool, suite
 from llamaroll.checks.driver.pool import Worker
-from llamaroll.checks.driver.suite import Target
+from llamaroll.checks.driver.suite import Model
 from llamaroll.checks.fuzz.shrink import shrink
 from llamaroll.checks.fuzz.walk import walk
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
@@ -26,7 +26,7 @@ _WALKS_PER_TURN = 8
 
 @dataclass(frozen=True)
 class Finding:
-    target: Target
+    model: Model
     scenario: Scenario
     outcome: Outcome
 
@@ -43,7 +43,7 @@ class Campaign:
 
 def fuzz(
     build: Build,
-    chosen: Sequence[Target],
+    chosen: Sequence[Model],
     *,
     seed: int,
     seconds: float | None,
@@ -77,41 +77,39 @@ def fuzz(
     def work(worker: Worker, _: int) -> None:
         while not over():
             lap, which = divmod(next(turns), len(chosen))
-            target = chosen[which]
-            if target.name in campaign.not_checked:
+            model = chosen[which]
+            if model.name in campaign.not_checked:
                 continue
-            if isinstance(subject := target.open(worker), str):
-                campaign.not_checked[target.name] = subject
+            if isinstance(subject := model.open(worker), str):
+                campaign.not_checked[model.name] = subject
                 continue
-            long_range = "attention.sliding_window" in KEYS.get(target.architecture, {})
+            long_range = "attention.sliding_window" in KEYS.get(model.architecture, {})
             modes = modes_of(worker, subject)
             for number in range(lap * _WALKS_PER_TURN, (lap + 1) * _WALKS_PER_TURN):
                 if over():
                     break
-                settings, script = walk(f"{seed} {target.architecture} {number}", long_range=long_range, modes=modes)
+                settings, script = walk(f"{seed} {model.architecture} {number}", long_range=long_range, modes=modes)
                 outcome = worker.run(subject, script, settings)
                 with lock:
                     campaign.reached += outcome.reached + Counter(walks=1)
-                    campaign.steps_by_model[target.name] += outcome.reached["steps"]
+                    campaign.steps_by_model[model.name] += outcome.reached["steps"]
                 progress(min(1.0, share()))
                 if outcome.verdict is Verdict.INCONCLUSIVE:
-                    raise LlamarollError(
-                        f"{target.name} cannot show a fault: {outcome.detail}. Use a less noisy model."
-                    )
+                    raise LlamarollError(f"{model.name} cannot show a fault: {outcome.detail}. Use a less noisy model.")
                 if outcome.verdict.failed:
                     script, outcome = shrink(script, outcome, functools.partial(worker.run, subject))
                     about = f"{outcome.verdict} on {build.title}: {outcome.detail} (seed {seed}, walk {number})"
-                    name = f"{'model' if target.file else target.name}-{_files.digest(list(map(str, script)))[:8]}"
-                    only = () if target.file else (target.architecture,)
+                    name = f"{'model' if model.file else model.name}-{_files.digest(list(map(str, script)))[:8]}"
+                    only = () if model.file else (model.architecture,)
                     found = Scenario(name, script, about=about, only=only).fixed(outcome.settings)
                     with lock:
                         if name not in [finding.scenario.name for finding in campaign.findings]:
-                            campaign.findings.append(Finding(target, found, outcome))
+                            campaign.findings.append(Finding(model, found, outcome))
                             on_finding(campaign.findings[-1])
                     break
 
     jobs, patience = suite.limits(chosen)
     list(pool.spread(build, work, range(jobs or cores()), patience=patience))
-    suite.require_recurrent(chosen, [target for target in chosen if target.name not in campaign.not_checked])
+    suite.require_recurrent(chosen, [model for model in chosen if model.name not in campaign.not_checked])
     campaign.seconds = time.monotonic() - started
     return campaign

@@ -13,7 +13,7 @@ from llamaroll.build.options import TOOLS, Options
 from llamaroll.build.result import Build
 from llamaroll.checks.driver import lab, pool, suite
 from llamaroll.checks.driver.pool import Worker
-from llamaroll.checks.driver.suite import Target
+from llamaroll.checks.driver.suite import Model
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.scenario import parse
 from llamaroll.checks.server import catalogue
@@ -73,8 +73,8 @@ class Prover:
         known = tiny.known_to(self._full.base.version) or KEYS
         return [name for name in tiny.named(patch.trailer("Proved-On")) or known if name in known]
 
-    def _targets(self, build: Build, architectures: list[str]) -> list[Target]:
-        return [target for target in suite.targets(build) if target.name in architectures]
+    def _models(self, build: Build, architectures: list[str]) -> list[Model]:
+        return [model for model in suite.models(build) if model.name in architectures]
 
     def _verdicts(self, source: Recipe, patch: Patch, scenarios: list[str]) -> Table:
         if _are_of_tools(scenarios):
@@ -89,9 +89,9 @@ class Prover:
         scripts = [each.in_mode(replay=False) for each in parse.find(scenarios)]
 
         def check(build: Build) -> Table:
-            rows = suite.check(build, self._targets(build, architectures), scripts).rows
+            rows = suite.check(build, self._models(build, architectures), scripts).rows
             return {
-                row.target.name: {name: cell.verdict for name, cell in row.cells.items()} for row in rows if row.cells
+                row.model.name: {name: cell.verdict for name, cell in row.cells.items()} for row in rows if row.cells
             }
 
         table: Table = self._cached(source, [architectures, scenarios, list(map(str, scripts))], check)
@@ -141,12 +141,12 @@ class Prover:
             raise unknown(f"count in {patch.name}.patch,", count, lab.COUNTS)
         architectures = self._architectures(patch)
 
-        def one(worker: Worker, target: Target) -> tuple[str, int]:
-            subject = target.open(worker)
-            return target.name, 0 if isinstance(subject, str) else worker.call(lab.COUNTS[count], subject)
+        def one(worker: Worker, model: Model) -> tuple[str, int]:
+            subject = model.open(worker)
+            return model.name, 0 if isinstance(subject, str) else worker.call(lab.COUNTS[count], subject)
 
         def measure(build: Build) -> dict[str, int]:
-            return dict(pool.spread(build, one, self._targets(build, architectures)))
+            return dict(pool.spread(build, one, self._models(build, architectures)))
 
         after, before = (self._cached(source, [architectures, count], measure) for source in (self._full, without))
         changes = {

@@ -120,19 +120,19 @@ def test_a_worker_outlives_an_abort_and_a_hang(patched, monkeypatch, job, words,
         with pytest.raises(CrashError, match=words) as crash:
             worker.call(job)
         assert crash.value.step == step
-        assert worker.call(lab.examine, suite.targets(patched, ["qwen35"])[0].subjects[0]).window == 4
+        assert worker.call(lab.examine, suite.models(patched, ["qwen35"])[0].subjects[0]).window == 4
     finally:
         worker.close()
 
 
 def test_what_does_not_load_is_not_checked(patched, tmp_path):
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
-    broken = suite.Target("mamba", "mamba", (lab.Subject(tmp_path / "broken.gguf"),), required=False)
+    broken = suite.Model("mamba", "mamba", (lab.Subject(tmp_path / "broken.gguf"),), required=False)
     scenarios = parse.find(["isolation"])
-    rows = suite.check(patched, [broken, *suite.targets(patched, ["qwen35"])], scenarios).rows
+    rows = suite.check(patched, [broken, *suite.models(patched, ["qwen35"])], scenarios).rows
     assert (bool(rows[0].not_checked), rows[0].cells) == (True, {})
     with pytest.raises(LlamarollError, match="none of the recurrent"):
-        suite.check(patched, [broken, *suite.targets(patched, ["llama"])], scenarios)
+        suite.check(patched, [broken, *suite.models(patched, ["llama"])], scenarios)
 
 
 @pytest.mark.parametrize(("rows", "size", "conclusive"), [(1, 1, True), (2, 1, False), (1, np.nan, False)])
