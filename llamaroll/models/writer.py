@@ -38,7 +38,7 @@ def write(
     with _files.staged(path) as partial:
         writer = gguf.GGUFWriter(partial, architecture)
         for key, value in keys.items():
-            name = key if key.startswith(("general.", "tokenizer.")) else f"{architecture}.{key}"
+            name = key if key.startswith(("general.", "tokenizer.", "adapter.")) else f"{architecture}.{key}"
             if isinstance(value, list):
                 writer.add_key_value(name, value, gguf.GGUFValueType.ARRAY, _ODD_TYPES.get(key, _TYPES[type(value[0])]))
             else:

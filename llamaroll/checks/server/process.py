@@ -25,6 +25,7 @@ EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f
 
 _SPY = Path(__file__).with_name("spy.c")
 _PATIENCE = 600
+_MINIMAL = {"N_PARALLEL": 1, "CTX_SIZE": 2048, "CACHE_RAM": 0, "CTX_CHECKPOINTS": 0}
 
 
 class ServerError(LlamarollError):
@@ -84,13 +85,19 @@ class Server:
 
 
 @contextmanager
-def serving(build: Build, *arguments: object, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """It has one slot, and no checkpoints for prompts, unless `arguments` say otherwise."""
+def serving(
+    build: Build, *arguments: object, env: Mapping[str, str] | None = None, defaults: bool = False
+) -> Iterator[Server]:
+    """Runs a server until the block ends.
+
+    Unless `arguments` say otherwise, the server has one slot of 2,048 tokens, no checkpoints for prompts and no prompt
+    cache. With `defaults`, it has llama-server's own defaults instead.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    usual = {"HOST": "127.0.0.1", "PORT": port, "N_PARALLEL": 1, "CTX_SIZE": 2048, "CACHE_RAM": 0, "CTX_CHECKPOINTS": 0}
+    settings = {"HOST": "127.0.0.1", "PORT": port} | ({} if defaults else _MINIMAL)
     variables = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    variables |= {f"LLAMA_ARG_{name}": str(value) for name, value in usual.items()}
+    variables |= {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()}
     variables |= {"LLAMA_TRACE": "1", "GGML_NO_BACKTRACE": "1", **(env or {})}
     command = [str(build.bin_dir / "llama-server"), *map(str, arguments)]
     with (
