@@ -34,6 +34,22 @@ class Oracle:
         return [(token + (i % 4 == 0)) % 128 for i, token in enumerate(self.text)][len(tokens) :][:count]
 
 
+class Witness:
+    """Knows the text, and drafts it with mistakes at uneven distances. It remembers what it offered at each length."""
+
+    def __init__(self, text):
+        self.offers = {}
+        self.guesses = [(token + (i % 11 in (0, 3, 4))) % 128 for i, token in enumerate(text)]
+
+    def draft(self, tokens, count):
+        self.offers[len(tokens)] = self.guesses[len(tokens) :][:count]
+        return self.offers[len(tokens)]
+
+    def rounds(self):
+        """Returns how many tokens were accepted and offered in each round, judging by where the next round began."""
+        return [(end - start - 1, len(self.offers[start])) for start, end in itertools.pairwise(self.offers)]
+
+
 def generate(model, mode=None, **options):
     with model.context(mode=mode, length=256, precise=True) as context:
         sequence = context.sequence()
@@ -50,14 +66,22 @@ def generate(model, mode=None, **options):
     ("architecture", "mode"),
     [("qwen35", None), ("mamba2", "snapshots"), ("deepseek4", None), ("rwkv7", None), ("gemma3", None)],
 )
-def test_drafts_never_change_the_tokens(load, architecture, mode, depth, options):
+def test_drafts_never_change_the_tokens(load, monkeypatch, architecture, mode, depth, options):
+    # Every round costs the same and drafting is free, so that the automatic depth does not depend on the machine.
+    monkeypatch.setattr(Pacer, "drafted", lambda *_, **__: None)
+    monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
     model = load(architecture)
     plain = generate(model, **options)
-    reply = generate(model, mode, draft=Oracle(PROMPT + plain.tokens), depth=depth, **options)
+    drafter = Witness(PROMPT + plain.tokens)
+    reply = generate(model, mode, draft=drafter, depth=depth, **options)
     assert (reply.tokens, reply.finish) == (plain.tokens, "max_tokens")
     counts = reply.statistics
+    assert sum(accepted for accepted, _ in drafter.rounds()) > 25
+    assert sum(0 < accepted < offered for accepted, offered in drafter.rounds()) >= 4
+    assert sum(accepted == 0 for accepted, _ in drafter.rounds()) >= 4
+    assert counts.drafted > counts.accepted > 30
+    assert counts.rewinds.total() >= 8
     if depth:
-        assert counts.drafted > counts.accepted > 30
         free = architecture == "gemma3" or (depth == 3 and architecture != "rwkv7")
         assert counts.rewinds.keys() == {"window"} if free else "start" not in counts.rewinds
         assert counts.decoded_again <= (0 if free else 60)

@@ -1,10 +1,13 @@
+import copy
 import gc
 import hashlib
+import os
 import random
 import signal
 import struct
 import threading
 import time
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ import support
 
 import llamaroll
 from llamaroll.checks.oracle.reference import distance
-from llamaroll.models.architectures import KEYS
+from llamaroll.models.architectures import KEYS, RECURRENT
 from llamaroll.runtime import checkpoints
 
 TEXT = [5 + (i * i + 3 * i) % 120 for i in range(3000)]
@@ -23,37 +26,91 @@ def assert_exact(model, sequence):
         assert distance(sequence.logits, fresh.sequence().extend(sequence.tokens)) < 1e-4
 
 
+WINDOW = 4
+
+
+@dataclass
+class Life:
+    """The tokens that a sequence must hold, and how cheaply it must be able to take them back."""
+
+    architecture: str
+    mode: str
+    tokens: list = field(default_factory=list)
+    floor: int = 0
+    """Going back to this length or a greater one must be free."""
+    checkpoints: list = field(default_factory=list)
+
+    def extended(self, new):
+        self.tokens += new
+        if len(new) > 1 and self.architecture in RECURRENT:
+            self.checkpoints.append(len(self.tokens))
+        if self.architecture == "llama":
+            self.floor = 0
+        elif self.mode == "replay":
+            self.floor = max(self.floor, len(self.tokens) - WINDOW)
+        else:
+            self.floor = len(self.tokens) - (len(new) - 1 if self.mode == "snapshots" and len(new) <= WINDOW else 0)
+
+    def forked(self):
+        if self.mode == "snapshots":
+            self.floor = len(self.tokens)
+        return copy.deepcopy(self)
+
+    def went_back(self, kept, rewind):
+        """Checks that the way back to `kept` tokens was the cheapest one, and that it was reported truly."""
+        self.checkpoints = [length for length in self.checkpoints if length <= kept]
+        if kept >= self.floor:
+            assert rewind.how == "window"
+        elif self.architecture in RECURRENT and 0 < kept < len(self.tokens) - WINDOW - 1:
+            assert rewind.how != "window"
+        assert rewind.decoded in {"window": [0], "checkpoint": range(kept), "start": [kept]}[rewind.how]
+        assert rewind.decoded <= kept - max(self.checkpoints, default=0)
+        free = rewind.how == "window" and (self.mode == "replay" or self.architecture == "llama")
+        self.floor = min(self.floor, kept) if free else kept
+        del self.tokens[kept:]
+
+
 @pytest.mark.parametrize("mode", ["replay", pytest.param("snapshots", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("architecture", KEYS)
 def test_a_random_life_is_exact(load, tmp_path, architecture, mode):
     model, rng, ways = load(architecture), random.Random(architecture), set()
-    context = model.context(window=4, sequences=3, length=256, mode=mode, precise=True)
-    lives = {context.sequence(): []}
+    context = model.context(window=WINDOW, sequences=3, length=256, mode=mode, precise=True)
+    sequence, life = context.sequence(), Life(architecture, context.mode)
+    sequence.extend(TEXT[:3]), life.extended(TEXT[:3])
+    life.went_back(1, sequence.rewind(2))  # chance alone seldom gives a rewind that snapshots can serve
+    lives = {sequence: life}
     for _ in range(40):
         sequence = rng.choice(list(lives))
-        tokens, new = lives[sequence], rng.choices(range(128), k=rng.choice([1, 1, 3, 12]))
-        match rng.choice("eeerrrfms") if tokens else "e":
+        life, new = lives[sequence], rng.choices(range(128), k=rng.choice([1, 1, 3, 12]))
+        length = len(life.tokens)
+        match rng.choice("eeerrrfms") if length else "e":
             case "e":
-                lives |= {
-                    each: lives[each] + new for each in context.extend(dict.fromkeys([sequence, *list(lives)[:1]], new))
-                }
+                for each in context.extend(dict.fromkeys([sequence, *list(lives)[:1]], new)):
+                    lives[each].extended(new)
             case "r":
-                count = rng.randint(0, min(len(tokens), rng.choice([2, 5, 30])))
-                ways.add(sequence.rewind(count).how)
-                lives[sequence] = tokens[: len(tokens) - count]
+                count = rng.randint(0, min(length, rng.choice([2, 5, 30])))
+                life.went_back(length - count, rewind := sequence.rewind(count))
+                ways.add(rewind.how)
             case "m":
-                lives[sequence] = tokens[: rng.randint(len(tokens) // 2, len(tokens))] + new
-                ways.add(sequence.move_to(lives[sequence]).how)
-            case kind if len(lives) < 3:
+                wanted = life.tokens[: rng.randint(length // 2, length)] + new
+                kept = len(os.path.commonprefix([life.tokens, wanted]))  # noqa: RUF071 (these are lists of tokens)
+                life.went_back(kept, rewind := sequence.move_to(wanted))
+                life.extended(wanted[kept:])
+                ways.add(rewind.how)
+            case "f" if len(lives) < 3:
+                lives[sequence.fork()] = life.forked()
+            case "s" if len(lives) < 3:
                 sequence.save(tmp_path / "saved")
-                lives[sequence.fork() if kind == "f" else context.load(tmp_path / "saved")] = tokens
+                lives[context.load(tmp_path / "saved")] = loaded = life.forked()
+                loaded.checkpoints = []
             case _:
                 sequence.close()
                 del lives[sequence]
-        assert [each.tokens for each in lives] == list(lives.values())
+        assert [each.tokens for each in lives] == [each.tokens for each in lives.values()]
         if sequence in lives and len(sequence) and rng.random() < 0.4:
             assert_exact(model, sequence)
-    assert ways == {"window"} if architecture == "llama" else ways - {"window"} or architecture == "gemma3"
+    if architecture in RECURRENT:
+        assert ways & {"checkpoint", "start"}, "no rewind went beyond the window"
 
 
 def test_a_rewind_takes_the_cheapest_way(load):
