@@ -40,7 +40,8 @@ class Life:
     """Going back to this length or a greater one must be free."""
     checkpoints: list = field(default_factory=list)
 
-    def extended(self, new):
+    def extended(self, new, again=0):
+        """`again` counts the old tokens that were decoded again in the same batch."""
         self.tokens += new
         if len(new) > 1 and self.architecture in RECURRENT:
             self.checkpoints.append(len(self.tokens))
@@ -49,7 +50,8 @@ class Life:
         elif self.mode == "replay":
             self.floor = max(self.floor, len(self.tokens) - WINDOW)
         else:
-            self.floor = len(self.tokens) - (len(new) - 1 if self.mode == "snapshots" and len(new) <= WINDOW else 0)
+            has_snapshots = self.mode == "snapshots" and again + len(new) <= WINDOW
+            self.floor = len(self.tokens) - (len(new) - 1 if has_snapshots else 0)
 
     def forked(self):
         if self.mode == "snapshots":
@@ -73,7 +75,7 @@ class Life:
 @pytest.mark.parametrize("mode", ["replay", pytest.param("snapshots", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("architecture", KEYS)
 def test_a_random_life_is_exact(load, tmp_path, architecture, mode):
-    model, rng, ways = load(architecture), random.Random(architecture), set()
+    model, rng = load(architecture), random.Random(architecture)
     context = model.context(window=WINDOW, sequences=3, length=256, mode=mode, precise=True)
     sequence, life = context.sequence(), Life(architecture, context.mode)
     sequence.extend(TEXT[:3]), life.extended(TEXT[:3])
@@ -89,14 +91,12 @@ def test_a_random_life_is_exact(load, tmp_path, architecture, mode):
                     lives[each].extended(new)
             case "r":
                 count = rng.randint(0, min(length, rng.choice([2, 5, 30])))
-                life.went_back(length - count, rewind := sequence.rewind(count))
-                ways.add(rewind.how)
+                life.went_back(length - count, sequence.rewind(count))
             case "m":
                 wanted = life.tokens[: rng.randint(length // 2, length)] + new
                 kept = len(os.path.commonprefix([life.tokens, wanted]))  # noqa: RUF071 (these are lists of tokens)
                 life.went_back(kept, rewind := sequence.move_to(wanted))
-                life.extended(wanted[kept:])
-                ways.add(rewind.how)
+                life.extended(wanted[kept:], rewind.decoded)
             case "f" if len(lives) < 3:
                 lives[sequence.fork()] = life.forked()
             case "s" if len(lives) < 3:
@@ -109,8 +109,11 @@ def test_a_random_life_is_exact(load, tmp_path, architecture, mode):
         assert [each.tokens for each in lives] == [each.tokens for each in lives.values()]
         if sequence in lives and len(sequence) and rng.random() < 0.4:
             assert_exact(model, sequence)
-    if architecture in RECURRENT:
-        assert ways & {"checkpoint", "start"}, "no rewind went beyond the window"
+    sequence, life = next(iter(lives.items()))
+    for new in (TEXT[:2], TEXT[:12]):  # and chance may give no rewind that a checkpoint must serve
+        sequence.extend(new), life.extended(new)
+    life.went_back(len(life.tokens) - 8, sequence.rewind(8))
+    assert_exact(model, sequence)
 
 
 def test_a_rewind_takes_the_cheapest_way(load):
