@@ -16,7 +16,7 @@ from llamaroll.native.tensors import StateTensors
 
 Logits = NDArray[np.float32]
 ALL = -1
-"""In place of a sequence: every sequence."""
+"""The sequence id that stands for every sequence."""
 
 
 class AbortedError(NativeError):
@@ -31,9 +31,9 @@ class FullError(NativeError):
 class Settings:
     window: int = 4
     replay: bool = False
-    """Otherwise snapshots, which is also what a library or a model without replay gives."""
+    """Ask for replay mode. A library or a model without it falls back to snapshot mode."""
     portable: bool = False
-    """Replay without its CPU kernels, as the other backends run it."""
+    """Run replay mode without its CPU kernels, as the other backends do."""
     sequences: int = 4
     length: int = 256
     """Attention cells per sequence."""
@@ -42,7 +42,7 @@ class Settings:
     unified: bool = False
     swa_full: bool = True
     flash: bool = False
-    """An F16 cache and flash attention, as users run. Otherwise F32 and none, which round far less."""
+    """Use an F16 cache and flash attention, as users do. An F32 cache without it rounds far less."""
     threads: int = 1
     dirty: int | None = None
     """The byte that the recurrent cache is filled with before the first decode."""
@@ -81,7 +81,7 @@ class Context(Handle):
         super().__init__(pointer)
         model.contexts.append(self)
         self.window: int = c.llama_n_rs_seq(pointer) if has_window else 0
-        """As granted. An architecture without rollback gets 0."""
+        """The window that was granted. An architecture without rollback gets 0."""
         self.replay: bool = has_modes and c.llama_get_rs_mode(pointer) >= c.LLAMA_RS_MODE_REPLAY
         self.batch: int = c.llama_n_batch(pointer)
         self._sequences = settings.sequences
@@ -122,7 +122,7 @@ class Context(Handle):
 
     @property
     def recurrent_bytes(self) -> int | None:
-        """Of all sequences, if the library can tell."""
+        """The size of the recurrent memory for all sequences, if the library can tell."""
         return self._c.llama_memory_rs_size(self._memory) if self._library.has("llama_memory_rs_size") else None
 
     @property
@@ -161,7 +161,7 @@ class Context(Handle):
             self._c.llama_set_abort_callback(self.pointer, self._ffi.NULL, self._ffi.NULL)
 
     def submit(self, tokens: Mapping[int, Sequence[int]], *, outputs: int | None = None) -> dict[int, Logits]:
-        """As `decode`, for each sequence's last `outputs` tokens, in a buffer that the next call overwrites."""
+        """Decode, and return the logits of each sequence's last `outputs` tokens. The next call overwrites them."""
         counts = {seq: len(new) if outputs is None else min(outputs, len(new)) for seq, new in tokens.items()}
         rows = [
             (seq, start + i, token, i >= len(new) - counts[seq])
@@ -208,10 +208,10 @@ class Context(Handle):
         if not self._c.llama_memory_seq_rm(self._memory, seq if seq == ALL else self._checked(seq), length or -1, -1):
             raise RefusedError(f"sequence {seq} cannot go back to {length} tokens")
 
-    def fork(self, *, source: int, target: int, length: int | None = None) -> None:
-        """Copy a sequence, or its first `length` tokens. C reports nothing, so read the target's length back."""
+    def fork(self, *, source: int, destination: int, length: int | None = None) -> None:
+        """Copy a sequence, or its first `length` tokens. C reports no failure, so read the new length back."""
         span = (-1, -1) if length is None else (0, length)
-        self._c.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(target), *span)
+        self._c.llama_memory_seq_cp(self._memory, self._checked(source), self._checked(destination), *span)
 
     def keep(self, seq: int) -> None:
         self._c.llama_memory_seq_keep(self._memory, self._checked(seq))

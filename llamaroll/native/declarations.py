@@ -1,4 +1,4 @@
-"""cffi declarations, and the gates, made from the headers of the very build that they are for."""
+"""Make cffi's declarations from the headers of the build that is loaded, and compile gates.c against them."""
 
 import platform
 import re

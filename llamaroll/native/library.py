@@ -11,11 +11,11 @@ from llamaroll.build.result import Build
 from llamaroll.native import declarations
 
 log = logging.getLogger("llamaroll.llama")
-"""Carries llama.cpp's own log, a record a line."""
+"""Carries llama.cpp's messages, one record for each line."""
 log.addHandler(logging.NullHandler())
 
 _ESSENTIAL = ("llama_memory_seq_rm", "llama_state_seq_get_data_ext", "llama_model_is_hybrid")
-"""The youngest of what the binding calls."""
+"""The newest functions that the binding cannot do without. A library that lacks one is too old."""
 
 
 class NativeError(LlamarollError):
@@ -57,7 +57,7 @@ class Library:
             raise NativeError(f"{build.library()} has no {missing[0]}. Use a newer llama.cpp.")
         self.first_error = ""
         self.deferred: list[BaseException] = []
-        """Raised in a callback, which C cannot pass on. Ctrl-C often lands in one."""
+        """Exceptions raised in callbacks, which C cannot pass on. Ctrl-C often lands in a callback."""
         self._level = logging.INFO
         self._line = b""
         self._levels = {
@@ -100,7 +100,7 @@ class Library:
         return hasattr(self.c, name)
 
     def failure(self, what: str) -> NativeError:
-        """The error for a call that failed, with the reason that llama.cpp logged."""
+        """The error for a call that failed, with the reason that llama.cpp printed."""
         reason, self.first_error = self.first_error, ""
         return NativeError(f"{what} ({reason})" if reason else what)
 

@@ -13,7 +13,7 @@ _STATE = re.compile(
 
 
 class StateTensors:
-    """Valid as long as their context, which must be made with parameters that went through `attach`."""
+    """The state tensors of one context, while it is open. Its parameters must have gone through `attach`."""
 
     def __init__(self, library: Library) -> None:
         self._library, self._c, self._ffi = library, library.c, library.ffi
@@ -29,7 +29,7 @@ class StateTensors:
         self._watch(decode, lambda node: (viewed := node.view_src) and viewed.op == stored and self._note(viewed))
 
     def count_copies(self, decode: Callable[[], object]) -> int:
-        """The nodes of the graphs that `decode` runs that copy something to or from a state tensor."""
+        """Count the nodes that copy to or from a state tensor, in the graphs that `decode` runs."""
         copying = {getattr(self._c, f"GGML_OP_{op}") for op in ("CPY", "GET_ROWS", "SET_ROWS", "CONT", "DUP")}
         copies = []
 

@@ -103,7 +103,7 @@ class Engine:
 
     def fork(self, source: Track) -> Track:
         track = self.open()
-        self.native.fork(source=source.slot.id, target=track.slot.id)
+        self.native.fork(source=source.slot.id, destination=track.slot.id)
         track.tokens, track.agreed, track.logits = list(source.tokens), source.agreed, source.logits
         track.checkpoints = Checkpoints(source.checkpoints.kept)
         return track

@@ -27,7 +27,7 @@ class Subject:
 class Facts:
     recurrent: bool
     window: int
-    """Granted for the default request."""
+    """The window that a context with the default settings is granted."""
     replay: bool
     calibration: Calibration
 
@@ -50,11 +50,11 @@ class Lab:
             self._model, self._subject = Model(self.library, subject.path, gpu_layers=subject.gpu_layers), subject
         return self._model
 
-    def reference(self, subject: Subject, *, flash: bool, log: int = 0) -> Reference:
+    def reference(self, subject: Subject, *, flash: bool, replay_window: int = 0) -> Reference:
         model = self.model(subject)
-        if (flash, log) not in self._references:
-            self._references[flash, log] = Reference(model, flash=flash, threads=subject.threads, log=log)
-        return self._references[flash, log]
+        if (key := (flash, replay_window)) not in self._references:
+            self._references[key] = Reference(model, flash=flash, threads=subject.threads, replay_window=replay_window)
+        return self._references[key]
 
 
 def load(lab: Lab, subject: Subject) -> str | None:
@@ -87,18 +87,18 @@ def tolerance(lab: Lab, subject: Subject, flash: bool) -> float:
 
 
 def run(lab: Lab, subject: Subject, script: tuple[Step, ...], settings: Settings) -> Outcome:
-    """The outcome names `settings` as they were given, whatever the subject or a `reopen` step made of them."""
+    """Run a scenario. The outcome carries `settings` as given, although the threads or the mode may have changed."""
     used = replace(settings, threads=max(settings.threads, subject.threads))
     reference = lab.reference(subject, flash=settings.flash)
     if reference.compares_states and settings.replay:
         with Context(lab.model(subject), replace(used, dirty=None)) as context:
             granted = context.window if context.replay else 0
-        reference = lab.reference(subject, flash=settings.flash, log=granted)
+        reference = lab.reference(subject, flash=settings.flash, replay_window=granted)
     return replace(runner.run(lab.model(subject), reference, script, used, lab.beat), settings=settings)
 
 
 def state_copies(lab: Lab, subject: Subject, replay: bool = False) -> int:
-    """The nodes of a verify batch's graph that copy to or from the recurrent cache."""
+    """Count the nodes that copy to or from the recurrent cache, in the graph that verifies a draft."""
     settings = Settings(replay=replay)
     with Context(lab.model(subject), settings, watch=True) as context:
         context.decode({0: range(9)})
@@ -110,4 +110,4 @@ def replay_copies(lab: Lab, subject: Subject) -> int:
 
 
 COUNTS: dict[str, Callable[[Lab, Subject], int]] = {"state-copies": state_copies, "replay-copies": replay_copies}
-"""What a speed patch can promise to lower."""
+"""The counts that a patch can name in its `Lowers:` trailer."""

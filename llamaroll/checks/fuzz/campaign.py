@@ -21,7 +21,7 @@ from llamaroll.checks.scenario.format import Scenario
 from llamaroll.models.architectures import KEYS
 
 _WALKS_PER_TURN = 8
-"""On one model, before going on to the next. Loading and calibrating a model costs as much as one walk."""
+"""A worker runs this many walks on a model before the next. Loading and calibrating one costs as much as a walk."""
 
 
 @dataclass(frozen=True)

@@ -66,17 +66,17 @@ class _Walker:
         return step
 
     def _prefer(self, wanted: Callable[[int], object]) -> int:
-        """Mostly a sequence that is `wanted`, and now and then any."""
+        """Draw a sequence: mostly one that is `wanted`, and now and then any."""
         good = [seq for seq in self._sequences if wanted(seq)]
         return self._rng.choice(good if good and self._rng.random() < 0.9 else self._sequences)
 
     def _used(self) -> int:
         return self._prefer(lambda seq: self._lengths[seq])
 
-    def _set(self, seq: int, length: int, *, log: int = 0) -> None:
-        """`log` is the reach that is left in replay mode."""
+    def _set(self, seq: int, length: int, *, reach: int = 0) -> None:
+        """Update the guess at a sequence, or at ALL. `reach` counts in replay mode only."""
         for each in self._sequences if seq == ALL else [seq]:
-            self._lengths[each], self._reach[each] = length, max(0, log) if self._replay else 0
+            self._lengths[each], self._reach[each] = length, max(0, reach) if self._replay else 0
 
     def _count(self) -> int:
         rng, window = self._rng, self.settings.window
@@ -94,8 +94,8 @@ class _Walker:
                 self._set(chunk.seq, 0)
                 return steps.Drop(chunk.seq)
         for chunk in chunks:
-            log = min(self.settings.window, self._reach[chunk.seq] + chunk.count)
-            self._set(chunk.seq, self._lengths[chunk.seq] + chunk.count, log=log)
+            reach = min(self.settings.window, self._reach[chunk.seq] + chunk.count)
+            self._set(chunk.seq, self._lengths[chunk.seq] + chunk.count, reach=reach)
             if not self._replay and chunk.count <= self.settings.window + 1:
                 self._reach[chunk.seq] = chunk.count - 1
         return steps.Decode(chunks)
@@ -116,20 +116,20 @@ class _Walker:
         if count > self._lengths[seq]:
             return None
         if count <= reach or count == self._lengths[seq]:
-            self._set(seq, self._lengths[seq] - count, log=reach - count)
+            self._set(seq, self._lengths[seq] - count, reach=reach - count)
         return steps.Rewind(seq, count)
 
     def _fork(self) -> Step | None:
         source = self._used()
-        target = self._prefer(lambda seq: seq != source and not (self.settings.unified and self._lengths[seq]))
-        if source == target:
+        destination = self._prefer(lambda seq: seq != source and not (self.settings.unified and self._lengths[seq]))
+        if source == destination:
             return None
-        if self.settings.unified and self._lengths[target]:
-            self._set(target, 0)
-            return steps.Drop(target)
-        for seq in (source, target):
-            self._set(seq, self._lengths[source], log=self._reach[source])
-        return steps.Fork(source, target)
+        if self.settings.unified and self._lengths[destination]:
+            self._set(destination, 0)
+            return steps.Drop(destination)
+        for seq in (source, destination):
+            self._set(seq, self._lengths[source], reach=self._reach[source])
+        return steps.Fork(source, destination)
 
     def _ranged_fork(self) -> Step | None:
         step = self._fork()
@@ -137,9 +137,9 @@ class _Walker:
             return step
         length = self._lengths[step.source]
         first = max(1, self._rng.choice([length - 1, length, length + 1, self._rng.randint(0, length)]))
-        log = self._reach[step.source] - max(0, length - first)
-        self._set(step.target, min(first, length) if log >= 0 else 0, log=log)
-        return steps.Fork(step.source, step.target, first)
+        reach = self._reach[step.source] - max(0, length - first)
+        self._set(step.destination, min(first, length) if reach >= 0 else 0, reach=reach)
+        return steps.Fork(step.source, step.destination, first)
 
     def _keep(self) -> Step | None:
         kept = self._used()
@@ -179,7 +179,7 @@ class _Walker:
             return steps.Restore(seq, save.name, self._rng.choice([0, 1, 99, self._rng.randrange(100)]))
         for each in self._sequences if seq == ALL else [seq]:
             source = each if seq == ALL else save.seq
-            self._set(each, lengths[source], log=reach[source])
+            self._set(each, lengths[source], reach=reach[source])
         return steps.Restore(seq, save.name)
 
     def _same(self) -> Step | None:

@@ -8,23 +8,23 @@ from llamaroll.native.context import Logits
 
 @dataclass(frozen=True)
 class Entry:
-    """One sequence."""
+    """The expected contents of one sequence."""
 
     tokens: Tokens = ()
     reach: int = 0
     """The deepest rewind that is promised now."""
     pending: bool = False
-    """Rewound, and not decoded since."""
+    """Whether it has been rewound, and has not decoded since."""
     lineage: object = None
-    """Equal for two sequences only if the same arithmetic, in the same order, made their states."""
+    """Two sequences have equal lineages only if the same arithmetic, in the same order, made their states."""
     relocated: bool = False
-    """A restore has moved its attention cells, so that later sums may run in another order."""
+    """Whether a restore has moved its attention cells, so that later sums may run in another order."""
     logits: Logits | None = field(default=None, compare=False)
     replay: bool = False
-    """Its state has a log, so that its reach is promise 4's and not promise 3's."""
+    """Whether its state has a replay log. Its reach then follows promise 4 of the contract, and otherwise promise 3."""
 
     def decoded(self, new: Tokens, logits: Logits, *, window: int, replay: bool, repeatable: bool) -> "Entry":
-        """`repeatable`: another sequence with this lineage would have rounded in the same way."""
+        """The entry after a decode, which is `repeatable` if any sequence of this lineage would round the same."""
         lineage = hash((self.lineage, new)) if repeatable and not self.relocated else object()
         inside_batch = len(new) - 1 if len(new) <= window + 1 else 0
         reach = min(window, self.reach + len(new)) if replay else inside_batch
@@ -39,7 +39,7 @@ class Entry:
         return Entry(self.tokens[:length], reach, True, hash((self.lineage, length)), self.relocated, None, self.replay)
 
     def forked(self) -> "Entry":
-        """Either side of a fork. Snapshot mode refuses to rewind a shared cell."""
+        """The entry of a fork's source or destination. Snapshot mode refuses to rewind a shared cell."""
         return self if self.replay else replace(self, reach=0)
 
     def restored(self) -> "Entry":

@@ -13,11 +13,11 @@ Tokens = tuple[int, ...]
 State = NDArray[np.float32]
 
 _LEAST_TOLERANCE = {False: 1e-4, True: 4e-3}
-"""By `flash`. F32 rounding measures about 1e-6 and faults 1e-2 or more; one step of an F16 is 1e-3."""
+"""The floor without and with `flash`. F32 rounding is about 1e-6, a step of an F16 1e-3, and a bug 1e-2 or more."""
 _NOISE_MARGIN = 3
-"""A run compares thousands of rows, and the noise is the worst of about a hundred."""
+"""The tolerance over the noise. A run compares thousands of rows, and the noise is the worst of only a hundred."""
 _MOST_LOCAL_NOISE = 10
-"""In tolerances. Beyond that, disagreement between batch shapes is a fault of its own."""
+"""Batch shapes that disagree by more than this many tolerances show a bug, and not rounding."""
 _CACHE_BYTES = 256 << 20
 _CACHE_ENTRIES = 512
 
@@ -41,7 +41,7 @@ def state_of(context: Context, seq: int) -> State:
 @dataclass(frozen=True)
 class Calibration:
     compared: str
-    """`logits`; or `state`, where rounding would drown a wrong state's effect on the logits."""
+    """What is compared: `logits`, or `state` where rounding would drown a wrong state's effect on the logits."""
     noise: float
     """The largest distance between runs that differ only in their batches."""
     planted: float
@@ -53,7 +53,7 @@ class Calibration:
         return bool(np.isfinite(self.planted)) and self.planted > self.tolerance
 
     def tolerance_at(self, noise: float | NDArray[np.float64]) -> NDArray[np.float64]:
-        """For rows or a state whose own noise is known. It stays under the planted fault, if the usual one does."""
+        """The tolerance for rows or a state whose own noise is known. It never grows to the planted fault's size."""
         wider = np.where(noise < _MOST_LOCAL_NOISE * self.tolerance, _NOISE_MARGIN * noise, 0)
         return np.clip(wider, self.tolerance, np.nextafter(self.planted, 0) if self.conclusive else np.inf)
 
@@ -65,19 +65,24 @@ class _Answer:
 
 
 class Reference:
-    def __init__(self, model: Model, *, flash: bool, threads: int, log: int = 0) -> None:
-        """With `log`, its states are those of replay mode with that window."""
+    def __init__(self, model: Model, *, flash: bool, threads: int, replay_window: int = 0) -> None:
+        """With a `replay_window`, the reference's states are those of replay mode with that window."""
         self._model = model
-        self._settings = Settings(window=log, replay=bool(log), sequences=1, ubatch=128, flash=flash, threads=threads)
+        self._settings = Settings(
+            window=replay_window, replay=bool(replay_window), sequences=1, ubatch=128, flash=flash, threads=threads
+        )
         self._context: Context | None = None
         self._known: dict[Tokens, _Answer] = {}
         self._known_bytes = 0
-        self.compares_states = model.recurrent  # for as long as calibration may want them
+        self.compares_states = model.recurrent  # calibration may need them
         self.of_logits, self.calibration = self._calibrate()
         self.compares_states = self.calibration.compared == "state"
 
     def logits_error(self, tokens: Tokens, logits: Logits, *, within: Tokens) -> NDArray[np.float64]:
-        """For the last rows of `tokens`: each one's distance if it is wrong, else 0. `within` starts with `tokens`."""
+        """The distance of each wrong row of `logits`, and 0 for each right one.
+
+        The rows belong to the last of `tokens`. The reference decodes `within`, which must start with `tokens`.
+        """
         rows = slice(len(tokens) - len(logits), len(tokens))
         far = distance(logits, self._answer(within).logits[rows])
         if far.max() <= self.of_logits.tolerance:
@@ -95,7 +100,7 @@ class Reference:
         return far if far > self.calibration.tolerance_at(_state_noise(whole, others)) else 0
 
     def _second_opinion(self, tokens: Tokens) -> tuple[_Answer, list[_Answer]]:
-        """From new contexts: some texts amplify rounding far more than the calibration's."""
+        """Decode in new contexts, whole and in small batches. Some texts amplify rounding far more than others."""
         return self._fresh(tokens, self._settings.batch), self._in_small_batches(tokens)
 
     def _in_small_batches(self, tokens: Tokens) -> list[_Answer]:
@@ -103,7 +108,7 @@ class Reference:
         return [self._fresh(tokens, 1), self._fresh(tokens, 5, sequences=2)]
 
     def _answer(self, tokens: Tokens) -> _Answer:
-        """From a cleared context, which is three times cheaper than a new one."""
+        """Decode in a cleared context, which is three times cheaper than a new one, and remember the result."""
         if tokens not in self._known:
             if self._context is None or len(tokens) > self._settings.length:
                 if self._context:
@@ -132,7 +137,7 @@ class Reference:
         return (*tokens[:-1], (tokens[-1] + self._model.vocabulary // 2) % self._model.vocabulary)
 
     def _calibrate(self) -> tuple[Calibration, Calibration]:
-        """That of the logits, and the one that a verdict of exact rests on."""
+        """Return the calibration of the logits, and the calibration that a verdict of exact rests on."""
         least = _LEAST_TOLERANCE[self._settings.flash]
         tokens = self._text(72 + self._settings.window)  # past 64, where attention and scan kernels change
         whole, others = self._answer(tokens), self._in_small_batches(tokens)
@@ -146,15 +151,16 @@ class Reference:
         if not self._model.recurrent:
             return fallback, fallback
         noise = _state_noise(whole, others)
-        stored = len(tokens) - self._settings.window  # a log's tokens are not in the state yet
+        stored = len(tokens) - self._settings.window  # the tokens in a replay log are not in the state yet
         planted = _state_distance(self._answer(self._misspelt(tokens[:stored]) + tokens[stored:]).state, whole.state)
         of_state = Calibration("state", noise, planted, max(least, _NOISE_MARGIN * noise))
         return (of_logits, of_state) if of_state.conclusive else (fallback, fallback)
 
     def planted(self, tensors: str = "") -> float:
-        """Give the recurrent tensors (those whose names hold `tensors`) the state that another last token leaves.
+        """Plant a fault, and return how far it moves the logits.
 
-        Attention keeps the right token, so only the recurrent state can show it. Without one, attention gets it.
+        The recurrent tensors whose names contain `tensors` get the state that another last token leaves, while
+        attention keeps the right token. In a model without a recurrent state, attention gets the wrong token.
         """
         tokens = self._text(19)
         right, after = tokens[:15], tokens[15:]  # 15 leaves DeepSeek-V4 in the middle of a block
@@ -178,5 +184,5 @@ def _state_noise(whole: _Answer, others: list[_Answer]) -> float:
 
 
 def _logit_noise(whole: _Answer, others: list[_Answer]) -> NDArray[np.float64]:
-    """Of each row."""
+    """The noise of each row."""
     return np.asarray(np.max([distance(other.logits, whole.logits) for other in others], axis=0))

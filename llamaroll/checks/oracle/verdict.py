@@ -8,7 +8,7 @@ from llamaroll.native.context import Settings
 
 
 class Verdict(enum.StrEnum):
-    """From best to worst."""
+    """The verdicts, ordered from best to worst."""
 
     EXACT = "exact"
     NO_REPLAY = "no replay"
@@ -36,7 +36,7 @@ class Outcome:
     step: int | None = None
     """The index of the step that failed. One past the last is the closing decode of each sequence."""
     kind: str = ""
-    """The same for failures that look alike."""
+    """A label that failures of one sort share. The shrinker keeps to it."""
     detail: str = ""
     reached: Counter[str] = field(default_factory=Counter)
     skipped: tuple[int, ...] = ()

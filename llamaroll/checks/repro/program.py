@@ -42,8 +42,8 @@ def _call(step: Step, index: int, names: list[str], promised: bool) -> str | Non
             return f"decode({len(chunks)}, (struct chunk[]) {{ {batch} }}, {-1 if after is None else after})"
         case steps.Rewind(seq, count):
             return f"take_back({seq}, {count}, {must})"
-        case steps.Fork(source, target, first):
-            return f"copy({source}, {target}, {first or -1})"
+        case steps.Fork(source, destination, first):
+            return f"copy({source}, {destination}, {first or -1})"
         case steps.Keep(seq):
             return f"keep({seq})"
         case steps.Drop(seq):

@@ -32,17 +32,17 @@ class Scenario:
     only: tuple[str, ...] = ()
     """The architectures that it is for, if not all."""
     path: str | None = None
-    """None for a built-in one."""
+    """The file that it was read from, or None for a built-in scenario."""
 
     def applies_to(self, architecture: str) -> bool:
         return not self.only or architecture in self.only
 
     def in_mode(self, *, replay: bool) -> "Scenario":
-        """Limited to one mode, unless it names its own."""
+        """This scenario limited to one mode. A mode that the scenario names itself wins."""
         return replace(self, settings={"replay": replay} | self.settings)
 
     def variants(self) -> list[Settings]:
-        """Clean and dirty, unified and not, as users run, and in replay mode, as far as the scenario leaves open."""
+        """The settings to run under. Those that the scenario does not fix vary: the cache, and the mode."""
         may_replay = self.settings.get("replay", True)
         every = [Settings(**(each | self.settings)) for each in _VARIANTS if may_replay or "replay" not in each]
         replays_later = any(isinstance(step, Reopen) and step.replay for step in self.steps)

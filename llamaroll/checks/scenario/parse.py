@@ -61,7 +61,7 @@ def built_in() -> dict[str, Scenario]:
 
 
 def find(names: list[str]) -> list[Scenario]:
-    """Built-in scenarios by name, and files by path; the whole suite for none."""
+    """Look up built-in scenarios by name, and files by path. No names at all give the whole suite."""
     suite = built_in()
     found: dict[str, Scenario] = {}
     for name in dict.fromkeys(names):

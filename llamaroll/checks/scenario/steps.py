@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 ALL = -1
-"""In place of a sequence: the whole context."""
+"""The sequence id that stands for the whole context."""
 UNNAMED = "last"
 
 
@@ -27,7 +27,7 @@ class Chunk:
     text: int | None = None
 
     def text_at(self, step: int) -> int:
-        """Unless one is named, each step reads from a text of its own, so that a rewind is followed by other tokens."""
+        """The number of the text to read. By default each step has its own, so other tokens follow a rewind."""
         return 1000 + 16 * step + self.seq if self.text is None else self.text
 
     def __str__(self) -> str:
@@ -56,11 +56,11 @@ class Rewind:
 @dataclass(frozen=True)
 class Fork:
     source: int
-    target: int
+    destination: int
     first: int | None = None
 
     def __str__(self) -> str:
-        return f"fork {self.source} {self.target}" + ("" if self.first is None else f" first {self.first}")
+        return f"fork {self.source} {self.destination}" + ("" if self.first is None else f" first {self.first}")
 
 
 @dataclass(frozen=True)

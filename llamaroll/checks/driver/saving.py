@@ -1,0 +1,85 @@
+"""The steps that save and restore."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llamaroll.checks.driver.stage import SkipError, Stage
+from llamaroll.checks.oracle.ledger import Entry
+from llamaroll.checks.scenario import steps
+from llamaroll.checks.scenario.steps import ALL
+from llamaroll.native.library import NativeError
+
+
+@dataclass(frozen=True)
+class Saved:
+    how: steps.Save
+    data: bytes
+    entries: list[Entry]
+    """What the saved sequences held."""
+    replay: bool
+    """Whether a context in replay mode wrote it."""
+    stranded: bool = False
+    """Whether its tensors were on the device of a context that has since been closed."""
+
+
+class Saves:
+    """The states that a run has saved, by name."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self.named: dict[str, Saved] = {}
+
+    def context_closed(self) -> None:
+        self.named = {name: replace(saved, stranded=saved.how.device) for name, saved in self.named.items()}
+
+    def save(self, step: steps.Save) -> None:
+        stage = self._stage
+        if step.file:
+            with tempfile.NamedTemporaryFile() as file:
+                stage.context.save_file(step.seq, Path(file.name))
+                data = file.read()
+        else:
+            data = stage.context.save(step.seq, partial=step.partial, device=step.device)
+        if step.device:  # llama.h says that it replaces the sequence's earlier saves on the device
+            self.named = {k: v for k, v in self.named.items() if not (v.how.device and v.how.seq == step.seq)}
+        entries = list(stage.entries) if step.seq == ALL else [stage.entries[step.seq]]
+        self.named[step.name] = Saved(step, data, entries, stage.context.replay)
+        stage.reached["saves with a rewind pending"] += any(entry.pending for entry in entries)
+
+    def restore(self, step: steps.Restore) -> None:
+        stage, saved = self._stage, self.named.get(step.name)
+        if saved is None or (saved.how.seq == ALL) != (step.seq == ALL):
+            raise SkipError
+        how, first = saved.how, saved.entries[0]
+        if how.partial and stage.entries[step.seq].tokens[: len(first.tokens)] != first.tokens:
+            raise SkipError
+        stage.allow_eviction()
+        try:
+            self._load(
+                step.seq, how, saved.data if step.cut is None else saved.data[: len(saved.data) * step.cut // 100]
+            )
+        except NativeError:
+            unreadable = saved.stranded or (saved.replay and not stage.context.replay)
+            if step.cut is None and not stage.may_fill and not unreadable:
+                raise
+            stage.reached["failed restores"] += 1
+            stage.forget(step.seq)
+            return
+        stage.reached["partial restores" if how.partial else "restores from files" if how.file else "restores"] += 1
+        stage.reached["restores from snapshots into replay"] += stage.context.replay and not saved.replay
+        if step.seq == ALL:
+            stage.reached["whole-context restores"] += 1
+            stage.entries = [entry.restored() for entry in saved.entries]
+            return
+        stage.entries[step.seq] = first.restored()
+        if how.partial:
+            stage.context.truncate(step.seq, length=len(first.tokens))
+
+    def _load(self, seq: int, how: steps.Save, data: bytes) -> None:
+        if how.file:
+            with tempfile.NamedTemporaryFile(buffering=0) as file:
+                file.write(data)
+                self._stage.context.restore_file(seq, Path(file.name))
+        else:
+            self._stage.context.restore(seq, data, partial=how.partial, device=how.device)
