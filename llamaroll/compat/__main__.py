@@ -1,4 +1,4 @@
-"""llama-cpp-python's OpenAI server, with its own options, on the drop-in."""
+"""Runs llama-cpp-python's OpenAI server on the drop-in. It takes that server's options."""
 
 import llama_cpp
 

@@ -17,13 +17,13 @@ from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
 c: Any = llama_cpp.llama_cpp
 
 _SNAPSHOTS, _REPLAY = 1, 2
-"""Of llama_rs_mode."""
+"""The values of llama_rs_mode."""
 _mode = contextvars.ContextVar[int | None]("mode", default=None)
 _plain_init = c.llama_init_from_model
 
 
 def _init(model: object, params: object) -> Any:
-    """The base class makes its context in the middle of its constructor, with no way to pass it a mode."""
+    """Make a context in the mode that `_mode` holds. The base class's constructor has no way to pass one."""
     if _mode.get() is None or not hasattr(c._lib, "llama_init_from_model_rs"):
         return _plain_init(model, params)
     function = c._lib.llama_init_from_model_rs
@@ -35,7 +35,7 @@ c.llama_init_from_model = _init
 
 
 class _Memory:
-    """Sequence 0, which is the only one that `Llama` generates in."""
+    """The memory of sequence 0, which is the only sequence that `Llama` generates in."""
 
     def __init__(self, context: Any) -> None:
         self._context = context
@@ -59,7 +59,7 @@ class _Memory:
 
 
 class Llama(llama_cpp.Llama):
-    """Takes what `llama_cpp.Llama` takes, and `n_rs_seq` (the window) and `checkpoint_bytes`."""
+    """It takes the arguments of `llama_cpp.Llama`, and also `n_rs_seq` (the window) and `checkpoint_bytes`."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Llama(llama_cpp.Llama):
             options["logits_all"] = True  # the base class computes them all for a drafter, but makes no room for them
         if n_rs_seq is None:
             depth = getattr(drafter, "num_pred_tokens", 0 if drafter is None else 8)
-            # Snapshots cost a state each, and serve drafts only.
+            # A GPU uses snapshots, which cost a whole state each, so it gets only as many as a draft needs.
             n_rs_seq = 0 if options.get("embedding") else depth if on_gpu else max(depth, 8)
         self._window = arguments.whole("n_rs_seq", n_rs_seq, 0)
         self._budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
@@ -94,7 +94,7 @@ class Llama(llama_cpp.Llama):
             has_modes = hasattr(c._lib, "llama_get_rs_mode")
             replays = has_modes and c._lib.llama_get_rs_mode(ctypes.c_void_p(self._ctx.ctx)) >= _REPLAY
             self._granted = c.llama_n_rs_seq(self._ctx.ctx)
-            self._log = self._granted if replays else 0
+            self._replay_window = self._granted if replays else 0
             self._memory = _Memory(self._ctx)
             me = weakref.proxy(self)  # a cycle would keep the model in memory after its last use
             self._ctx.kv_cache_seq_rm = lambda seq_id, p0, p1: me._remove(seq_id, p0, p1)  # type: ignore[method-assign]
@@ -111,36 +111,36 @@ class Llama(llama_cpp.Llama):
     def __getstate__(self) -> Any:
         return super().__getstate__() | {"n_rs_seq": self._window, "checkpoint_bytes": self._budget}  # type: ignore[no-untyped-call]
 
-    def _forget(self) -> None:
+    def _forget_checkpoints(self) -> None:
         self._checkpoints = Checkpoints()
         self._evaluated, self._text_from = self.n_tokens, 0
 
     def reset(self) -> None:
         super().reset()  # type: ignore[no-untyped-call]
-        self._forget()
+        self._forget_checkpoints()
 
     def load_state(self, state: llama_cpp.LlamaState) -> None:
         super().load_state(state)
-        self._forget()
+        self._forget_checkpoints()
 
-    def _checkpoint(self, *, passing: bool = False) -> None:
+    def _checkpoint(self, *, temporary: bool = False) -> None:
         if self._budget and self.n_tokens:
-            self._checkpoints.add(Checkpoint(self.n_tokens, self._memory.save()), passing=passing)
-            checkpoints.fit([self._checkpoints], self._budget)
+            self._checkpoints.add(Checkpoint(self.n_tokens, self._memory.save()), temporary=temporary)
+            checkpoints.evict_to_budget([self._checkpoints], self._budget)
 
     def _remove(self, seq: int, start: int, end: int) -> bool:
+        """Stand in for `kv_cache_seq_rm`, and go back by a checkpoint where the window does not reach."""
         if seq > 0 or end >= 0:
             return bool(c.llama_memory_seq_rm(self._ctx.memory, max(seq, 0), start, end))
         start = max(start, 0)
-        if (
-            self.n_tokens > self._evaluated
-        ):  # a vision handler has decoded an image, which `input_ids` cannot give again
+        if self.n_tokens > self._evaluated:
+            # A vision handler has decoded an image, and `input_ids` cannot be used to decode that again.
             self._evaluated = self._text_from = self.n_tokens
             self._checkpoint()
         if not self._memory.truncate(start):
             if self._text_from and not any(self._text_from <= each.length <= start for each in self._checkpoints.kept):
                 return False
-            self._checkpoints.go_back(self._memory, start, log=self._log)
+            self._checkpoints.go_back(self._memory, start, replay_window=self._replay_window)
             for at in range(self._memory.length(), start, self.n_batch):
                 tokens = self.input_ids[at : min(start, at + self.n_batch)].tolist()
                 self._batch.set_batch(batch=tokens, n_past=at, logits_all=False)
@@ -167,11 +167,13 @@ class Llama(llama_cpp.Llama):
         if self._next_is_prompt and len(tokens) > 1:
             ends = {token for token in set(tokens) if c.llama_vocab_is_eog(self._model.vocab, token)}
             # To answer a prompt again, the base class goes back to before its last token.
-            stops = checkpoints.places([*range(start), *tokens], start, ends) | {end if self._log else end - 1}
+            stops = checkpoints.positions([*range(start), *tokens], start, ends) | {
+                end if self._replay_window else end - 1
+            }
         elif not self._generating and len(tokens) > 1:
             stops = {end}
         elif len(tokens) - 1 > self._granted:
-            self._checkpoint(passing=True)
+            self._checkpoint(temporary=True)
         self._next_is_prompt = False
         for first, last in itertools.pairwise(sorted({start, end, *stops})):
             try:

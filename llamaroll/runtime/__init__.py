@@ -1,1 +1,1 @@
-"""The Python interface. What is public in here is exported by the package itself."""
+"""The Python interface. The `llamaroll` package exports its public names."""

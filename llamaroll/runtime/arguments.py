@@ -1,4 +1,4 @@
-"""Checks of what callers pass, so that nothing wrong reaches C."""
+"""Checks of callers' arguments, so that no invalid value reaches C."""
 
 import numbers
 import operator
@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from llamaroll._errors import ArgumentError, TokenError
 
-MOST = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 
 
-def whole(name: str, value: int, low: int, high: int = MOST) -> int:
+def whole(name: str, value: int, low: int, high: int = _INT32_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= value <= high:
-        span = f"from {low} to {high}" if high < MOST else f"of {low} or more"
+        span = f"from {low} to {high}" if high < _INT32_MAX else f"of {low} or more"
         raise ArgumentError(f"{name} is {value!r}. Pass a whole number {span}.")
     return int(value)
 

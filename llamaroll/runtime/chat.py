@@ -1,4 +1,4 @@
-"""From messages to a prompt, through the model's own template."""
+"""Renders chat messages as a prompt, through the model's own template."""
 
 import datetime
 import json
@@ -14,8 +14,8 @@ from llamaroll._errors import ArgumentError, VocabularyError
 from llamaroll.native.vocabulary import Vocabulary
 
 
-class _Generation(Extension):
-    """A `generation` block marks the assistant's words for training. A prompt takes its body as it is."""
+class _GenerationTag(Extension):
+    """A `generation` block marks the assistant's words for training. A prompt includes the block's body as is."""
 
     tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
 
@@ -24,7 +24,7 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
@@ -33,10 +33,12 @@ def prompt(vocabulary: Vocabulary, messages: Sequence[Mapping[str, object]]) -> 
         raise VocabularyError("this model has no chat template. Write the prompt yourself, and call generate.")
     if not messages or not all(isinstance(each, Mapping) and "role" in each for each in messages):
         raise ArgumentError('messages are a list such as [{"role": "user", "content": "Hello"}].')
-    # The template comes out of a downloaded file.
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+    # The template comes from a downloaded file, so it runs in a sandbox.
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
     jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    jinja.globals |= {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
+    jinja.globals |= {"raise_exception": _raise_exception, "strftime_now": datetime.datetime.now().strftime}
     marks = vocabulary.marks()
     try:
         text = jinja.from_string(template).render(messages=messages, add_generation_prompt=True, **marks)

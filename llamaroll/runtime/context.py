@@ -19,13 +19,17 @@ from llamaroll.runtime.generation import Generation, Options, Plan
 
 @dataclass(frozen=True)
 class Rewind:
+    """What a rewind cost."""
+
     how: How
-    """Through the window, from a checkpoint, or from the start."""
+    """Whether the sequence went back through the window, from a checkpoint, or from the start."""
     decoded: int
-    """The tokens that were decoded again."""
+    """The number of tokens that were decoded again."""
 
 
 class Closing:
+    """A base class for objects that a `with` block closes."""
+
     def close(self) -> None:
         raise NotImplementedError
 
@@ -37,14 +41,14 @@ class Closing:
 
 
 class Context(Closing):
-    """Room for some sequences of one model, for one thread at a time. `Model.context` makes it."""
+    """A context holds sequences of one model, and serves one thread at a time. `Model.context` makes it."""
 
     def __init__(self, engine: Engine, vocabulary: Vocabulary, fingerprint: bytes, window: int) -> None:
         self._engine, self._vocabulary, self._fingerprint = engine, vocabulary, fingerprint
-        self._costs: dict[int, float] = {}
+        self._round_seconds: dict[int, float] = {}
         native = engine.native
         self.length = engine.length
-        """The most tokens in a sequence."""
+        """The largest number of tokens that a sequence can hold."""
         self.window = min(window, native.window)
         self.mode: Literal["replay", "snapshots", "checkpoints", "attention"] = (
             "replay"
@@ -57,20 +61,20 @@ class Context(Closing):
         )
         """How the last few tokens are taken back."""
 
-    def _checked(self, tokens: Iterable[int]) -> list[int]:
+    def _checked_tokens(self, tokens: Iterable[int]) -> list[int]:
         return arguments.tokens(tokens, self._engine.native.model.vocabulary)
 
     def sequence(self) -> "Sequence":
-        """An empty one. It is free again once it is closed, or no longer referred to."""
+        """Open an empty sequence. Its place is free again once it is closed or garbage-collected."""
         with self._engine.exclusive():
             return Sequence(self, self._engine.open())
 
     def load(self, path: str | os.PathLike[str]) -> "Sequence":
-        """A new sequence from a file that `Sequence.save` wrote."""
+        """Open a sequence from a file that `Sequence.save` wrote."""
         tokens, state = saved.read(Path(path), self._fingerprint)
         self._engine.require_room(len(tokens))
         with self._engine.exclusive():
-            tokens, track = self._checked(tokens), self._engine.open()
+            tokens, track = self._checked_tokens(tokens), self._engine.open()
             # A state of another mode or cache type does not load. The tokens are then decoded when they are needed.
             if track.slot.restore(state, partial=False) and track.slot.length() == len(tokens):
                 track.agreed = len(tokens)
@@ -78,11 +82,11 @@ class Context(Closing):
             return Sequence(self, track)
 
     def extend(self, additions: "Mapping[Sequence, Iterable[int]]") -> "dict[Sequence, Logits]":
-        """`Sequence.extend` for several sequences, in shared batches."""
+        """Extend several sequences in shared batches, and return the logits of each."""
         if not all(isinstance(sequence, Sequence) and sequence._context is self for sequence in additions):
             raise ArgumentError("a context extends its own sequences only.")
         with self._engine.exclusive():
-            checked = {sequence._open(): self._checked(tokens) for sequence, tokens in additions.items()}
+            checked = {sequence._require_open(): self._checked_tokens(tokens) for sequence, tokens in additions.items()}
             if not all(track.tokens or tokens for track, tokens in checked.items()):
                 raise ArgumentError("an empty sequence has no logits. Pass at least one token.")
             self._engine.extend(checked)
@@ -100,56 +104,56 @@ class Sequence(Closing):
         self._context, self._engine = context, context._engine
         self._track: Track | None = track
 
-    def _open(self) -> Track:
+    def _require_open(self) -> Track:
         if self._engine.native.pointer and self._track is None:
             raise ClosedError("this sequence is closed. Open a new one.")
         assert self._track
         return self._track
 
     @contextmanager
-    def _using(self) -> Iterator[Track]:
+    def _locked(self) -> Iterator[Track]:
         with self._engine.exclusive():
-            yield self._open()
+            yield self._require_open()
 
     def __len__(self) -> int:
-        return len(self._open().tokens)
+        return len(self._require_open().tokens)
 
     @property
     def tokens(self) -> list[int]:
-        return list(self._open().tokens)
+        return list(self._require_open().tokens)
 
     @property
     def logits(self) -> Logits:
-        """For the next token, as the caller's own copy. After a rewind this may decode one token."""
-        with self._using() as track:
+        """A copy of the logits for the next token. After a rewind, reading them may decode one token."""
+        with self._locked() as track:
             if not track.tokens:
                 raise ArgumentError("an empty sequence has no logits. Extend it first.")
             return self._engine.logits(track).copy()
 
     def extend(self, tokens: Iterable[int]) -> Logits:
-        """Append tokens. Returns the logits after the last."""
+        """Append tokens, and return the logits for the token after them."""
         return self._context.extend({self: tokens})[self]
 
     def rewind(self, count: int) -> Rewind:
         """Take back the last `count` tokens, exactly, in the cheapest way."""
-        with self._using() as track:
+        with self._locked() as track:
             if arguments.whole("count", count, 0) > len(track.tokens):
                 raise RewindError(f"cannot rewind {count} tokens: the sequence has {len(track.tokens)}.")
             return self._move(track, track.tokens[: len(track.tokens) - count])
 
     def move_to(self, tokens: Iterable[int]) -> Rewind:
-        """Become these tokens, keeping the prefix that is the same. Returns how the rest was taken back."""
-        with self._using() as track:
-            return self._move(track, self._context._checked(tokens))
+        """Replace the tokens, keeping the common prefix. The result tells how the old ones were taken back."""
+        with self._locked() as track:
+            return self._move(track, self._context._checked_tokens(tokens))
 
     def _move(self, track: Track, tokens: list[int]) -> Rewind:
-        rewinds, decoded, new = track.rewinds.copy(), track.decoded, len(tokens) - track.common(tokens)
+        rewinds, decoded, new = track.rewinds.copy(), track.decoded, len(tokens) - track.common_prefix(tokens)
         self._engine.move_to(track, tokens, prompts=new > 0)
         return Rewind(next(iter(track.rewinds - rewinds), "window"), track.decoded - decoded - new)
 
     def fork(self) -> "Sequence":
-        """A copy that goes its own way, and can be rewound as cheaply."""
-        with self._using() as track:
+        """Return an independent copy, which can be rewound as cheaply as this sequence."""
+        with self._locked() as track:
             return Sequence(self._context, self._engine.fork(track))
 
     def generate(self, **options: Unpack[Options]) -> Generation:
@@ -160,11 +164,11 @@ class Sequence(Closing):
         context = self._context
         if check := getattr(plan.drafter, "_require_vocabulary", None):
             check(context._vocabulary, self._engine.native.model.vocabulary)
-        return Generation(self._engine, self._using, context._vocabulary, prompt, plan, context._costs)
+        return Generation(self._engine, self._locked, context._vocabulary, prompt, plan, context._round_seconds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens and the memory. The file appears whole, or not at all."""
-        with self._using() as track:
+        with self._locked() as track:
             self._engine.catch_up([track])
             saved.write(Path(path), self._context._fingerprint, track.tokens, self._engine.native.save(track.slot.id))
 

@@ -1,4 +1,4 @@
-"""Guessers of the next tokens."""
+"""Drafters guess the next tokens, so that the target can verify several in one batch."""
 
 from array import array
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from llamaroll.runtime import arguments
 @runtime_checkable
 class Drafter(Protocol):
     def draft(self, tokens: Sequence[int], count: int) -> Sequence[int]:
-        """Up to `count` tokens that may follow `tokens`. Wrong ones cost time, and never change the text."""
+        """Return up to `count` tokens that may follow `tokens`. A wrong guess costs time, but changes no text."""
 
 
 class PromptLookup:
@@ -25,9 +25,9 @@ class PromptLookup:
         text, width = packed.tobytes(), packed.itemsize
         for size in range(min(self._longest, len(tokens) - 1), self._shortest - 1, -1):
             wanted, at = text[-size * width :], len(text) - width
-            while (at := text.rfind(wanted, 0, at)) > 0 and at % width:  # a match across tokens' bytes
+            while (at := text.rfind(wanted, 0, at)) > 0 and at % width:  # the match starts inside a token
                 at += len(wanted) - 1
             if at >= 0:
                 following = packed[at // width + size :][:count].tolist()
-                return (following * count)[:count]  # a match that runs into the end is a loop
+                return (following * count)[:count]  # if the match runs into the end, the text is repeating itself
         return []

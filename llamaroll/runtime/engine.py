@@ -1,7 +1,8 @@
 """Keeps a libllama context in step with lists of tokens.
 
-A track's tokens are the truth. Its memory may lag behind them, or run on into tokens that have been taken back, and
-is set right by the next decode. So an interruption at any point loses time, and nothing else.
+A track pairs a list of tokens with libllama's memory of them, and the list is what counts. The memory may lag behind
+the list, or still hold tokens that have been taken back. The next decode corrects it, so an interruption at any point
+loses only time.
 """
 
 import threading
@@ -18,11 +19,13 @@ from llamaroll.runtime import checkpoints
 from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints, How
 
 _LONG_BATCH = 32
-"""From this many tokens on, being interruptible costs nothing that shows."""
+"""A batch of at least this many tokens can be interrupted. In a shorter one, the callbacks would slow it down."""
 
 
 @dataclass(frozen=True)
 class Slot:
+    """One sequence id in a libllama context. It reports a refusal by returning False."""
+
     native: Context
     id: int
 
@@ -52,9 +55,9 @@ class Track:
     slot: Slot
     tokens: list[int] = field(default_factory=list)
     agreed: int = 0
-    """The memory holds no other tokens than these before this position."""
+    """Before this position, whatever the memory holds agrees with `tokens`."""
     logits: Logits | None = None
-    """After the last token, if known."""
+    """The logits after the last token, if they are known."""
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     rewinds: Counter[How] = field(default_factory=Counter)
     decoded: int = 0
@@ -67,7 +70,7 @@ class Track:
             if length == self.agreed and (found := self.checkpoints.at(length)):
                 self.logits = found.logits
 
-    def common(self, tokens: list[int]) -> int:
+    def common_prefix(self, tokens: list[int]) -> int:
         if tokens[: len(self.tokens)] == self.tokens:
             return len(self.tokens)
         return next((i for i, (a, b) in enumerate(zip(self.tokens, tokens, strict=False)) if a != b), len(tokens))
@@ -113,9 +116,10 @@ class Engine:
             raise ContextFullError(f"{length} tokens do not fit: a sequence holds {self.length}. Raise `length`.")
 
     def settle(self, track: Track, limit: int) -> How:
-        """Make the memory a prefix of the tokens, of at most `limit`."""
+        """Shorten the memory to a prefix of the track's tokens that is at most `limit` long."""
         limit, held = min(limit, track.agreed), track.slot.length()
-        how = track.checkpoints.go_back(track.slot, limit, log=self.native.window if self.native.replay else 0)
+        replay_window = self.native.window if self.native.replay else 0
+        how = track.checkpoints.go_back(track.slot, limit, replay_window=replay_window)
         track.checkpoints.forget_after(track.agreed)
         if held > limit:
             track.rewinds[how] += 1
@@ -123,12 +127,12 @@ class Engine:
         return how
 
     def catch_up(self, tracks: Sequence[Track], *, prompts: bool = False) -> None:
-        """Decode what the memories lack, in shared batches. `prompts` get a checkpoint at their end."""
+        """Decode the tokens that the memories lack, in shared batches. With `prompts`, end with a checkpoint."""
         stops: dict[Track, set[int]] = {}
         for track in tracks:
             self.settle(track, len(track.tokens))
             held, track.agreed = track.slot.length(), len(track.tokens)
-            stops[track] = checkpoints.places(track.tokens, held, self._ends) if self._checkpointing else set()
+            stops[track] = checkpoints.positions(track.tokens, held, self._ends) if self._checkpointing else set()
             if self._checkpointing and prompts and len(track.tokens) - held > 1:
                 stops[track].add(len(track.tokens))
         while batch := self._next_batch(stops):
@@ -160,12 +164,12 @@ class Engine:
             track.decoded += len(tokens)
         return rows
 
-    def _checkpoint(self, track: Track, logits: Logits | None, *, passing: bool = False) -> None:
-        track.checkpoints.add(Checkpoint(track.slot.length(), track.slot.save(), logits), passing=passing)
-        checkpoints.fit([each.checkpoints for each in self._tracks.values()], self._budget)
+    def _checkpoint(self, track: Track, logits: Logits | None, *, temporary: bool = False) -> None:
+        track.checkpoints.add(Checkpoint(track.slot.length(), track.slot.save(), logits), temporary=temporary)
+        checkpoints.evict_to_budget([each.checkpoints for each in self._tracks.values()], self._budget)
 
     def extend(self, additions: Mapping[Track, list[int]], *, prompts: bool = True) -> None:
-        """All of them or, if anything is raised, none."""
+        """Append tokens to tracks and decode them. If anything raises, every track keeps its old tokens."""
         for track, tokens in additions.items():
             self.require_room(len(track.tokens) + len(tokens))
         before = {track: (len(track.tokens), track.logits) for track in additions}
@@ -183,7 +187,7 @@ class Engine:
 
     def move_to(self, track: Track, tokens: list[int], *, prompts: bool = True) -> None:
         self.require_room(len(tokens))
-        before, shared = (list(track.tokens), track.logits), track.common(tokens)
+        before, shared = (list(track.tokens), track.logits), track.common_prefix(tokens)
         try:
             track.cut(shared)
             self.extend({track: tokens[shared:]}, prompts=prompts)
@@ -193,21 +197,24 @@ class Engine:
             raise
 
     def logits(self, track: Track) -> Logits:
-        """After the last token, of which there must be one."""
+        """Return the logits after the track's last token. The track must not be empty."""
         if track.logits is None:
             self.settle(track, len(track.tokens) - 1)
             self.catch_up([track])
         assert track.logits is not None
         return track.logits
 
-    def before_guesses(self, track: Track, count: int, *, stepwise: bool) -> None:
-        """Take a checkpoint if the window could not take back that many tokens after the memory's last."""
+    def checkpoint_for_draft(self, track: Track, count: int, *, stepwise: bool) -> None:
+        """Take a temporary checkpoint if the window could not take back the next `count` tokens."""
         native = self.native
         if self._checkpointing and (count > native.window or (stepwise and not native.replay)):
-            self._checkpoint(track, None, passing=True)
+            self._checkpoint(track, None, temporary=True)
 
     def verify(self, track: Track, draft: list[int]) -> Logits:
-        """The logits after the last token and after each of the draft's, until the next decode. Follow with `keep`."""
+        """Decode the track's last token and a draft, and return the logits after each. Call `keep` next.
+
+        The next decode overwrites the logits.
+        """
         self.settle(track, len(track.tokens) - 1)
         if track.slot.length() < len(track.tokens) - 1:
             last, track.logits = track.tokens.pop(), None
@@ -217,12 +224,12 @@ class Engine:
                 track.tokens.append(last)
                 track.logits = None
         if draft:
-            self.before_guesses(track, len(draft), stepwise=False)
+            self.checkpoint_for_draft(track, len(draft), stepwise=False)
         track.agreed = len(track.tokens)
         return self._submit({track: [track.tokens[-1], *draft]}, outputs=len(draft) + 1)[track.slot.id]
 
     def keep(self, track: Track, tokens: list[int], *, decoded: int) -> None:
-        """Append tokens, of which the memory has the first `decoded` from `verify`."""
+        """Append tokens to the track. `verify` has already put the first `decoded` of them in the memory."""
         if tokens:
             length, track.logits = len(track.tokens), None
             track.tokens += tokens

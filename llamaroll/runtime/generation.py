@@ -1,4 +1,4 @@
-"""Generating text, with or without drafts."""
+"""Generates text, with or without drafts."""
 
 import time
 from collections import Counter
@@ -16,12 +16,12 @@ from llamaroll.runtime.pacing import Pacer
 from llamaroll.runtime.sampling import Sampler
 from llamaroll.runtime.text import Stream
 
-DEEPEST = 64
-_USUAL_DEPTH = 8
+MAX_DEPTH = 64
+_DEFAULT_DEPTH = 8
 
 
 class Options(TypedDict, total=False):
-    """What every way of generating takes. docs/python.md has the defaults."""
+    """The options that every way of generating takes. docs/python.md gives their defaults."""
 
     max_tokens: int
     stop: str | Sequence[str]
@@ -38,15 +38,15 @@ class Options(TypedDict, total=False):
 class Statistics:
     tokens: int = 0
     prompt_decoded: int = 0
-    """The tokens decoded before the first new one. A reused prefix is not among them."""
+    """The number of tokens decoded before the first new one. A reused prefix does not count."""
     drafted: int = 0
     accepted: int = 0
     rewinds: Counter[str] = field(default_factory=Counter)
-    """By how they were done."""
+    """The number of rewinds of each kind: window, checkpoint or start."""
     decoded_again: int = 0
     prompt_seconds: float = 0.0
     seconds: float = 0.0
-    """After the prompt, and without the time that the caller took between pieces."""
+    """The time spent after the prompt. The caller's own time between pieces does not count."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -54,11 +54,11 @@ class Statistics:
 
 
 class Plan:
-    """Options that have been checked."""
+    """The options of one generation, after they have been checked."""
 
     def __init__(self, options: Options) -> None:
-        if strange := options.keys() - Options.__annotations__.keys():
-            raise ArgumentError(f"there is no option {min(strange)!r}. They are: {', '.join(Options.__annotations__)}.")
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise ArgumentError(f"there is no option {min(unknown)!r}. They are: {', '.join(Options.__annotations__)}.")
         self.max_tokens = arguments.whole("max_tokens", options.get("max_tokens", 256), 0)
         self.stream = Stream(options.get("stop") or ())
         self.sampler = Sampler(
@@ -71,16 +71,16 @@ class Plan:
         self.drafter = options.get("draft")
         if self.drafter is not None and not isinstance(self.drafter, Drafter):
             raise ArgumentError("draft takes PromptLookup(), DraftModel(model), or an object with a `draft` method.")
-        self.depth = None if (depth := options.get("depth")) is None else arguments.whole("depth", depth, 0, DEEPEST)
+        self.depth = None if (depth := options.get("depth")) is None else arguments.whole("depth", depth, 0, MAX_DEPTH)
 
 
 class Generation(Iterator[str]):
-    """Pieces of text, made as they are asked for."""
+    """An iterator over pieces of text. Each piece is generated when it is asked for."""
 
     def __init__(
         self,
         engine: Engine,
-        using: Callable[[], AbstractContextManager[Track]],
+        locked: Callable[[], AbstractContextManager[Track]],
         vocabulary: Vocabulary,
         prompt: list[int],
         plan: Plan,
@@ -89,13 +89,13 @@ class Generation(Iterator[str]):
         if not prompt:
             raise ArgumentError("there is nothing to continue. Pass a prompt of at least one token.")
         engine.require_room(len(prompt))
-        self._engine, self._using, self._vocabulary, self._plan = engine, using, vocabulary, plan
+        self._engine, self._locked, self._vocabulary, self._plan = engine, locked, vocabulary, plan
         self._all, self._start, self._pacer = list(prompt), len(prompt), Pacer(costs)
         self.text = ""
-        """All the pieces so far."""
+        """The text of all the pieces so far."""
         self.statistics = Statistics()
         self.finish: Literal["end", "stop", "max_tokens", "full"] | None = None
-        """Why it ended: the model's end token, a stop string, `max_tokens`, or a full context."""
+        """Why the text ended: the model's end token, a stop string, `max_tokens`, or a full context."""
 
     @property
     def tokens(self) -> list[int]:
@@ -109,7 +109,7 @@ class Generation(Iterator[str]):
 
     def __next__(self) -> str:
         while not self.finish:
-            with self._using() as track:
+            with self._locked() as track:
                 piece = self._step(track)
             if piece:
                 self.text += piece
@@ -143,7 +143,7 @@ class Generation(Iterator[str]):
 
     def _round(self, track: Track, most: int) -> list[int]:
         plan, pacer, native = self._plan, self._pacer, self._engine.native
-        depth = pacer.depth(min(most, native.window or _USUAL_DEPTH)) if plan.depth is None else min(most, plan.depth)
+        depth = pacer.depth(min(most, native.window or _DEFAULT_DEPTH)) if plan.depth is None else min(most, plan.depth)
         probe = not depth and plan.depth is None and pacer.may_probe
         guess: list[int] = []
         if plan.drafter is not None and (depth or probe):
@@ -160,7 +160,7 @@ class Generation(Iterator[str]):
         return tokens
 
     def _as_text(self, tokens: list[int]) -> tuple[list[int], str]:
-        """The tokens up to the end of the text, and what can be shown of them."""
+        """Return the tokens up to the end of the text, and the part of their text that can be shown now."""
         text, stream = "", self._plan.stream
         for i, token in enumerate(tokens):
             if token in self._vocabulary.ends:

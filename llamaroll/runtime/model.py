@@ -1,4 +1,4 @@
-"""Loading a model, and what one does with it."""
+"""Loads a model, which then tokenizes, opens contexts and generates."""
 
 import os
 import threading
@@ -19,10 +19,10 @@ from llamaroll.native.vocabulary import Vocabulary
 from llamaroll.runtime import arguments, chat, checkpoints, library, saved
 from llamaroll.runtime.context import Closing, Context, Sequence
 from llamaroll.runtime.engine import Engine
-from llamaroll.runtime.generation import DEEPEST, Generation, Options, Plan
+from llamaroll.runtime.generation import MAX_DEPTH, Generation, Options, Plan
 
-_USUAL_LENGTH = 4096
-_LEAST_CELLS = 256
+_DEFAULT_LENGTH = 4096
+_MIN_CELLS = 256
 
 
 def load(
@@ -37,8 +37,8 @@ def load(
 ) -> "Model":
     """Load a GGUF from a path, or `file` from a Hugging Face repository. The library is built on first use.
 
-    `gpu_layers` is -1 for all. `build` is a folder that `llamaroll build` made, instead of `backend` and `base`.
-    A process has one build: without any of these three, it is the one that is loaded already.
+    A `gpu_layers` of -1 offloads every layer. `build` names a folder that `llamaroll build` made, and replaces
+    `backend` and `base`. A process holds one build, so without those three a later call uses the loaded one.
     """
     gpu_layers = arguments.whole("gpu_layers", gpu_layers, -1)
     threads = cores() if threads is None else arguments.whole("threads", threads, 1, 512)
@@ -61,7 +61,7 @@ def load(
 
 
 class Model(Closing):
-    """`load` makes it. Closing it closes its contexts."""
+    """A loaded model, which `load` returns. Closing it closes its contexts."""
 
     def __init__(self, native: native_model.Model, path: Path, threads: int, *, on_cpu: bool) -> None:
         self._native, self._threads, self._on_cpu = native, threads, on_cpu
@@ -72,7 +72,7 @@ class Model(Closing):
         self.vocabulary_size = native.vocabulary
 
     def tokenize(self, text: str, *, start: bool = True, special: bool = True) -> list[int]:
-        """`start` adds what the model wants at the start of a text. `special` reads control tokens in it as such."""
+        """With `start`, add the model's start token. With `special`, read control tokens in the text as such."""
         if not isinstance(text, str):
             raise ArgumentError(f"text is a {type(text).__name__}. Pass a str.")
         return self._vocabulary.tokenize(text, add_special=bool(start), parse_special=bool(special))
@@ -93,12 +93,13 @@ class Model(Closing):
         checkpoint_bytes: int = checkpoints.BUDGET,
         precise: bool = False,
     ) -> Context:
-        """`window` tokens can be taken back for free. `mode` is replay on the CPU, and snapshots on a GPU.
+        """Open a context, in which the last `window` tokens of a sequence can be taken back without decoding.
 
-        `precise` keeps the attention cache in F32, so that the sizes of batches matter as little as they can.
+        `mode` defaults to replay on the CPU, and to snapshots on a GPU. `precise` keeps the attention cache in F32,
+        so that the logits depend on the sizes of batches as little as possible.
         """
         window, sequences = arguments.whole("window", window, 0, 254), arguments.whole("sequences", sequences, 1, 256)
-        usual = min(self._native.trained_length or _USUAL_LENGTH, _USUAL_LENGTH)
+        usual = min(self._native.trained_length or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
         length = arguments.whole("length", usual if length is None else length, 1, 2**30 // sequences)
         budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
         if mode not in (None, "replay", "snapshots"):
@@ -108,7 +109,7 @@ class Model(Closing):
             window=window + (replay and window > 0),  # the logits after a rewind come from one token further back
             replay=replay,
             sequences=sequences,
-            length=max(length, _LEAST_CELLS),
+            length=max(length, _MIN_CELLS),
             ubatch=512,
             flash=not precise,
             threads=self._threads,
@@ -129,19 +130,19 @@ class Model(Closing):
         return self._sequence(len(tokens) + plan.max_tokens)._generate(tokens, plan)
 
     def chat(self, messages: List[Mapping[str, object]], **options: Unpack[Options]) -> Generation:
-        """The next reply, through the model's own template. Earlier turns are not decoded again."""
+        """Generate the next reply, through the model's own template. Earlier turns are not decoded again."""
         return self.generate(chat.prompt(self._vocabulary, messages), **options)
 
     def _sequence(self, wanted: int) -> Sequence:
-        """The model's own, in a longer context if this one is too short and the model is trained for more."""
+        """Return the sequence that `generate` uses. Its context grows to `wanted`, up to the trained length."""
         with self._lock:
-            most = self._native.trained_length or _USUAL_LENGTH
+            most = self._native.trained_length or _DEFAULT_LENGTH
             if self._own is None or self._own._context.length < min(wanted, most):
                 if self._own is not None:
                     self._own._context.close()
                 self._own = None
                 self._own = self.context(
-                    length=min(most, max(_USUAL_LENGTH, 1 << (wanted - 1).bit_length()))
+                    length=min(most, max(_DEFAULT_LENGTH, 1 << (wanted - 1).bit_length()))
                 ).sequence()
             return self._own
 
@@ -154,37 +155,37 @@ class Model(Closing):
 
 
 class DraftModel:
-    """A small model's greedy tokens as the draft. It uses the sequence that the model keeps for `generate`."""
+    """Drafts a small model's greedy tokens. It uses the sequence that the small model keeps for `generate`."""
 
     def __init__(self, model: Model) -> None:
         if not isinstance(model, Model):
             raise ArgumentError("DraftModel takes a model from llamaroll.load.")
         self._model = model
-        self._fits: WeakSet[Vocabulary] = WeakSet()
+        self._matching_vocabularies: WeakSet[Vocabulary] = WeakSet()
 
     def _require_vocabulary(self, theirs: Vocabulary, size: int) -> None:
         ours = self._model._vocabulary
         if theirs is ours:
             raise ArgumentError("a model cannot draft for itself. Load it a second time.")
-        if theirs not in self._fits:
+        if theirs not in self._matching_vocabularies:
             tokens = range(size if ours.has_text else 0)
             alike = (self._model.vocabulary_size, ours.has_text) == (size, theirs.has_text)
             if not alike or any(ours.piece(i, special=True) != theirs.piece(i, special=True) for i in tokens):
                 raise VocabularyError("the draft model's vocabulary is not the target's. Use a drafter of its family.")
-            self._fits.add(theirs)
+            self._matching_vocabularies.add(theirs)
 
     def draft(self, tokens: List[int], count: int) -> list[int]:
         tokens, count = arguments.tokens(tokens, self._model.vocabulary_size), arguments.whole("count", count, 0)
-        sequence = self._model._sequence(len(tokens) + DEEPEST)
+        sequence = self._model._sequence(len(tokens) + MAX_DEPTH)
         engine = sequence._engine
         count = min(count, engine.length - len(tokens))
         if count <= 0 or not tokens:
             return []
-        with sequence._using() as track:
-            engine.move_to(track, tokens, prompts=len(tokens) - track.common(tokens) > DEEPEST)
+        with sequence._locked() as track:
+            engine.move_to(track, tokens, prompts=len(tokens) - track.common_prefix(tokens) > MAX_DEPTH)
             draft = [int(engine.logits(track).argmax())]
             if count > 1:
-                engine.before_guesses(track, count - 1, stepwise=True)
+                engine.checkpoint_for_draft(track, count - 1, stepwise=True)
             while len(draft) < count:
                 engine.extend({track: draft[-1:]})
                 draft.append(int(engine.logits(track).argmax()))

@@ -1,25 +1,25 @@
-"""How many tokens to draft, from what drafts have cost and gained so far."""
+"""Chooses how many tokens to draft, from what drafts have cost and gained so far."""
 
-_MEMORY = 0.85
-"""What is left of the acceptance's past after each token. Copying and free text take turns within a few dozen."""
+_ACCEPTANCE_DECAY = 0.85
+"""How much of the acceptance record is kept at each token. A text can change from copied to free within a few dozen."""
 _SMOOTHING = 0.25
-_HOPE = 0.1
-"""What an untried depth is taken to cost per token, in plain tokens. It is low, so that the depth gets tried."""
-_PROBING = 0.01
+_UNTRIED_COST = 0.1
+"""The assumed cost of one more draft token, as a share of a plain round. It is low, so that new depths get tried."""
+_PROBE_SHARE = 0.01
 """The share of the time that asking a drafter may take while its drafts do not pay."""
-_LEAST_GAIN = 1.1
-_DOUBT = 0.5
-"""Rejections that are always assumed: in free text, a few right guesses in a row are mostly luck."""
+_MIN_SPEEDUP = 1.1
+_PRIOR_REJECTIONS = 0.5
+"""This many rejections are always assumed, because a few right guesses in a row in free text are mostly luck."""
 
 
 def _blend(old: float | None, new: float) -> float:
-    """A single slow round is more likely the machine's than the depth's."""
+    """Update a moving average. A rise is capped, because one slow round usually means that the machine was busy."""
     return new if old is None else old + _SMOOTHING * (min(new, 1.5 * old) - old)
 
 
 class Pacer:
     def __init__(self, costs: dict[int, float]) -> None:
-        """`costs` are the seconds of a round by its depth. They outlive a text, so their context keeps them."""
+        """`costs` maps a depth to the seconds of a round. The context keeps it from one generation to the next."""
         self._costs = costs
         self._drafting: float | None = None
         self._accepted, self._tried = 1.0, 2.0
@@ -28,18 +28,18 @@ class Pacer:
     def depth(self, most: int) -> int:
         if 0 not in self._costs:
             return 0
-        plain, chance = self._costs[0], self._accepted / (self._tried + _DOUBT)
-        best, best_rate, tokens, cost = 0, _LEAST_GAIN / plain, 1.0, plain
+        plain, chance = self._costs[0], self._accepted / (self._tried + _PRIOR_REJECTIONS)
+        best, best_rate, tokens, cost = 0, _MIN_SPEEDUP / plain, 1.0, plain
         for depth in range(1, most + 1):
             tokens += chance**depth
-            cost = self._costs.get(depth, cost + _HOPE * plain)
+            cost = self._costs.get(depth, cost + _UNTRIED_COST * plain)
             if (rate := tokens / (cost + depth * (self._drafting or 0))) > best_rate:
                 best, best_rate = depth, rate
         return best
 
     @property
     def may_probe(self) -> bool:
-        """Whether to ask for one token only to see if it would have been right."""
+        """Whether there is time to ask the drafter for one token, only to see if it would have been right."""
         return self._credit >= 0
 
     def drafted(self, count: int, seconds: float, *, probe: bool) -> None:
@@ -50,8 +50,9 @@ class Pacer:
 
     def verified(self, depth: int, seconds: float) -> None:
         self._costs[depth] = _blend(self._costs.get(depth), seconds)
-        self._credit = min(self._credit, 0) + _PROBING * seconds
+        self._credit = min(self._credit, 0) + _PROBE_SHARE * seconds
 
     def judged(self, accepted: int, offered: int) -> None:
         for right in [True] * accepted + [False] * (accepted < offered):
-            self._accepted, self._tried = _MEMORY * self._accepted + right, _MEMORY * self._tried + 1
+            self._accepted = _ACCEPTANCE_DECAY * self._accepted + right
+            self._tried = _ACCEPTANCE_DECAY * self._tried + 1

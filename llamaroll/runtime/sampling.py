@@ -1,4 +1,4 @@
-"""From logits to a token."""
+"""Draws a token from logits."""
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Sampler:
             weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / self._temperature)
         least = self._min_p
         if self._top_p < 1:
-            # All the tokens below this floor together are too light to be needed, which saves sorting most of them.
+            # The tokens below this floor weigh less than 1 - top_p together, so they need not be sorted.
             heavy = np.sort(weights[weights >= min(1, (1 - self._top_p) * weights.sum() / len(weights))])[::-1]
             last = np.searchsorted(heavy.cumsum(), self._top_p * weights.sum())
             least = max(least, heavy[min(last, len(heavy) - 1)])
@@ -32,7 +32,7 @@ class Sampler:
         return int(tokens[np.searchsorted(sums, self._random.random() * sums[-1], side="right")])
 
     def verify(self, rows: Logits, draft: list[int]) -> list[int]:
-        """The accepted part of a draft, and one token more.
+        """Return the accepted part of a draft, and one token more.
 
         Every token is drawn from the target alone. The draft only decides how many rows there are to draw from.
         """

@@ -1,4 +1,4 @@
-"""The file of a saved sequence. docs/python.md describes the format."""
+"""Reads and writes the file of a saved sequence. docs/python.md describes the format."""
 
 import hashlib
 import struct
@@ -17,7 +17,7 @@ _SAMPLES, _SAMPLE = 1024, 1 << 14
 
 
 def fingerprint(model: Path) -> bytes:
-    """Of a model file's size and 16 MiB from all over it, since all of a large one would take minutes."""
+    """Hash a model file's size and 16 MiB of samples from it. Hashing all of a large file would take minutes."""
     size = model.stat().st_size
     digest = hashlib.sha256(struct.pack("<Q", size))
     with model.open("rb") as file:

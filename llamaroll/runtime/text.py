@@ -1,4 +1,4 @@
-"""Text on its way out, through stop strings."""
+"""Turns the bytes of generated tokens into text, and ends it at a stop string."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from llamaroll._errors import ArgumentError
 
 
 class Stream:
-    """Holds back half a character, and what may be the start of a stop string."""
+    """Holds back an incomplete character, and any text that may be the start of a stop string."""
 
     def __init__(self, stop: str | Sequence[str]) -> None:
         self._stops = [stop] if isinstance(stop, str) else list(stop)

@@ -153,8 +153,8 @@ def test_checkpoints_stay_within_their_budget_and_the_closest_go_first(load):
     assert_exact(model, sequence)
 
 
-def test_places():
-    assert checkpoints.places([0, 9, 0, 9, 0, 9, *[0] * 2100], 1, {9}) == {4, 6, 1024, 2048}
+def test_checkpoint_positions():
+    assert checkpoints.positions([0, 9, 0, 9, 0, 9, *[0] * 2100], 1, {9}) == {4, 6, 1024, 2048}
 
 
 def test_logits_are_the_callers_own(load):
