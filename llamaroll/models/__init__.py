@@ -1,1 +1,1 @@
-"""GGUF models to check with."""
+"""The GGUF models that the checks and the benchmarks run."""

@@ -1,7 +1,8 @@
-"""The keys of a tiny model of each architecture. After a change here, run scripts/record-shapes.
+"""The GGUF keys of a tiny model of each architecture. After a change here, run scripts/record-shapes.
 
-Two rules keep rounding from being mistaken for a fault. Every expert is used for every token, and every
-indexer selects everything, because a choice between near-equal scores flips with the last bit.
+A choice between near-equal scores can flip with the last bit, and a check would mistake that rounding for a bug. These
+models therefore make no such choice: every expert is used for every token, and every indexer selects everything.
+Where an architecture insists on one expert, `weights.draw` settles the choice.
 """
 
 from typing import Any
@@ -23,7 +24,7 @@ _ATTENTION: Keys = {
     "attention.layer_norm_rms_epsilon": 1e-5,
 }
 _SLIDING: Keys = {"attention.sliding_window": 16}
-_MIDDLE_ATTENDS: Keys = {"attention.head_count_kv": [0, 2, 0]}
+_ATTENTION_IN_MIDDLE_LAYER: Keys = {"attention.head_count_kv": [0, 2, 0]}
 _EXPERTS: Keys = {
     "expert_count": 2,
     "expert_used_count": 2,
@@ -35,7 +36,7 @@ _EXPERTS: Keys = {
     "expert_weights_norm": True,
     "leading_dense_block_count": 1,
 }
-_STREAMS: Keys = {
+_HYPER_CONNECTIONS: Keys = {
     "hyper_connection.count": 4,
     "hyper_connection.sinkhorn_iterations": 2,
     "hyper_connection.epsilon": 1e-6,
@@ -71,12 +72,12 @@ _KDA = (_ATTENTION | _EXPERTS) | {
     "ssm.conv_kernel": 4,
     "kda.head_dim": 32,
     "kda.safe_gate": True,
-    "kda.gate_lower_bound": -0.2,  # a slow decay
+    "kda.gate_lower_bound": -0.2,  # The state decays slowly, so old tokens still show.
 }
 _SITU: Keys = {"activation.situ_beta": 4.0, "activation.situ_linear_beta": 25.0, "attn_res.block_size": 2}
 _KIMI_K3 = _KDA | _SITU | {"expert_latent_length": 32}
-_SHORT_CONV = _ATTENTION | _MIDDLE_ATTENDS | {"shortconv.l_cache": 3}
-_DEEPSEEK4 = (_ATTENTION | _EXPERTS | _STREAMS | _INDEXER | _SLIDING) | {
+_SHORT_CONV = _ATTENTION | _ATTENTION_IN_MIDDLE_LAYER | {"shortconv.l_cache": 3}
+_DEEPSEEK4 = (_ATTENTION | _EXPERTS | _HYPER_CONNECTIONS | _INDEXER | _SLIDING) | {
     "block_count": 2,
     "attention.head_count_kv": 1,
     "attention.key_length": 64,
@@ -140,12 +141,13 @@ RECURRENT: dict[str, Keys] = {
         "engram.token_map": [token % 59 for token in range(VOCABULARY)],
     },
     "falcon-h1": _MAMBA2 | {"block_count": 2},
-    "glm5-next": (_KDA | _STREAMS | _POOLED_INDEXER) | {"attention.key_length": 32, "rope.dimension_count": 0},
-    "granitehybrid": _MAMBA2 | _MIDDLE_ATTENDS,
+    "glm5-next": (_KDA | _HYPER_CONNECTIONS | _POOLED_INDEXER)
+    | {"attention.key_length": 32, "rope.dimension_count": 0},
+    "granitehybrid": _MAMBA2 | _ATTENTION_IN_MIDDLE_LAYER,
     "inkling2": _INKLING,
     "inkling2_loop": _INKLING
     | {"loop.start": 1, "loop.end": 2, "loop.count": 2, "loop.gate_rank": 8, "loop.varying": False},
-    "jamba": _MAMBA | _MIDDLE_ATTENDS,
+    "jamba": _MAMBA | _ATTENTION_IN_MIDDLE_LAYER,
     "kimi-k3": _KIMI_K3,
     "kimi-k31": _KIMI_K3 | _POOLED_INDEXER,
     "kimi-linear": _KDA,
@@ -171,11 +173,11 @@ RECURRENT: dict[str, Keys] = {
     "minimax-01": _ATTENTION | _EXPERTS | {"full_attention_interval": 2, "residual_scale": 1.0},
     "nemotron_h": _NEMOTRON,
     "nemotron_h_moe": _NEMOTRON | _EXPERTS,
-    "plamo2": _MAMBA2 | _MIDDLE_ATTENDS | {"ssm.group_count": 0},
+    "plamo2": _MAMBA2 | _ATTENTION_IN_MIDDLE_LAYER | {"ssm.group_count": 0},
     "qwen35": _DELTA_NET,
     "qwen35moe": _DELTA_NET | _EXPERTS,
     "qwen3next": _DELTA_NET | _EXPERTS,
-    "qwen4exp": (_DELTA_NET | _EXPERTS | _STREAMS | _POOLED_INDEXER | _NGRAMS)
+    "qwen4exp": (_DELTA_NET | _EXPERTS | _HYPER_CONNECTIONS | _POOLED_INDEXER | _NGRAMS)
     | {
         "attention.compress_ratios": [4, 4, 4],
         "hyper_connection.low_rank": 8,
@@ -194,6 +196,6 @@ CONTROLS: dict[str, Keys] = {
     "llama": _ATTENTION | {"block_count": 2},
     "gemma3": _ATTENTION | _SLIDING | {"block_count": 2, "attention.sliding_window_pattern": 2},
 }
-"""Attention alone: plain, and with a sliding window."""
+"""The controls have no recurrent state. One has plain attention, and the other has a sliding window."""
 
 KEYS = RECURRENT | CONTROLS

@@ -1,4 +1,4 @@
-"""Models of any size with random weights. llama.cpp says which tensors their keys call for."""
+"""Write models of any size with random weights. llama.cpp itself reports which tensors a model's keys require."""
 
 import re
 import zlib
@@ -14,11 +14,11 @@ from llamaroll.models.architectures import KEYS, Keys
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_SMALL: Keys = {"context_length": 32768, "block_count": 24, "embedding_length": 1024, "feed_forward_length": 3584}
+_COMMON_KEYS: Keys = {"context_length": 32768, "block_count": 24, "embedding_length": 1024, "feed_forward_length": 3584}
 REAL: dict[str, tuple[str, Keys]] = {
     "qwen3.5-0.8b": (
         "qwen35",
-        _SMALL
+        _COMMON_KEYS
         | {"vocab_size": 248_320, "full_attention_interval": 4}
         | {"attention.head_count": 8, "attention.key_length": 256, "attention.value_length": 256}
         | {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
@@ -26,31 +26,31 @@ REAL: dict[str, tuple[str, Keys]] = {
     ),
     "mamba2-hybrid": (
         "granitehybrid",
-        _SMALL
+        _COMMON_KEYS
         | {"vocab_size": 100_352, "attention.head_count": 16, "attention.head_count_kv": [0, 0, 0, 0, 0, 4] * 4}
         | {"ssm.inner_size": 2048, "ssm.state_size": 128, "ssm.time_step_rank": 32, "ssm.group_count": 1},
     ),
     "kda-hybrid": (
         "kimi-linear",
-        _SMALL
+        _COMMON_KEYS
         | {"vocab_size": 163_840, "leading_dense_block_count": 24, "kda.head_dim": 128}
         | {"attention.head_count": 16, "attention.head_count_kv": [0, 0, 0, 1] * 6, "attention.kv_lora_rank": 512}
         | {"attention.key_length": 576, "attention.value_length": 512, "rope.dimension_count": 64}
         | {"attention.key_length_mla": 192, "attention.value_length_mla": 128},
     ),
 }
-"""For benchmarks: an architecture, and the keys that differ from its tiny model's."""
+"""The shapes that the benchmarks use. Each is an architecture, and the keys that differ from its tiny model's."""
 
 STRAY = re.compile(r"\.\w*scale$|rope_f")
-"""Optional tensors that ordinary models lack. Random scales would drown the recurrent state."""
+"""Matches optional tensors that ordinary models lack. We leave them out, since random scales would drown the state."""
 
-_BLOCK = 32
+_Q4_0_BLOCK = 32
 
 
-def _q4_0(name: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """Blocks of a scale and 32 random nibbles, with the variance that `weights` gives a matrix."""
+def _draw_q4_0(name: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Draw a Q4_0 matrix with the variance that `weights.draw` gives. Each block is a scale and 32 random nibbles."""
     generator = np.random.default_rng(zlib.crc32(name.encode()))
-    blocks = generator.integers(0, 256, (int(np.prod(shape)) // _BLOCK, 2 + _BLOCK // 2), np.uint8)
+    blocks = generator.integers(0, 256, (int(np.prod(shape)) // _Q4_0_BLOCK, 2 + _Q4_0_BLOCK // 2), np.uint8)
     scales = generator.choice([-1, 1], len(blocks)) * shape[0] ** -0.5 / np.std(range(16))
     blocks[:, :2] = scales.astype(np.float16).view(np.uint8).reshape(-1, 2)
     return blocks.reshape(*shape[:0:-1], -1)
@@ -59,7 +59,10 @@ def _q4_0(name: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
 def model(
     architecture: str, changes: Keys, wanted: Callable[[Path], Shapes], *, base: str | None = None, q4_0: bool = False
 ) -> Path:
-    """A cached model with these changes to the tiny one's keys. `wanted` gives the tensors for a file of keys."""
+    """Return the path of a cached model that has the tiny model's keys, with `changes` applied.
+
+    `wanted` receives a GGUF file that holds only the keys, and returns the shapes of the tensors that llama.cpp wants.
+    """
     key = _files.digest([tiny.fingerprint(), changes, base, q4_0])
     path = _places.cache() / "models" / f"sized-{architecture}-{key}.gguf"
     if not path.exists():
@@ -67,10 +70,14 @@ def model(
         with _files.staged(path) as partial:
             writer.write(partial, architecture, keys, [])
             shapes = {name: shape for name, shape in wanted(partial).items() if not STRAY.search(name)}
-            if q4_0 and architecture != "kimi-linear":  # small models tie their output to the embedding, if they can
+            # Small real models reuse the embedding as their output matrix, where the architecture allows it.
+            if q4_0 and architecture != "kimi-linear":
                 del shapes["output.weight"]
             tensors = (
-                (name, _q4_0(name, shape) if q4_0 and writer.is_matrix(name, shape) else weights.draw(name, shape, 1))
+                (
+                    name,
+                    _draw_q4_0(name, shape) if q4_0 and writer.is_matrix(name, shape) else weights.draw(name, shape, 1),
+                )
                 for name, shape in sorted(shapes.items())
             )
             writer.write(partial, architecture, keys, tensors)

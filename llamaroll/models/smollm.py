@@ -1,7 +1,7 @@
-"""SmolLM2-135M-Instruct from its real weights, and hybrids that talk, made from it.
+"""Write SmolLM2-135M-Instruct from its real weights, and the talking hybrids that are made from it.
 
-A talking hybrid is real attention weights with synthetic recurrent layers: a random Mamba-2 layer follows every
-fifth layer, weak enough to leave the English fluent and strong enough for its state to show.
+A talking hybrid has SmolLM2's real attention layers, and a random Mamba-2 layer after every fifth one. The random
+layers are weak enough to leave the English fluent, and strong enough for a wrong state to show in the logits.
 """
 
 import json
@@ -20,10 +20,10 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Tensors = dict[str, NDArray[np.float32]]
 
 _HYBRIDS = {"talking-hybrid": (1, 0.3), "talking-drafter": (2, 0.6)}
-"""The seed and the output scale of the synthetic layers. The drafter's are stronger, so it is sometimes wrong."""
+"""The seed and output scale of each hybrid's random layers. The drafter's scale is larger, so some drafts are wrong."""
 NAMES = ("smollm2", *_HYBRIDS)
 
-_PERIOD = 5
+_MAMBA_INTERVAL = 5
 _STATE, _HEAD, _CONV = 128, 64, 4
 _LAYER_TENSORS = {
     "input_layernorm": "attn_norm",
@@ -42,19 +42,19 @@ def _fetch(name: str) -> bytes:
     return hub.download(REPOSITORY, name).read_bytes()
 
 
-def _weights() -> Tensors:
+def _download_weights() -> Tensors:
     data = _fetch("model.safetensors")
     import safetensors
 
     found = {}
     for name, tensor in safetensors.deserialize(data):
-        assert tensor["dtype"] == "BF16"  # which is the upper half of an F32
+        assert tensor["dtype"] == "BF16"  # A BF16 value is the upper half of an F32.
         halves = np.frombuffer(tensor["data"], np.uint16).reshape(tensor["shape"])
         found[name] = (halves.astype(np.uint32) << 16).view(np.float32)
     return found
 
 
-def _tokenizer() -> dict[str, object]:
+def _tokenizer_keys() -> dict[str, object]:
     tokenizer, settings = (json.loads(_fetch(name)) for name in ("tokenizer.json", "tokenizer_config.json"))
     ids = tokenizer["model"]["vocab"] | {added["content"]: added["id"] for added in tokenizer["added_tokens"]}
     special = {added["content"] for added in tokenizer["added_tokens"] if added["special"]}
@@ -72,7 +72,7 @@ def _tokenizer() -> dict[str, object]:
 def _attention_layers(config: dict[str, Any], real: Tensors) -> Iterator[Tensors]:
     for i in range(config["num_hidden_layers"]):
         layer = {f"{ours}.weight": real[f"model.layers.{i}.{theirs}.weight"] for theirs, ours in _LAYER_TENSORS.items()}
-        # Hugging Face rotates dimension j with j + half; llama.cpp rotates neighbours.
+        # Hugging Face's RoPE pairs dimension j with j + half, and llama.cpp's pairs neighbours, so reorder the rows.
         for name, heads in (("attn_q", "num_attention_heads"), ("attn_k", "num_key_value_heads")):
             matrix = layer[f"{name}.weight"]
             halves = matrix.reshape(config[heads], 2, -1, matrix.shape[-1])
@@ -81,6 +81,7 @@ def _attention_layers(config: dict[str, Any], real: Tensors) -> Iterator[Tensors
 
 
 def _mamba_layer(like: Tensors, index: int, seed: int, scale: float) -> Tensors:
+    """Draw a Mamba-2 layer as wide as the layer `like`. Its feed-forward weights are zero, so they add nothing."""
     width = len(like["attn_norm.weight"])
     inner = 2 * width
     heads, channels = inner // _HEAD, inner + 2 * _STATE
@@ -101,14 +102,14 @@ def _mamba_layer(like: Tensors, index: int, seed: int, scale: float) -> Tensors:
 
 
 def write(path: Path, name: str, *, quantized: bool = False) -> None:
-    config, real = json.loads(_fetch("config.json")), _weights()
+    config, real = json.loads(_fetch("config.json")), _download_weights()
     width, heads = config["hidden_size"], config["num_attention_heads"]
     layers: list[Tensors] = []
     for count, layer in enumerate(_attention_layers(config, real), 1):
         layers.append(layer)
-        if name in _HYBRIDS and count % _PERIOD == 0:
+        if name in _HYBRIDS and count % _MAMBA_INTERVAL == 0:
             layers.append(_mamba_layer(layer, len(layers), *_HYBRIDS[name]))
-    keys = _tokenizer() | {
+    keys = _tokenizer_keys() | {
         "general.name": f"{name}, from {REPOSITORY}",
         "general.license": "apache-2.0",
         "vocab_size": config["vocab_size"],
@@ -125,7 +126,7 @@ def write(path: Path, name: str, *, quantized: bool = False) -> None:
     if name in _HYBRIDS:
         ssm = {"conv_kernel": _CONV, "inner_size": 2 * width, "state_size": _STATE, "group_count": 1}
         keys |= {f"ssm.{key}": value for key, value in (ssm | {"time_step_rank": 2 * width // _HEAD}).items()}
-        keys["rope.scaling.finetuned"] = True  # Granite's switch for RoPE
+        keys["rope.scaling.finetuned"] = True  # Granite applies RoPE only if this key is set.
     tensors = {"token_embd.weight": real["model.embed_tokens.weight"], "output_norm.weight": real["model.norm.weight"]}
     tensors |= {f"blk.{i}.{part}": values for i, layer in enumerate(layers) for part, values in layer.items()}
     writer.write(path, "granitehybrid" if name in _HYBRIDS else "llama", keys, tensors.items(), quantized=quantized)

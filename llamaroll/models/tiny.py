@@ -1,4 +1,4 @@
-"""The tiny test models, written from a seed into the cache."""
+"""Write the tiny test models into the cache. Their weights are drawn from a seed."""
 
 import functools
 import json
@@ -10,38 +10,38 @@ from llamaroll._errors import unknown
 from llamaroll.models.architectures import KEYS
 
 SHAPES = Path(__file__).with_name("shapes.json")
-"""For each architecture, the sets of tensors that the bases want. scripts/record-shapes writes it."""
+"""This file lists the sets of tensors that the bases want for each architecture. scripts/record-shapes writes it."""
 SEED = 1
 
 
 @functools.cache
-def _recorded() -> dict[str, list[dict[str, list[str]]]]:
+def _recorded_variants() -> dict[str, list[dict[str, list[str]]]]:
     recorded: dict[str, list[dict[str, list[str]]]] = json.loads(SHAPES.read_text())
     return recorded
 
 
 @functools.cache
 def fingerprint() -> str:
-    """Changes whenever the models might."""
+    """Return a digest of this package's files, which changes whenever the models that it writes might change."""
     return _files.digest([_files.sha256(path) for path in sorted(SHAPES.parent.glob("*.*"))])
 
 
 def named(names: Sequence[str], *, also: Sequence[str] = ()) -> list[str]:
-    """Architectures as a user typed them, in llama.cpp's spelling."""
-    spellings = {_loose(name): name for name in (*KEYS, *also)}
+    """Convert architecture names that a user typed to llama.cpp's spelling. `also` lists further valid names."""
+    spellings = {_normalized(name): name for name in (*KEYS, *also)}
     for name in names:
-        if _loose(name) not in spellings:
+        if _normalized(name) not in spellings:
             raise unknown("architecture", name, spellings.values())
-    return list(dict.fromkeys(spellings[_loose(name)] for name in names))
+    return list(dict.fromkeys(spellings[_normalized(name)] for name in names))
 
 
-def _loose(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.lower().translate(str.maketrans("", "", "-_. "))
 
 
 def known_to(base: str | None) -> list[str] | None:
-    """The architectures that a base must load; None if it has not been recorded."""
-    return [name for name in KEYS if any(base in variant["bases"] for variant in _recorded()[name])] or None
+    """Return the architectures that a base must be able to load, or None if its shapes have not been recorded."""
+    return [name for name in KEYS if any(base in variant["bases"] for variant in _recorded_variants()[name])] or None
 
 
 def keys_of(architecture: str) -> dict[str, object]:
@@ -53,12 +53,12 @@ def keys_of(architecture: str) -> dict[str, object]:
 
 
 def _variants(architecture: str, base: str | None) -> list[list[str]]:
-    variants = _recorded()[architecture]
+    variants = _recorded_variants()[architecture]
     return [variant["tensors"] for variant in [v for v in variants if base in v["bases"]] or variants]
 
 
 def _write(path: Path, architecture: str, tensors: list[str], seed: int, quantized: bool) -> None:
-    from llamaroll.models import weights, writer  # a warm check does without gguf
+    from llamaroll.models import weights, writer  # A warm check writes no model, and so never imports gguf.
 
     shapes: dict[str, tuple[int, ...]] = {}
     for line in tensors:
@@ -73,7 +73,10 @@ def write(path: Path, architecture: str, base: str | None, *, seed: int = SEED, 
 
 
 def candidates(architecture: str, base: str | None) -> tuple[Path, ...]:
-    """The model for a recorded base. For any other tree, every variant: one of them may load."""
+    """Return the model files to try for an architecture, and write those that are not cached yet.
+
+    A recorded base gets its own variant. Any other tree gets every variant, since one of them may load.
+    """
     paths = []
     for tensors in _variants(architecture, base):
         path = (

@@ -1,4 +1,4 @@
-"""Write a GGUF."""
+"""Write a GGUF file from keys and tensors."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ _TYPES: dict[type, gguf.GGUFValueType] = {
     float: gguf.GGUFValueType.FLOAT32,
     str: gguf.GGUFValueType.STRING,
 }
-_ODD_TYPES = {
+_ELEMENT_TYPES_BY_KEY = {
     "ple.layer_multipliers": gguf.GGUFValueType.UINT64,
     "ple.head_offsets": gguf.GGUFValueType.UINT64,
     "ple.head_vocab_sizes": gguf.GGUFValueType.UINT64,
@@ -34,13 +34,18 @@ def write(
     *,
     quantized: bool = False,
 ) -> None:
-    """`keys` come without the architecture's prefix. With `quantized`, the matrices are Q8_0. Bytes are Q4_0."""
+    """Write a model to `path`. The names in `keys` come without the architecture's prefix.
+
+    With `quantized`, the matrices are stored as Q8_0. A tensor that is given as bytes must already hold Q4_0 blocks.
+    """
     with _files.staged(path) as partial:
         writer = gguf.GGUFWriter(partial, architecture)
         for key, value in keys.items():
             name = key if key.startswith(("general.", "tokenizer.", "adapter.")) else f"{architecture}.{key}"
             if isinstance(value, list):
-                writer.add_key_value(name, value, gguf.GGUFValueType.ARRAY, _ODD_TYPES.get(key, _TYPES[type(value[0])]))
+                writer.add_key_value(
+                    name, value, gguf.GGUFValueType.ARRAY, _ELEMENT_TYPES_BY_KEY.get(key, _TYPES[type(value[0])])
+                )
             else:
                 writer.add_key_value(name, value, _TYPES[type(value)])
         for name, values in tensors:
@@ -59,7 +64,7 @@ def write(
 
 
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether it is used in matrix products only, and its rows are whole blocks."""
+    """Tell whether a tensor can be quantized: it is used only in matrix products, and its rows are whole blocks."""
     elementwise = any(part in name for part in ("norm", "conv", "gate_inp", "lerp", "time_mix_first", "ape", "hc_"))
     blocks = shape[0] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0
     return name.endswith(".weight") and len(shape) > 1 and blocks and not elementwise

@@ -1,1 +1,1 @@
-"""Results, for people and for machines."""
+"""Reports of results, both for people and for programs to read."""

@@ -13,7 +13,7 @@ from llamaroll.report.summary import SYMBOLS, Summary, explain, printable, scrip
 FORMAT = 1
 
 
-def _model(row: Row) -> dict[str, object]:
+def _model_entry(row: Row) -> dict[str, object]:
     measured = asdict(row.facts.calibration) if row.facts else {}
     return {
         "model": row.model.name,
@@ -44,7 +44,7 @@ def as_json(summary: Summary) -> str:
         "holds": results.exit_status == 0,
         "build": {"base": results.build.base, "patches": results.build.patches, "lib_dir": str(results.build.lib_dir)},
         "counts": summary.counts,
-        "models": [_model(row) for row in results.rows],
+        "models": [_model_entry(row) for row in results.rows],
         "results": cells,
         "notes": summary.notes,
     }
@@ -81,8 +81,8 @@ def as_junit(summary: Summary) -> bytes:
     return out.getvalue()
 
 
-def _code(text: str) -> str:
-    """Entities keep Markdown from reading anything into a name."""
+def _literal(text: str) -> str:
+    """Format text as inline code. Punctuation becomes HTML entities, so that Markdown cannot take it for markup."""
     return (
         "<code>" + "".join(c if c.isalnum() or c in " -:;,." else f"&#{ord(c)};" for c in printable(text)) + "</code>"
     )
@@ -94,12 +94,14 @@ def as_markdown(summary: Summary) -> str:
     for row in summary.results.rows:
         if not row.not_checked:
             verdicts = [cell.verdict for cell in row.cells.values()]
-            lines.append(f"| {_code(row.model.name)} | {' | '.join(str(verdicts.count(v) or '') for v in Verdict)} |")
+            lines.append(
+                f"| {_literal(row.model.name)} | {' | '.join(str(verdicts.count(v) or '') for v in Verdict)} |"
+            )
     for trouble in summary.troubles:
-        lines += ["", f"<details><summary>{_code(trouble.scenario.name)}</summary>", ""]
-        lines += [f"Steps: {_code(script(trouble.scenario))}", "", f"Again: {_code(trouble.command)}", ""]
-        lines += [f"- {_code(f'{name}: {what}')}" for name, what in trouble.models] + ["", "</details>"]
-    return "\n".join([*lines, "", *(f"- {_code(note)}" for note in summary.notes)]) + "\n"
+        lines += ["", f"<details><summary>{_literal(trouble.scenario.name)}</summary>", ""]
+        lines += [f"Steps: {_literal(script(trouble.scenario))}", "", f"Again: {_literal(trouble.command)}", ""]
+        lines += [f"- {_literal(f'{name}: {what}')}" for name, what in trouble.models] + ["", "</details>"]
+    return "\n".join([*lines, "", *(f"- {_literal(note)}" for note in summary.notes)]) + "\n"
 
 
 def as_html(summary: Summary) -> str:

@@ -1,4 +1,4 @@
-"""What every report of a check says, whatever its form."""
+"""The content that all reports of a check share, whatever their format."""
 
 import re
 import shlex
@@ -22,16 +22,20 @@ LEGEND = "   ".join(f"{symbol} {verdict}" for verdict, symbol in SYMBOLS.items()
 
 
 def printable(text: str) -> str:
-    """Names and messages can come out of a model file. Control characters would drive a terminal, or break XML."""
+    """Replace the characters that could control a terminal or break XML.
+
+    Names and messages can come out of a model file, so they may contain anything.
+    """
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
 
 def selector(model: Model) -> list[str]:
+    """Return the command-line options that select this model."""
     return ["--model", str(model.file)] if model.file else ["--arch", model.name]
 
 
 def explain(scenario: Scenario, outcome: Outcome) -> str:
-    """Where a run went wrong, and how."""
+    """Say at which step a run went wrong, with which settings, and how."""
     if outcome.step is None:
         where = ""
     elif outcome.step < len(scenario.steps):
@@ -42,6 +46,7 @@ def explain(scenario: Scenario, outcome: Outcome) -> str:
 
 
 def script(scenario: Scenario) -> str:
+    """Return a scenario's settings and steps as one line."""
     return "; ".join([*scenario.setting_lines(), *map(str, scenario.steps)])
 
 
@@ -51,15 +56,16 @@ class Trouble:
 
     scenario: Scenario
     models: list[tuple[str, str]]
-    """The names of models, and what happened to them. A figure in that is the first one's."""
+    """One pair for each group of models that failed alike: their names, and what happened to the first of them."""
     command: str
+    """The command line that runs the scenario again."""
 
 
 @dataclass(frozen=True)
 class Summary:
     results: Results
     command: list[str]
-    """The command line up to the choice of models and scenarios."""
+    """The check's command line, without the options that select models and scenarios."""
 
     @property
     def title(self) -> str:
@@ -79,6 +85,7 @@ class Summary:
         return f"{words}: {', '.join(counts)}."
 
     def rerun(self, scenario: Scenario, rows: list[Row]) -> str:
+        """Return a command that runs a scenario again. For more than three tiny models, it runs on all of them."""
         models = [word for row in rows for word in selector(row.model)]
         if len(rows) > 3 and not any(row.model.file for row in rows):
             models = []
@@ -106,10 +113,10 @@ class Summary:
     @property
     def notes(self) -> list[str]:
         notes = []
-        if late := [
+        if replay_only := [
             row.model.name for row in self.results.rows if row.facts and row.facts.replay and not row.facts.window
         ]:
-            notes.append(f"Rollback in replay mode only: {', '.join(late)}")
+            notes.append(f"Rollback in replay mode only: {', '.join(replay_only)}")
         for row in self.results.rows:
             if row.not_checked:
                 notes.append(f"{row.model.name} was not checked: {row.not_checked}")

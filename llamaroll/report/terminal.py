@@ -1,4 +1,4 @@
-"""Reports for a terminal. They fit 100 columns, and colour only repeats what the letters say."""
+"""Reports for a terminal. They fit in 100 columns, and need no colour, since colour only repeats what letters say."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ def _wrapped(text: str, indent: str = "") -> Iterator[str]:
 
 
 def _matrix(rows: Sequence[tuple[str, Sequence[str]]], columns: Sequence[str]) -> Iterator[str]:
-    """Columns go by number, written downwards, with their names underneath."""
+    """Lay out a table of symbols. Each column has a number, written downwards, and a key below the table names them."""
     labels = [label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 3] + "..." for label, _ in rows]
     margin = max(map(len, labels), default=0) + 1
     per_block = (WIDTH - margin) // 2
