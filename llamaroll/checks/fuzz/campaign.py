@@ -18,8 +18,11 @@ from llamaroll.checks.fuzz.shrink import shrink
 from llamaroll.checks.fuzz.walk import walk
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.format import Scenario
+from llamaroll.checks.scenario.steps import Chunk, Decode, Step
 from llamaroll.models.architectures import KEYS
+from llamaroll.native.context import Settings
 
+_FIRST_TOKEN = (Decode((Chunk(0, 1),)),)
 _WALKS_PER_TURN = 8
 """A worker runs this many walks on a model before the next. Loading and calibrating one costs as much as a walk."""
 
@@ -59,7 +62,7 @@ def fuzz(
     """
     campaign = Campaign(seed)
     started, lock, turns = time.monotonic(), threading.Lock(), iter(range(1 << 62))
-    has_replay: dict[lab.Subject, bool] = {}
+    usable_modes: dict[str, tuple[bool, ...]] = {}
     wanted_modes = (False, True, True) if replay is None else (replay,)
 
     def share() -> float:
@@ -67,12 +70,35 @@ def fuzz(
         return max(by_time, campaign.reached["steps"] / steps if steps else 0)
 
     def over() -> bool:
-        return share() >= 1 or len(campaign.findings) >= most_findings or len(campaign.not_checked) == len(chosen)
+        left = any(model.name not in campaign.not_checked and usable_modes.get(model.name) != () for model in chosen)
+        return share() >= 1 or len(campaign.findings) >= most_findings or not left
 
-    def modes_of(worker: Worker, subject: lab.Subject) -> tuple[bool, ...]:
-        if subject not in has_replay:
-            has_replay[subject] = worker.call(lab.has_replay, subject)
-        return wanted_modes if has_replay[subject] else (False,)
+    def record(model: Model, script: tuple[Step, ...], outcome: Outcome, origin: str) -> None:
+        about = f"{outcome.verdict} on {build.title}: {outcome.detail} ({origin})"
+        name = f"{'model' if model.file else model.name}-{_files.digest(list(map(str, script)))[:8]}"
+        only = () if model.file else (model.architecture,)
+        found = Scenario(name, script, about=about, only=only).fixed(outcome.settings)
+        with lock:
+            if name not in [finding.scenario.name for finding in campaign.findings]:
+                campaign.findings.append(Finding(model, found, outcome))
+                on_finding(campaign.findings[-1])
+
+    def works(worker: Worker, model: Model, subject: lab.Subject, *, replay: bool) -> bool:
+        """Whether a context of this mode can be made and decodes a token. If not, that is a finding."""
+        outcome = worker.run(subject, _FIRST_TOKEN, Settings(sequences=1, replay=replay))
+        if outcome.verdict.failed:
+            record(model, _FIRST_TOKEN, outcome, "before any walk")
+        return not outcome.verdict.failed
+
+    def modes_of(worker: Worker, model: Model, subject: lab.Subject) -> tuple[bool, ...]:
+        """The values of `replay` that the model's walks choose from. There are none if no context works."""
+        if model.name not in usable_modes:
+            working = {mode for mode in sorted(set(wanted_modes)) if works(worker, model, subject, replay=mode)}
+            if True in working and not worker.call(lab.has_replay, subject):
+                usable_modes[model.name] = (False,)
+            else:
+                usable_modes[model.name] = tuple(mode for mode in wanted_modes if mode in working)
+        return usable_modes[model.name]
 
     def work(worker: Worker, _: int) -> None:
         while not over():
@@ -84,7 +110,8 @@ def fuzz(
                 campaign.not_checked[model.name] = subject
                 continue
             long_range = "attention.sliding_window" in KEYS.get(model.architecture, {})
-            modes = modes_of(worker, subject)
+            if not (modes := modes_of(worker, model, subject)):
+                continue
             for number in range(lap * _WALKS_PER_TURN, (lap + 1) * _WALKS_PER_TURN):
                 if over():
                     break
@@ -98,14 +125,7 @@ def fuzz(
                     raise LlamarollError(f"{model.name} cannot show a fault: {outcome.detail}. Use a less noisy model.")
                 if outcome.verdict.failed:
                     script, outcome = shrink(script, outcome, functools.partial(worker.run, subject))
-                    about = f"{outcome.verdict} on {build.title}: {outcome.detail} (seed {seed}, walk {number})"
-                    name = f"{'model' if model.file else model.name}-{_files.digest(list(map(str, script)))[:8]}"
-                    only = () if model.file else (model.architecture,)
-                    found = Scenario(name, script, about=about, only=only).fixed(outcome.settings)
-                    with lock:
-                        if name not in [finding.scenario.name for finding in campaign.findings]:
-                            campaign.findings.append(Finding(model, found, outcome))
-                            on_finding(campaign.findings[-1])
+                    record(model, script, outcome, f"seed {seed}, walk {number}")
                     break
 
     jobs, patience = suite.limits(chosen)

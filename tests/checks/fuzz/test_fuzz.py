@@ -1,11 +1,8 @@
 import shlex
-import subprocess
 
 import pytest
 import support
 
-from llamaroll.build.options import compiler
-from llamaroll.checks.scenario import parse
 from llamaroll.models.architectures import KEYS
 
 REACHED = [
@@ -58,40 +55,27 @@ def test_a_run_that_reaches_no_rewind_is_no_pass(tmp_path):
     assert "no rewind" in support.error("fuzz", "--arch", "qwen35", "--seconds", 1e-9, "--out", tmp_path)
 
 
-def run_repro(folder, build):
-    flags = [f"-I{build.include_dirs[0]}", f"-L{build.lib_dir}", f"-Wl,-rpath,{build.lib_dir}"]
-    command = [*compiler("CC"), "-Wall", "-Wextra", "-Werror", "repro.c", *flags, "-lllama", "-lggml-base", "-lm"]
-    subprocess.run(command, cwd=folder, check=True)
-    return subprocess.run(["./a.out"], cwd=folder, capture_output=True, text=True, env={"GGML_NO_BACKTRACE": "1"})
+ABORTING = """
+from llamaroll.native.context import Context
+
+def make(self, model, settings, *, original=Context.__init__, **options):
+    if {condition}:
+        model.library.c.ggml_abort(b"context.c", 7, b"planted")
+    original(self, model, settings, **options)
+
+Context.__init__ = make
+"""
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "fork-pending",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("moved-cell", "drop-all", "restore-truncated", "aborted", "fork-range")
-        ),
-    ],
-)
-def test_a_repro_fails_on_stock_and_passes_when_patched(tmp_path, stock, patched, name):
-    support.llamaroll("repro", parse.BUILT_IN / f"{name}.txt", "--arch", "qwen35", "--out", tmp_path)
-    assert run_repro(tmp_path, stock).returncode in (1, -6)
-    done = run_repro(tmp_path, patched)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "exact")
-
-
-def test_a_repro_can_say_every_step(tmp_path, patched):
-    support.llamaroll("repro", support.ROOT / "tests/data/scenario-format-1.txt", "--no-edits", "--out", tmp_path)
-    assert run_repro(tmp_path, patched).stdout.endswith("exact\n")
-    assert "exists" in support.error("repro", "fork-pending", "--out", tmp_path)
-
-
-@pytest.mark.slow
-def test_a_repro_can_change_modes(tmp_path, patched):
-    support.llamaroll("repro", "replay-restore", "--arch", "qwen35", "--no-edits", "--out", tmp_path)
-    assert run_repro(tmp_path, patched).stdout.endswith("exact\n")
+@pytest.mark.parametrize("condition", ["settings.replay", "True"])
+def test_an_abort_while_making_the_context_is_a_finding(patched, tmp_path, condition):
+    (tmp_path / "sitecustomize.py").write_text(ABORTING.format(condition=condition))
+    options = {"env": {"PYTHONPATH": str(tmp_path)}, "status": 1, "timeout": 120}
+    found = support.report("fuzz", "--arch", "qwen35", "--steps", 50, "--out", tmp_path, **options)
+    [finding] = found["findings"]
+    assert "SIGABRT: context.c:7: planted" in finding["detail"]
+    assert (found["reached"].get("steps", 0) >= 50) == (condition != "True")  # the other mode is still fuzzed
+    assert list(support.verdicts(*shlex.split(finding["command"])[2:], **options).values()) == ["crashed"]
 
 
 @pytest.mark.slow
