@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from llamaroll._errors import LlamarollError
-from llamaroll._process import run
+from llamaroll._process import KilledError, run
 from llamaroll.build.options import compiler
 from llamaroll.build.result import Build
 from llamaroll.build.workshop import cores
@@ -72,7 +72,7 @@ class Worker:
             self._pipe.send((job, arguments))
             result = self._pipe.recv()
         except (EOFError, ConnectionError):
-            raise LlamarollError("a worker process was killed. Check for free memory, and run again.") from None
+            raise KilledError("a worker process", "it is gone") from None
         if isinstance(result, Exception):
             raise result
         return cast(R, result)

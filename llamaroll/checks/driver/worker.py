@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import NoReturn
 
 from llamaroll._errors import LlamarollError
+from llamaroll._process import KilledError, raise_if_killed
 from llamaroll.build.result import Build
 from llamaroll.checks.driver.lab import Lab
 from llamaroll.checks.driver.pool import CrashError
@@ -54,6 +55,8 @@ class _Child:
                     pipe.send(job(lab, *arguments))
                 except (LlamarollError, OSError) as error:
                     pipe.send(error)
+                except MemoryError:
+                    pipe.send(KilledError("a worker process", "out of memory"))
                 except Exception:
                     pipe.send(RuntimeError(traceback.format_exc()))
         finally:
@@ -75,6 +78,7 @@ class _Child:
             return self._pipe.recv_bytes()
         except (EOFError, ConnectionError):
             status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        raise_if_killed("a worker process", status)
         self._output.seek(0)
         found = _LAST_WORDS.search(self._output.read().decode(errors="replace"))
         ending = signal.Signals(-status).name if status < 0 else f"exit status {status}"
@@ -101,9 +105,9 @@ def main() -> None:
             child = child or _Child(build, parent)
             try:
                 parent.send_bytes(child.call(message, patience, parent))
-            except CrashError as crash:
+            except (CrashError, KilledError) as ending:
                 child = None
-                parent.send(crash)
+                parent.send(ending)
     except (EOFError, ConnectionError):
         if child:
             child.stop()

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from llamaroll import _files, _places
@@ -50,6 +51,10 @@ def _code() -> str:
     return _files.digest([tiny.fingerprint(), *map(_files.sha256, files)])
 
 
+def _folder() -> Path:
+    return _places.cache() / "proofs"
+
+
 def _are_of_tools(checks: list[str]) -> bool:
     return bool(checks) and all(name in catalogue.CHECKS for name in checks)
 
@@ -64,7 +69,7 @@ class Prover:
         self, source: Recipe, question: object, answer: Callable[[Build], Any], programs: tuple[str, ...] = ()
     ) -> Any:
         key = _files.digest([source.tree(quiet=True).id, self._how, _code(), question])
-        path = _places.cache() / "proofs" / f"{key}.json"
+        path = _folder() / f"{key}.json"
         if not path.exists():
             _files.write(path, json.dumps(answer(self._build(source, replace(self._options, programs=programs)))))
         return json.loads(path.read_text())

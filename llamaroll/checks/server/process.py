@@ -17,6 +17,7 @@ import httpx2
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
+from llamaroll._process import KilledError, raise_if_killed
 from llamaroll.build import shim
 from llamaroll.build.result import Build
 
@@ -112,8 +113,16 @@ def serving(
                     raise ServerError(f"llama-server did not start: {server.log[-500:]}")
                 time.sleep(0.02)
             yield server
+        except ServerError:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(3)  # A server that is ending fails its requests before it has an exit status.
+            raise
         finally:
+            status = process.poll()
             process.kill()
+            if status == 0:  # llama-server ends in this way only on SIGTERM and SIGINT.
+                raise KilledError("llama-server", "it was asked to stop")
+            raise_if_killed("llama-server", status or 0)
 
 
 def _ready(http: httpx2.Client) -> bool:
