@@ -1,6 +1,8 @@
 """A finished build, ours or somebody else's."""
 
 import json
+import os
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,6 +69,11 @@ class Build:
             for path in sorted(self.lib_dir.glob(pattern)):
                 return path
         raise LlamarollError(f"{self.lib_dir} has no libllama. Name the folder that holds the shared library.")
+
+    def search_path(self) -> dict[str, str]:
+        """The environment variable that makes a program load this build's libraries before any others."""
+        name = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
+        return {name: os.pathsep.join(filter(None, [str(self.lib_dir), os.environ.get(name)]))}
 
     def fingerprint(self) -> str:
         """Changes when the machine code does."""

@@ -182,14 +182,17 @@ def fuzz(
 @_arch_option
 @_model_option
 @click.option("-o", "--out", type=_FOLDER_OUT, default="repro", show_default=True)
-def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Path, ...], out: Path) -> None:
+def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Path, ...], out: Path) -> int:
     """Write a scenario as a C program and its model, for a bug report.
 
     The scenario is run first, on stock unless another library is chosen, to find a model and settings that fail.
+    The program is then run too. The exit status is 1 if only one of the two fails.
     """
     from llamaroll.checks.driver import lab, pool, suite
+    from llamaroll.checks.repro import trial
     from llamaroll.checks.repro.program import program as c_program
     from llamaroll.checks.scenario import parse
+    from llamaroll.report import summary
 
     script = parse.find([scenario])[0]
     if (out / "repro.c").exists():
@@ -209,13 +212,25 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
         assert not isinstance(subject, str)
         return subject.path, worker.call(lab.tolerance, subject, outcome.settings.flash)
 
-    [(source, tolerance)] = pool.spread(build, measure, [row.model], patience=suite.limits(chosen)[1])
+    patience = suite.limits(chosen)[1]
+    [(source, tolerance)] = pool.spread(build, measure, [row.model], patience=patience)
     name = str(source) if row.model.file else f"{row.model.name}.gguf"
     if not row.model.file:
         with _files.staged(out / name) as partial:
             shutil.copyfile(source, partial)
     _files.write(out / "repro.c", c_program(script, outcome, tolerance=tolerance, model=name))
     click.echo(f"Wrote {out / 'repro.c'}, for {out / name}. Its first lines say how to run it.")
+    failure = trial.failure(out / "repro.c", out / name, build, patience)
+    if outcome.verdict.failed and failure:
+        click.echo(f"It reproduces the failure on {build.title}: {failure}")
+    elif outcome.verdict.failed:
+        click.echo(
+            f"It does not reproduce the failure: the program passes on {build.title}, where the scenario is "
+            f"{summary.explain(script, outcome)}. The program looks only at logits, lengths and return values."
+        )
+    elif failure:
+        click.echo(f"The program fails on {build.title}, although the scenario passes: {failure}")
+    return int(outcome.verdict.failed != bool(failure))
 
 
 COMMANDS = (check, fuzz, repro)

@@ -3,7 +3,6 @@
 import os
 import shlex
 import signal
-import sys
 
 import click
 
@@ -12,17 +11,15 @@ from llamaroll.build.options import TOOLS
 from llamaroll.build.result import Build
 from llamaroll.cli.common import Choice, chooses_library
 
-_LIBRARY_PATH = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
-
 
 def _settings(build: Build) -> dict[str, str]:
     if os.pathsep in str(build.folder):
         raise LlamarollError(
             f"a search path cannot hold {build.folder}. Move LLAMAROLL_CACHE to a folder with no colon."
         )
-    first = {"PATH": build.bin_dir, _LIBRARY_PATH: build.lib_dir}
-    paths = {name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)])) for name, folder in first.items()}
-    return paths | {"LLAMA_CPP_LIB_PATH": str(build.lib_dir)}  # llama-cpp-python loads by name from there
+    path = os.pathsep.join(filter(None, [str(build.bin_dir), os.environ.get("PATH")]))
+    # llama-cpp-python loads its library from LLAMA_CPP_LIB_PATH, and so does `llamaroll.load`.
+    return {"PATH": path, **build.search_path(), "LLAMA_CPP_LIB_PATH": str(build.lib_dir)}
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
