@@ -60,6 +60,7 @@ def build(
             else:
                 workshop = Workshop(place, lock)
                 stamp = {"LLAMA_BUILD_COMMIT": str(manifest["commit"])[:9], "LLAMA_BUILD_NUMBER": "0"}
+                stamp["LLAMA_BUILD_SERIES"] = f"llamaroll's series for {recipe.name} (source tree {tree.id[:12]})"
                 workshop.compile(tree, stamp | options.all_defines(), targets, progress)
                 workshop.collect(targets, partial)
             paths = sorted(path for path in partial.rglob("*") if path.is_file())
