@@ -9,8 +9,9 @@ import click
 from llamaroll import _files
 from llamaroll._errors import LlamarollError
 from llamaroll._progress import progress
+from llamaroll.build.choice import compile_
 from llamaroll.build.options import Options, quick
-from llamaroll.cli.common import base_option, compile_, json_option, program, sdist_option
+from llamaroll.cli.common import base_option, json_option, program, sdist_option
 from llamaroll.source import apply, bases, recipe, series, vendor
 from llamaroll.source import export as exporting
 from llamaroll.source import rebase as rebasing
@@ -51,13 +52,14 @@ def export() -> None:
 @base_option
 @json_option
 def patches(base: str | None, as_json: bool) -> int:
-    """List each patch's status on each base.
+    """List the patches by group, with the status of each on each base.
 
     A patch is "upstream" where its scenarios pass on the stock base, so the first run builds those.
     """
     from llamaroll.checks.proof.prover import Prover
 
-    every = series.load().patches
+    loaded = series.load()
+    every = loaded.patches
     statuses: dict[str, dict[str, str]] = {name: {} for name in every}
     for version in [bases.get(base).version] if base else bases.pinned():
         full = recipe.of_series(version)
@@ -69,13 +71,22 @@ def patches(base: str | None, as_json: bool) -> int:
             else:
                 statuses[name][version] = "upstream" if prover.is_upstream(patch) else "not for this base"
     if as_json:
-        entries = [{"name": name, "subject": every[name].subject, "bases": row} for name, row in statuses.items()]
+        entries = [
+            {"name": name, "subject": every[name].subject, "group": loaded.group_of(name), "bases": row}
+            for name, row in statuses.items()
+        ]
         click.echo(json.dumps({"format": 1, "patches": entries}, indent=2))
     else:
+        indent = "  " * bool(loaded.groups)
         margin = max(map(len, every), default=0)
+        headings = {names[0]: group for group, names in loaded.groups.items() if names}
         header = {version: version for row in statuses.values() for version in row}
         for name, row in {"": header, **statuses}.items():
-            click.echo("  ".join([name.ljust(margin), *(status.ljust(17) for status in row.values())]).rstrip())
+            if name in headings:
+                click.echo(f"{headings[name]}:")
+            click.echo(
+                "  ".join([indent + name.ljust(margin), *(status.ljust(17) for status in row.values())]).rstrip()
+            )
     return int(any(status.startswith("conflicting") for row in statuses.values() for status in row.values()))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llamaroll import _files
 from llamaroll._errors import LlamarollError
-from llamaroll.source import apply, bases, series, vendor
+from llamaroll.source import apply, bases, series, series_file, vendor
 from llamaroll.source.patch import Patch
 from llamaroll.source.series import Series
 from llamaroll.source.vendor import Vendor
@@ -57,7 +57,7 @@ def write_series(tree: Vendor, base: str) -> list[Path]:
             main = old.patches[entry.name].with_trailer("Bases", others).render() if others else None
             files |= {old.folder / f"{entry.name}.patch": main, old.variant_path(entry.name, base): None}
     kept = [name for name in old.patches if files.get(old.folder / f"{name}.patch", "") is not None]
-    files[old.folder / "series"] = _series_text(old, _merge_order(kept, names))
+    files[old.folder / "series"] = series_file.rewritten(old, kept, names)
     return [path for path, text in files.items() if _update(path, text)]
 
 
@@ -81,33 +81,6 @@ def _variant(patch: Patch) -> str:
     return replace(
         patch, message=f"{patch.subject}\n\nThe reason and the trailers are in ../{patch.name}.patch.\n"
     ).render()
-
-
-def _merge_order(old: list[str], names: list[str]) -> list[str]:
-    """`names` in their order, with each of the other old patches after the one that it followed."""
-    order = list(names)
-    for i, name in enumerate(old):
-        if name not in names:
-            order.insert(order.index(old[i - 1]) + 1 if i else 0, name)
-    return order
-
-
-def _series_text(old: Series, order: list[str]) -> str:
-    """The series file in a new order. A comment stays with the patch that follows it."""
-    text = (old.folder / "series").read_bytes().decode("utf-8-sig")
-    if order == list(old.patches):
-        return (old.folder / "series").read_bytes().decode()
-    header, *lines = (
-        text.splitlines() if text.startswith("# format") else [f"# format: {series.FORMAT}", *text.splitlines()]
-    )
-    blocks: dict[str, list[str]] = {}
-    pending: list[str] = []
-    for line in lines:
-        pending.append(line)
-        if name := series.name_on(line):
-            blocks[name], pending = pending, []
-    body = [line for name in order for line in blocks.get(name, [f"{name}.patch"])]
-    return "\n".join([header, *body, *pending]) + "\n"
 
 
 def _update(path: Path, text: str | None) -> bool:

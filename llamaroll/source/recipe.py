@@ -59,18 +59,46 @@ class Recipe:
         return Tree(repo, repo.tree(applied.require_all().commit))
 
     def without(self, names: Collection[str]) -> "Recipe":
-        """Leave out these patches, and those that need them or no longer apply."""
+        """Leaves out these patches, and those that need them or that no longer apply."""
         for name in names:
             if name not in (known := [entry.name for entry in self.patches]):
                 raise unknown("patch of this build,", name, known)
+        if self.edits:
+            return self._edited_without(self.edits, names)
         repo, commit = self.pristine()
-        broken_anyway = apply.apply(repo, commit, self.patches).conflicts
         rest = [entry for entry in self.patches if entry.name not in names]
-        dependants = apply.apply(repo, commit, rest, absent=names).conflicts.keys() - broken_anyway.keys()
+        if dependants := set(apply.apply(repo, commit, rest, absent=names).conflicts):
+            dependants -= apply.apply(repo, commit, self.patches).conflicts.keys()  # These conflict in any case.
         return replace(self, patches=tuple(entry for entry in rest if entry.name not in dependants))
 
+    def _edited_without(self, edits: Tree, names: Collection[str]) -> "Recipe":
+        """Applies the edited tree's other commits to the base again, and then its uncommitted edits."""
+        git, advice = edits.repo, "or pass --no-edits to build from patches/"
+        commits = [entry for entry in self.patches if entry.diff]
+        whole = apply.apply(git, vendor.BASE_TAG, commits)
+        if whole.conflicts:
+            raise LlamarollError(f"the commits in {git.work_tree} are not a straight line. Rebase them, {advice}.")
+        uncommitted = Patch("uncommitted", "Edits\n", git.raw("diff-tree", "-p", "--binary", whole.commit, edits.id))
+        rest = apply.apply(git, vendor.BASE_TAG, [entry for entry in commits if entry.name not in names], absent=names)
+        result = apply.apply(git, rest.commit, [uncommitted] if uncommitted.diff else [])
+        if where := result.conflicts.get(uncommitted.name):
+            raise LlamarollError(
+                f"the uncommitted edits in {git.work_tree} depend on a patch that is left out ({where}). "
+                f"Commit them, so that they are left out with it, {advice}."
+            )
+        return replace(self, patches=tuple(rest.patches), edits=Tree(git, git.tree(result.commit)))
+
     def plus(self, patches: Sequence[Patch]) -> "Recipe":
-        return replace(self, patches=(*self.patches, *patches))
+        """Adds patches on top of the others, and on top of any edits."""
+        if edits := self.edits:
+            git = edits.repo
+            applied = apply.apply(git, git("commit-tree", edits.id, "-m", "Edits"), patches)
+            for name, where in applied.conflicts.items():
+                raise apply.ConflictError(
+                    f"patch {name} conflicts with {git.work_tree} as it stands: {where}. Mend it, or pass --no-edits."
+                )
+            edits = Tree(git, git.tree(applied.commit))
+        return replace(self, patches=(*self.patches, *patches), edits=edits)
 
 
 def of_series(base: str | None = None, *, sdist: Path | None = None) -> Recipe:
@@ -88,6 +116,7 @@ def choose(
     folder: Path | None = None,
     patch_files: Sequence[Path] = (),
     without: Sequence[str] = (),
+    up_to: str | None = None,
     edits: bool = True,
 ) -> Recipe:
     """The recipe that the command line's options stand for."""
@@ -98,11 +127,14 @@ def choose(
         recipe = replace(recipe, patches=(), skipped=())
     elif folder and not base:
         recipe = replace(recipe, patches=(), skipped=tuple(series.load().patches))
-    elif not (folder or patch_files or without):
-        return _through_vendor(recipe, use_edits=edits)
-    if without:
-        wanted, recipe = recipe.patches, recipe.without(without)
-        if dependants := [entry.name for entry in wanted if entry not in recipe.patches and entry.name not in without]:
+    elif not folder:
+        recipe = _through_vendor(recipe, use_edits=edits)
+    later = series.load().after(up_to) if up_to else []
+    if later and not recipe.edits:  # No patch depends on a later one, so there is nothing to work out.
+        recipe = replace(recipe, patches=tuple(entry for entry in recipe.patches if entry.name not in later))
+    if unwanted := [*without, *(entry.name for entry in recipe.patches if entry.name in later)]:
+        wanted, recipe = recipe.patches, recipe.without(unwanted)
+        if dependants := [entry.name for entry in wanted if entry not in recipe.patches and entry.name not in unwanted]:
             log.warning("Also leaving out what depends on that: %s", ", ".join(dependants))
     for path in patch_files:
         if not (added := [entry for entry in patch.read_all(path) if entry.diff]):

@@ -16,13 +16,26 @@ FORMAT = 1
 class Series:
     folder: Path
     patches: dict[str, Patch]
-    """In order, as their main files have them."""
+    """The patches in their order, each as its main file has it."""
+    groups: dict[str, list[str]]
+    """The names of the patches under each heading of the series file. Patches above the first heading have no group."""
+
+    def group_of(self, name: str) -> str | None:
+        return next((group for group, names in self.groups.items() if name in names), None)
+
+    def after(self, group: str) -> list[str]:
+        """Returns the names of the patches in the groups that follow this one."""
+        if not self.groups:
+            raise LlamarollError(f"{self.folder / 'series'} has no groups. Add `# group: NAME` lines to it.")
+        if group not in self.groups:
+            raise unknown("group", group, self.groups)
+        return [name for names in list(self.groups.values())[list(self.groups).index(group) + 1 :] for name in names]
 
     def variant_path(self, name: str, base: str) -> Path:
         return self.folder / base / f"{name}.patch"
 
     def get(self, name: str, base: str) -> Patch:
-        """A patch as it is for one base. A variant brings its own diff; the message stands once, in the main file."""
+        """Returns a patch for one base. It has the main file's message, and the diff of the base's variant, if any."""
         if name not in self.patches:
             raise unknown("patch", name, self.patches)
         return _with_variant(self.patches[name], self.variant_path(name, base))
@@ -41,12 +54,18 @@ def _with_variant(main: Patch, variant: Path) -> Patch:
 
 
 def name_on(line: str) -> str:
-    """The patch that a line of the series file names, if any."""
+    """Returns the patch that a line of the series file names, or an empty string."""
     return line.partition("#")[0].strip().removesuffix(".patch")
 
 
+def group_on(line: str) -> str:
+    """Returns the group that a line of the series file opens, or an empty string."""
+    found = re.match(r"\s*#\s*group:(.*)", line, re.IGNORECASE)
+    return found[1].strip() if found else ""
+
+
 def load() -> Series:
-    """Read the series, and check it both ways against its folder."""
+    """Reads the series, and checks that every entry has its file and that every file has its entry."""
     folder = _places.patches()
     path = folder / "series"
     try:
@@ -56,7 +75,13 @@ def load() -> Series:
     if (found := re.search(r"^# format: (\d+)", text, re.MULTILINE)) and int(found[1]) > FORMAT:
         raise LlamarollError(f"{path} has format {found[1]}, which is too new. Upgrade llamaroll.")
     patches: dict[str, Patch] = {}
+    groups: dict[str, list[str]] = {}
+    members: list[str] = []
     for number, line in enumerate(text.splitlines(), 1):
+        if group := group_on(line):
+            if group in groups:
+                raise LlamarollError(f"{path}, line {number}: the group {group} is listed twice. Rename or remove one.")
+            members = groups[group] = []
         if not (name := name_on(line)):
             continue
         if name in patches:
@@ -65,6 +90,7 @@ def load() -> Series:
             raise LlamarollError(f"{path}, line {number}: there is no {name}.patch. Add it, or remove the line.")
         patches[name] = patch.read(folder / f"{name}.patch")
         _check_trailers(patches[name])
+        members.append(name)
     for file in sorted(folder.glob("**/*.patch")):
         base = file.parent.name
         if folder / "faults" in file.parents:
@@ -73,7 +99,7 @@ def load() -> Series:
             raise LlamarollError(f"{file} is not in the series file. List it there, or delete it.")
         if file.parent != folder and base not in patches[file.stem].bases:
             raise LlamarollError(f"{file} is a variant for {base}, which is not among its Bases. Add it, or delete it.")
-    return Series(folder, patches)
+    return Series(folder, patches, groups)
 
 
 def _check_trailers(entry: Patch) -> None:

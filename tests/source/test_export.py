@@ -85,3 +85,47 @@ def test_exporting_our_untouched_tree_changes_no_byte(tmp_path, base):
     assert "up to date" in support.llamaroll("export", env=env).stdout
     assert support.contents(copy) == support.contents(support.ROOT / "patches")
     shutil.rmtree(tmp_path / "vendor")
+
+
+@pytest.mark.parametrize("commit", [None, pytest.param("mine", marks=pytest.mark.slow)])
+def test_edits_are_built_with_patch_and_without(project, commit):
+    project.run("source")
+    project.edit(15, 115, commit=commit)
+    (mine := project.root / "mine.patch").write_text(toy.diff(toy.changed(), toy.changed(line_22=122)))
+    assert project.values("--patch", mine) == {5: 105, 15: 115, 22: 122, 30: 130}
+    assert project.values("--without", "first", "--patch", mine) == {15: 115, 22: 122, 30: 130}
+    assert project.values("--without", "first", "--no-edits") == {30: 130}
+
+
+def test_edits_that_need_a_patch_are_not_dropped_with_it(project):
+    project.run("source")
+    project.edit(6, 106)
+    assert "uncommitted edits" in project.error("build", "--without", "first")
+    support.git(project.vendor, "commit", "-qam", "mine")
+    assert "Also leaving out what depends on that: mine" in project.run("build", "--without", "first").stderr
+
+
+GROUPED = "# format: 1\n\n# group: fixes\nfirst.patch\n\n# More.\n# group: extras\nolder.patch\nsecond.patch\n"
+
+
+@pytest.mark.parametrize(
+    ("commits", "fixes", "extras"),
+    [
+        pytest.param("new first second", "new first", "older second", marks=pytest.mark.slow),
+        ("first new second", "first new", "older second"),
+        pytest.param("first second new", "first", "older second new", marks=pytest.mark.slow),
+        pytest.param("new second", "new first", "older second", marks=pytest.mark.slow),
+        pytest.param("first", "first", "older", marks=pytest.mark.slow),
+    ],
+)
+def test_a_new_patch_joins_the_group_in_which_it_stands(project, commits, fixes, extras):
+    (project.patches / "series").write_text(GROUPED)
+    project.run("source")
+    project.edit(15, 115, commit="new")
+    ids = dict(zip(("new", "second", "first"), support.git(project.vendor, "rev-list", "base..").split(), strict=True))
+    support.git(project.vendor, "reset", "-q", "--hard", "base")
+    support.git(project.vendor, "cherry-pick", *(ids[name] for name in commits.split()))
+    project.run("export")
+    found = [part.replace(".patch", "").split() for part in (project.patches / "series").read_text().split("# More.")]
+    assert [sorted(found[0][6:]), found[1][3:]] == [sorted(fixes.split()), extras.split()]
+    assert found[0][:6] + found[1][:3] == ["#", "format:", "1", "#", "group:", "fixes", "#", "group:", "extras"]

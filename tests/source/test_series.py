@@ -40,6 +40,7 @@ def test_without_takes_the_dependants_along(project):
         ("stray.patch", "", "not in the series file"),
         ("series", "first\nsecond\nolder\nghost\n", "line 4: there is no ghost.patch"),
         ("series", "first\nsecond\nolder\nfirst\n", "line 4: first is listed twice"),
+        ("series", "# group: a\nfirst\n# group: a\nsecond\nolder\n", "line 3: the group a is listed twice"),
         ("series", "# format: 2\n", "too new"),
         ("0.9/second.patch", "", "not among its Bases"),
         ("first.patch", toy.mail("first", "", "Bases: 7.7"), "unknown base"),
@@ -111,3 +112,30 @@ def test_our_faults_apply_to_the_default_series():
         planted = apply.apply(repo, patched, [fault])
         assert planted.conflicts == {}
         assert repo.tree(planted.commit) != repo.tree(patched)
+
+
+def test_a_build_can_stop_after_a_group(project):
+    (project.patches / "series").write_text("# group: fixes\nfirst\n#Group:  more things \nsecond\nolder\n")
+    assert project.values("--up-to", "fixes") == {5: 105}
+    assert project.values("--up-to", "more things") == {5: 105, 30: 130}
+    assert "Did you mean fixes?" in project.error("build", "--up-to", "fix")
+    project.edit(15, 115)
+    assert project.values("--up-to", "fixes") == {5: 105, 15: 115}
+    listed = support.report("patches", env=project.env)["patches"]
+    assert [entry["group"] for entry in listed] == ["fixes", "more things", "more things"]
+    assert re.search(r"fixes:\n  first .*\nmore things:\n  second ", project.run("patches").stdout)
+
+
+@pytest.mark.parametrize("base", ["0.3.38", pytest.param("0.3.35", marks=pytest.mark.slow)])
+def test_our_fixes_apply_alone(base):
+    ours, fixes = series.load(), recipe.choose(base=base, up_to="fixes", edits=False)
+    assert list(ours.groups) == ["fixes", "architectures", "replay", "tools"]
+    assert [entry.name for entry in fixes.patches] == [n for n in ours.groups["fixes"] if base in ours.patches[n].bases]
+    assert {name for entry in fixes.patches for name in entry.trailer("Needs")} <= set(ours.groups["fixes"])
+    assert apply.apply(*fixes.pristine(), fixes.patches).conflicts == {}
+
+
+@pytest.mark.slow
+def test_our_fixes_alone_are_never_wrong():
+    done = support.verdicts("--up-to", "fixes", "--no-edits", "--mode", "snapshots", *support.QUICKLY)
+    assert {"exact"} <= set(done.values()) <= {"exact", "no rollback", "no replay"}

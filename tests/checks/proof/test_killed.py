@@ -36,7 +36,7 @@ def jobs(monkeypatch):
     return __import__("test_killed")
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_killed_worker_proves_nothing_and_is_not_cached(patched, stock, jobs, monkeypatch, tmp_path, number):
     def build(source, options):
         if len(source.patches) == len(full.patches):

@@ -1,0 +1,88 @@
+"""Turns what a user asks for into a build. The command line, `llamaroll.load` and the drop-in all use this."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamaroll._errors import LlamarollError, unknown
+from llamaroll._progress import progress
+from llamaroll.build import builder
+from llamaroll.build.options import BACKENDS, Options
+from llamaroll.build.result import Build
+from llamaroll.source import recipe
+from llamaroll.source.recipe import Recipe
+
+_ALL_LAYERS = 9999
+
+
+def compile_(source: Recipe, options: Options | None = None, *, quiet: bool = False) -> Build:
+    """Builds a recipe, and shows a progress bar while it compiles."""
+    with progress("Compiling llama.cpp") as report:
+        return builder.build(source, options or Options(), report, quiet=quiet)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The library that the user chose. Each field is an option of the command line."""
+
+    base: str | None = None
+    stock: bool = False
+    sdist: Path | None = None
+    source: Path | None = None
+    patch: tuple[Path, ...] = ()
+    without: tuple[str, ...] = ()
+    no_edits: bool = False
+    backend: str | None = None
+    define: tuple[str, ...] = ()
+    sanitize: bool = False
+    lib: Path | None = None
+    include: tuple[Path, ...] = ()
+    gpu_layers: int | None = None
+    up_to: str | None = None
+
+    def words(self) -> list[str]:
+        """Returns the options as they are typed, for a command that repeats a run."""
+        words = []
+        for name, value in vars(self).items():
+            flag = "-D" if name == "define" else "--" + name.replace("_", "-")
+            if value is True:
+                words.append(flag)
+            elif value is not False and value is not None:
+                words += [
+                    word for item in (value if isinstance(value, tuple) else [value]) for word in (flag, str(item))
+                ]
+        return words
+
+    @property
+    def layers(self) -> int:
+        return self.gpu_layers if self.gpu_layers is not None else 0 if self.backend in (None, "cpu") else _ALL_LAYERS
+
+    def build(self, programs: tuple[str, ...] = (), *, quiet: bool = False) -> Build:
+        """Returns the chosen library, and compiles it if need be. `programs` are further CMake targets."""
+        if self.backend not in (None, *BACKENDS):
+            raise unknown("backend", str(self.backend), BACKENDS)
+        if self.lib or self.include:
+            if not (self.lib and self.include):
+                raise LlamarollError("--lib and --include go together. Pass both.")
+            if self != Choice(lib=self.lib, include=self.include, gpu_layers=self.gpu_layers):
+                raise LlamarollError("--lib takes a library as it is. Leave out the options that shape a build.")
+            return Build.foreign(self.lib, list(self.include))
+        for define in self.define:
+            if not re.match(r"[\w.-]+(:\w+)?=", define):
+                raise LlamarollError(f"-D {define} is not a CMake setting. Write -D NAME=VALUE.")
+        if self.gpu_layers and self.backend in (None, "cpu") and not self.define:
+            raise LlamarollError("--gpu-layers needs a GPU build. Add --backend cuda, vulkan or metal.")
+        defines = {name.partition(":")[0]: value for name, _, value in (item.partition("=") for item in self.define)}
+        options = Options(self.backend or "cpu", defines, self.sanitize, programs)
+        options.machine()  # This reports a missing compiler before any download starts.
+        source = recipe.choose(
+            base=self.base,
+            stock=self.stock,
+            sdist=self.sdist,
+            folder=self.source,
+            patch_files=self.patch,
+            without=self.without,
+            up_to=self.up_to,
+            edits=not self.no_edits,
+        )
+        return compile_(source, options, quiet=quiet)
