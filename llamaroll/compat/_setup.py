@@ -8,13 +8,14 @@ from importlib.abc import MetaPathFinder
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError
-from llamaroll.build.result import MANIFEST, Build
+from llamaroll.build.choice import Choice
+from llamaroll.build.result import Build
 from llamaroll.runtime import library
 from llamaroll.source import bases
 
 
 def _backend() -> str:
-    """The one that `n_gpu_layers` can use on this machine."""
+    """Returns the backend that `n_gpu_layers` can use on this machine."""
     if sys.platform == "darwin":
         return "metal"
     return "cuda" if shutil.which("nvcc") and shutil.which("nvidia-smi") else "cpu"
@@ -30,13 +31,13 @@ class _Vision(MetaPathFinder):
         if name == "llama_cpp.mtmd_cpp":
             build = self._build
             if not any(build.lib_dir.glob("libmtmd.*")):
-                build = library.built(base=build.base, backend=build.manifest["options"]["backend"], programs=("mtmd",))
+                build = Choice(build.base, backend=build.manifest["options"]["backend"]).build(("mtmd",), quiet=True)
             os.environ["MTMD_CPP_LIB"] = str(build.lib_dir)
 
 
 def prepare() -> None:
-    chosen = Path(os.environ.get("LLAMA_CPP_LIB_PATH", "")).parent  # by `llamaroll run` or `llamaroll env`
-    build = library.at(chosen) if chosen.name and (chosen / MANIFEST).exists() else None
+    """Makes llama-cpp-python load our build. Raises if the binding's version or an earlier import rules that out."""
+    build = library.given()
     wanted = build.base if build else bases.get().version
     install = f"CMAKE_ARGS=-DLLAMA_BUILD=OFF pip install --no-cache-dir llama-cpp-python=={wanted}"
     try:
@@ -51,6 +52,6 @@ def prepare() -> None:
             "llama_cpp has been imported over another library. "
             "Import llamaroll.compat first, or start the program with `llamaroll run --`."
         )
-    build = build or library.built(backend=_backend())
+    build = library.choose(usual_backend=_backend())
     os.environ["LLAMA_CPP_LIB_PATH"] = str(build.lib_dir)
     sys.meta_path.insert(0, _Vision(build))

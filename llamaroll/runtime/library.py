@@ -1,23 +1,38 @@
-"""The build that a Python program gets."""
+"""Chooses the build that a Python program gets, through `llamaroll.load` or through the drop-in."""
 
+import os
 from pathlib import Path
 
-from llamaroll._errors import LlamarollError, unknown
-from llamaroll._progress import progress
-from llamaroll.build import builder
-from llamaroll.build.options import BACKENDS, Options
-from llamaroll.build.result import Build
-from llamaroll.source import recipe
+from llamaroll._errors import LlamarollError
+from llamaroll.build.choice import Choice
+from llamaroll.build.result import MANIFEST, Build
+from llamaroll.native.library import Library
 
 
-def built(*, base: str | None = None, backend: str = "cpu", programs: tuple[str, ...] = ()) -> Build:
-    if backend not in BACKENDS:
-        raise unknown("backend", str(backend), BACKENDS)
-    with progress("Compiling llama.cpp") as report:
-        return builder.build(recipe.choose(base=base), Options(backend, programs=programs), report, quiet=True)
+def choose(
+    *,
+    folder: str | os.PathLike[str] | None = None,
+    base: str | None = None,
+    backend: str | None = None,
+    usual_backend: str = "cpu",
+) -> Build:
+    """Returns the build that the arguments name, or else the one that the process was given, or else the default."""
+    if folder:
+        return _at(Path(folder))
+    if not (base or backend) and (found := given()):
+        return found
+    return Choice(base=base, backend=backend or usual_backend).build(quiet=True)
 
 
-def at(folder: Path) -> Build:
+def given() -> Build | None:
+    """Returns the build that this process has loaded, or else the one that `llamaroll run` or `llamaroll env` chose."""
+    if Library.current:
+        return Library.current.build
+    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH", "")).parent
+    return _at(folder) if folder.name and (folder / MANIFEST).exists() else None
+
+
+def _at(folder: Path) -> Build:
     try:
         return Build.at(folder.resolve())
     except (OSError, ValueError):

@@ -38,7 +38,8 @@ def load(
     """Load a GGUF from a path, or `file` from a Hugging Face repository. The library is built on first use.
 
     A `gpu_layers` of -1 offloads every layer. `build` names a folder that `llamaroll build` made, and replaces
-    `backend` and `base`. A process holds one build, so without those three a later call uses the loaded one.
+    `backend` and `base`. A process holds one build, so without those three a later call uses the loaded one,
+    and the first call uses the one that `llamaroll run` or `llamaroll env` chose, if any.
     """
     gpu_layers = arguments.whole("gpu_layers", gpu_layers, -1)
     threads = cores() if threads is None else arguments.whole("threads", threads, 1, 512)
@@ -46,12 +47,7 @@ def load(
         raise ArgumentError("`build` takes a build as it is. Leave out `backend` and `base`.")
     path = hub.download(os.fspath(model), file) if file else Path(model)
     header.architecture_of(path)
-    if build:
-        loaded = Library.load(library.at(Path(build)))
-    elif not (backend or base) and Library.current:
-        loaded = Library.current
-    else:
-        loaded = Library.load(library.built(base=base, backend=backend or "cpu"))
+    loaded = Library.load(library.choose(folder=build, base=base, backend=backend))
     with ExitStack() as unless_returned:
         native = unless_returned.enter_context(native_model.Model(loaded, path, gpu_layers=gpu_layers))
         made = Model(native, path, threads, on_cpu=not gpu_layers)

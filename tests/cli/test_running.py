@@ -39,3 +39,23 @@ def test_a_missing_program(patched):
 @pytest.mark.slow
 def test_a_tool_is_built_and_run():
     assert "--gdn-replay" in support.llamaroll("run", "--", "llama-server", "--help").stdout
+
+
+APP = """
+import os, sys, llamaroll
+llamaroll.load(sys.argv[1], {arguments})
+{then}
+files = [line.split(maxsplit=5)[-1] for line in open("/proc/self/maps") if "/libllama.so" in line or "/libggml" in line]
+print(*set(map(os.path.dirname, files)))
+"""
+
+
+@pytest.mark.parametrize("arguments", ["", "backend='cpu'", "build=sys.argv[2]"])
+def test_load_follows_run_unless_it_is_told_otherwise(patched, stock, arguments):
+    app = (sys.executable, "-c", APP.format(arguments=arguments, then=""), support.tiny_model("qwen35"), patched.folder)
+    assert support.llamaroll("run", "--stock", "--", *app).stdout == f"{(patched if arguments else stock).lib_dir}\n"
+
+
+def test_the_drop_in_takes_the_library_that_is_loaded(stock):
+    app = APP.format(arguments="build=sys.argv[2]", then="import llamaroll.compat")
+    assert support.python("-c", app, support.tiny_model("qwen35"), stock.folder).stdout == f"{stock.lib_dir}\n"
