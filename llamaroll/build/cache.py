@@ -13,6 +13,7 @@ from llamaroll.build.result import MANIFEST
 
 _PARTS = ("builds", "work", "sources", "models", "proofs", "declarations")
 _LEFTOVER = re.compile(r"\.(\d+)\.(partial|removed)")
+"""How the temporary names of `_files` start, in this release and in earlier ones. The number is a process id."""
 
 
 @dataclass(frozen=True)

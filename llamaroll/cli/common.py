@@ -14,7 +14,7 @@ from llamaroll.build.options import BACKENDS
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-OUTPUT = click.Path(dir_okay=False, path_type=Path)
+OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
 
 base_option = click.option("--base", metavar="VERSION", help="The pinned llama.cpp, by its llama-cpp-python release.")
 sdist_option = click.option("--sdist", type=FILE, help="That release's sdist, instead of a download.")
