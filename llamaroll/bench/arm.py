@@ -1,4 +1,4 @@
-"""One way of doing one piece of work. This runs in a child process, which has that way's library."""
+"""An arm of the benchmark does one piece of work with one way of rolling back. Each arm runs in its own worker."""
 
 import time
 from dataclasses import dataclass
@@ -7,19 +7,20 @@ from typing import ClassVar
 from llamaroll.checks.driver.lab import Lab, Subject
 from llamaroll.checks.scenario.steps import token
 from llamaroll.native.context import Context, Settings
+from llamaroll.native.state_buffer import StateBuffer
 
 WAYS = ("floor", "checkpoints", "snapshots", "replay", "portable")
 """The floor decodes the same batch with rollback off, and takes nothing back."""
 
 _PROMPT = 16
 _ROOM = 256
-"""llama.cpp pads the attention cells in use to this, so below it every way attends to as many."""
+"""llama.cpp pads the attention cells in use to this number, so below it attention costs the same in every way."""
 
 
 @dataclass(frozen=True)
 class Work:
     kind: str
-    """`round`: verify a draft of `window` tokens and keep half. `token`: one token. `prefill`: `tokens` of them."""
+    """A `round` verifies a draft of `window` tokens and keeps half. A `token` decodes one, and a `prefill` `tokens`."""
     window: int
     sequences: int = 1
     tokens: int = 0
@@ -52,7 +53,11 @@ class Arm:
     def __init__(self, context: Context, way: str, work: Work) -> None:
         self.context, self._way, self._work = context, way, work
         self._turn = 0
-        self.saved_bytes = 0
+        self._checkpoints = [StateBuffer(context, seq) for seq in range(work.sequences) if way == "checkpoints"]
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(checkpoint.size for checkpoint in self._checkpoints)
 
     def _decode(self, count: int, outputs: int | None = None) -> None:
         words = self.context.model.vocabulary
@@ -60,14 +65,14 @@ class Arm:
         self.context.submit(batch, outputs=outputs)
 
     def turn(self) -> float:
-        """The seconds that the work takes, once."""
+        """Does the work once, and returns the seconds that it took."""
         length, work = self.context.length(0), self._work
         if work.kind == "prefill":
             self.context.clear(data=False)
         elif not length or length + work.batch > max(_ROOM, 4 * work.batch):
             self.context.clear(data=False)
             self._decode(_PROMPT, outputs=1)
-            self._run()  # a steady loop has its graph already
+            self._run()  # This untimed run makes the graph and the buffers, which a steady loop has already.
         started = time.perf_counter()
         self._run()
         return time.perf_counter() - started
@@ -79,21 +84,21 @@ class Arm:
             self._decode(work.batch, outputs=1 if work.kind == "prefill" else None)
             return
         start, kept = context.length(0), 1 + (work.window + self._turn % 2) // 2
-        saved = [context.save(seq, partial=True) for seq in sequences] if self._way == "checkpoints" else []
-        self.saved_bytes = sum(map(len, saved))
+        for checkpoint in self._checkpoints:
+            checkpoint.save()
         self._decode(work.batch)
         if kept == work.batch:
             return
-        for seq, data in enumerate(saved):
-            context.restore(seq, data, partial=True)
+        for checkpoint in self._checkpoints:
+            checkpoint.restore()
         for seq in sequences:
-            context.truncate(seq, length=start if saved else start + kept)
-        if saved:
+            context.truncate(seq, length=start if self._checkpoints else start + kept)
+        if self._checkpoints:
             self._decode(kept)
 
 
 def start(lab: Lab, subject: Subject, way: str, work: Work) -> bool:
-    """Whether the model can do the work this way."""
+    """Sets up this worker's arm, and returns whether the model can do the work in this way."""
     if Arm.current:
         Arm.current.context.close()
     settings = work.settings(way, subject.threads)
@@ -103,7 +108,7 @@ def start(lab: Lab, subject: Subject, way: str, work: Work) -> bool:
 
 
 def turn(_: Lab) -> tuple[float, int]:
-    """Seconds, and the bytes of checkpoints."""
+    """Returns the seconds that one turn took, and the size of its checkpoints in bytes."""
     assert Arm.current
     return Arm.current.turn(), Arm.current.saved_bytes
 

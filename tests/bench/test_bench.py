@@ -1,4 +1,5 @@
 import itertools
+import tracemalloc
 
 import pytest
 import support
@@ -105,3 +106,17 @@ def test_a_real_shape_gives_finite_logits(library, name):
     ):
         assert context.replay
         assert 0 < context.decode({0: range(4)})[0].std() < 100
+
+
+def test_a_round_with_checkpoints_allocates_no_copy_of_the_state(open_model):
+    work = Work("round", 7)
+    with Context(open_model("mamba2"), work.settings("checkpoints", 1)) as context:
+        arm = Arm(context, "checkpoints", work)
+        arm.turn()
+        tracemalloc.start()
+        try:
+            arm.turn()
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert peak < arm.saved_bytes == len(context.save(0, partial=True))
