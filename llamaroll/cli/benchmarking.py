@@ -9,7 +9,8 @@ import click
 
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll._progress import progress
-from llamaroll.build.options import TOOLS
+from llamaroll.build.options import TOOLS, quick
+from llamaroll.build.result import Build
 from llamaroll.build.workshop import cores
 from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_option
 
@@ -33,7 +34,7 @@ _WINDOW = click.IntRange(1, 255)
 )
 @click.option("--portable", is_flag=True, help="Also time replay without its CPU kernels.")
 @click.option("--threads", type=click.IntRange(1), help="[default: all cores]")
-@click.option("--seconds", type=click.FloatRange(0), default=2.0, show_default=True, help="For each figure.")
+@click.option("--seconds", type=click.FloatRange(0), help="For each figure.  [default: 2, or 40 for --checkpoint-cost]")
 @click.option(
     "--acceptance",
     type=click.FloatRange(0, 1),
@@ -49,6 +50,10 @@ _WINDOW = click.IntRange(1, 255)
     help="Of a draft token, in plain tokens, for the advice.",
 )
 @click.option("--end-to-end", is_flag=True, help="Instead, time the servers and the Python API on the talking hybrid.")
+@click.option("--reuse", is_flag=True, help="Instead, count the prompt tokens that the servers decode again.")
+@click.option("--workload", metavar="NAME", multiple=True, help="For --reuse.  [default: all]")
+@click.option("--seed", type=click.IntRange(0), help="For the texts of --reuse, and their lengths.  [default: 0]")
+@click.option("--checkpoint-cost", is_flag=True, help="Instead, time the server with checkpoints and without.")
 @click.option("--plot", type=OUTPUT, help="Draw round time and memory against the window.")
 @json_option
 def bench(
@@ -59,10 +64,14 @@ def bench(
     sweep: tuple[int, ...],
     portable: bool,
     threads: int | None,
-    seconds: float,
+    seconds: float | None,
     acceptance: float,
     draft_cost: float,
     end_to_end: bool,
+    reuse: bool,
+    workload: tuple[str, ...],
+    seed: int | None,
+    checkpoint_cost: bool,
     plot: Path | None,
     as_json: bool,
 ) -> None:
@@ -72,8 +81,20 @@ def bench(
     from llamaroll.models import header, sized
     from llamaroll.report import speed, summary
 
-    if end_to_end and (model or shape or plot):
-        raise LlamarollError("--end-to-end has its own models, and no plot. Leave out --model, --shape and --plot.")
+    others = {"--end-to-end": end_to_end, "--reuse": reuse, "--checkpoint-cost": checkpoint_cost}
+    chosen = [flag for flag, given in others.items() if given]
+    if len(chosen) > 1:
+        raise LlamarollError(f"{chosen[0]} and {chosen[1]} are separate benchmarks. Pass one of them.")
+    if chosen and (model or shape or plot):
+        raise LlamarollError(f"{chosen[0]} has its own models, and no plot. Leave out --model, --shape and --plot.")
+    if not reuse and (workload or seed is not None):
+        raise LlamarollError("--workload and --seed belong to --reuse. Add it, or leave them out.")
+    threads = threads or cores()
+    if reuse:
+        return _reuse(choice, workload, seed or 0, threads, as_json)
+    if checkpoint_cost:
+        return _checkpoint_cost(choice, threads, 40 if seconds is None else seconds, as_json)
+    seconds = 2 if seconds is None else seconds
     if model and shape:
         raise LlamarollError("--model and --shape both choose the model. Pass one of them.")
     names = [model.name] if model else list(dict.fromkeys(map(str.lower, shape or sized.REAL)))
@@ -84,11 +105,7 @@ def bench(
     if plot:
         speed.plotter(plot)
     programs = TOOLS if end_to_end else ()
-    patched = choice.build(programs)
-    if "replay-mode" not in patched.patches:
-        raise LlamarollError(f"{patched.title} has no replay mode to measure. Use the default base with its patches.")
-    stock = replace(choice, stock=True, patch=(), without=()).build(programs)
-    threads = threads or cores()
+    stock, patched = _builds(choice, programs)
     ways, works = arm.WAYS if portable else arm.WAYS[:-1], measure.standard(window, sweep)
     machine = measure.hardware(threads) + f", {choice.backend}" * bool(choice.layers)
     say = (lambda text: None) if as_json else click.echo
@@ -118,6 +135,52 @@ def bench(
         click.echo(json.dumps(result, indent=2))
     if plot:
         speed.plot(plot, found, machine)
+
+
+def _builds(choice: Choice, programs: tuple[str, ...]) -> tuple[Build, Build]:
+    """The stock build and the chosen one."""
+    patched = choice.build(programs)
+    if "replay-mode" not in patched.patches:
+        raise LlamarollError(f"{patched.title} has no replay mode to measure. Use the default base with its patches.")
+    return replace(choice, stock=True, patch=(), without=()).build(programs), patched
+
+
+def _reuse(choice: Choice, workloads: tuple[str, ...], seed: int, threads: int, as_json: bool) -> None:
+    from llamaroll.bench.reuse import counting
+    from llamaroll.bench.reuse.workloads import WORKLOADS
+    from llamaroll.report import speed
+
+    names = list(dict.fromkeys(map(str.lower, workloads or WORKLOADS)))
+    if strange := [name for name in names if name not in WORKLOADS]:
+        raise unknown("workload", strange[0], WORKLOADS)
+    # A count does not depend on how well the compiler optimises.
+    defines = (*(f"{name}={value}" for name, value in quick().items()), *choice.define)
+    ways = counting.ways(*_builds(replace(choice, define=defines), TOOLS))
+    rows = []
+    with progress("Workloads") as advance:
+        for row in counting.count(ways, names, seed=seed, threads=threads):
+            rows.append(row)
+            advance(len(rows), len(names))
+    report = {
+        "format": 1,
+        "seed": seed,
+        "workloads": [asdict(row) | {"again": {way: row.again(way) for way in ways}} for row in rows],
+        "totals": {way: asdict(total) for way, total in counting.totals(rows).items()},
+    }
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(speed.reuse(rows)))
+
+
+def _checkpoint_cost(choice: Choice, threads: int, seconds: float, as_json: bool) -> None:
+    from llamaroll.bench import measure
+    from llamaroll.bench.reuse import cost
+    from llamaroll.report import speed
+
+    build = choice.build(TOOLS)
+    costs = list(cost.measure(build, cost.model(build), threads=threads, seconds=seconds))
+    machine = measure.hardware(threads) + f", {choice.backend}" * bool(choice.layers)
+    report = {"format": 1, "hardware": machine, "shape": cost.SHAPE, "costs": list(map(asdict, costs))}
+    lines = [f"{machine}. {cost.SHAPE}, random Q4_0 weights.", *speed.checkpoint_cost(costs)]
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines))
 
 
 COMMANDS = (bench,)

@@ -1,6 +1,6 @@
 """A benchmark as a table, and as a plot."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ from llamaroll._errors import LlamarollError
 from llamaroll.bench.advice import Advice
 from llamaroll.bench.arm import WAYS
 from llamaroll.bench.measure import Line
+from llamaroll.bench.reuse.cost import Cost
+from llamaroll.bench.reuse.counting import CONTROL, OUR_CONTROL, Row, totals
 from llamaroll.bench.serving import Speed
 
 _MIB = 1 << 20
@@ -42,6 +44,38 @@ def end_to_end(speeds: Sequence[Speed]) -> Iterator[str]:
         yield f"{each.text:15}{each.way:30}{each.tokens_per_second:9.1f}{plain:>19}{stock:>12}{rejected:>10}".rstrip()
         if each.in_python is not None:
             yield f"{'':17}{each.in_python:.1%} of that time is outside llama.cpp's decoding"
+
+
+def reuse(rows: Sequence[Row]) -> Iterator[str]:
+    total = totals(rows)
+    same = all(row.decoded[CONTROL] == row.decoded[OUR_CONTROL] for row in rows)
+    ways = [way for way in total if way != CONTROL and not (same and way == OUR_CONTROL)]
+
+    def line(title: str, control: object, cells: Iterable[str]) -> str:
+        return f"{title:22}{control:>8}" + "".join(f"{cell:>17}" for cell in cells)
+
+    yield "prompt tokens decoded; in brackets, those decoded again (beyond the attention control's on stock)"
+    yield line("workload", CONTROL, ways)
+    for row in rows:
+        cells = [f"{sum(row.decoded[way])} ({row.again(way)})" for way in ways]
+        yield line(row.workload, sum(row.decoded[CONTROL]), cells)
+    yield line("total", total[CONTROL].decoded, (f"{total[way].decoded} ({total[way].again})" for way in ways))
+    yield line("over the control", "", (f"{total[way].ratio:.3f}" for way in ways))
+    if any(row.again(way) < 0 for row in rows for way in ways):
+        yield line("  without gains", "", (f"{total[way].ratio_without_gains:.3f}" for way in ways))
+    if same:
+        yield "The control decodes the same tokens on our server as on stock's, in every request."
+    else:
+        yield line("over our control", "", (f"{total[way].ratio_to_our_control:.3f}" for way in ways))
+
+
+def checkpoint_cost(costs: Sequence[Cost]) -> Iterator[str]:
+    yield "time with checkpoints over time without: the median of the turns (quartiles), and all turns together"
+    yield f"{'work':12}{'tokens':>7}{'turns':>7}{'tokens/s':>10}{'median':>22}{'together':>10}"
+    for cost in costs:
+        median = f"{cost.ratio:.3f} ({cost.quartiles[0]:.3f}-{cost.quartiles[1]:.3f})"
+        sizes = f"{cost.work:12}{cost.tokens:7}{cost.turns:7}{cost.tokens_per_second:10.1f}"
+        yield f"{sizes}{median:>22}{cost.ratio_of_sums:10.3f}"
 
 
 def advice(best: Advice, acceptance: float) -> str:

@@ -13,24 +13,30 @@ from llamaroll.checks.driver.pool import Worker
 from llamaroll.models import sized, writer
 from llamaroll.models.architectures import VOCABULARY, Keys
 
-_WORDS = ["<unk>", "<s>", "</s>", "<0x0A>", "\u2581", *map(chr, range(33, 127))]
-_TOKENIZER: Keys = {
-    "tokenizer.ggml.model": "llama",
-    "tokenizer.ggml.tokens": _WORDS + [f"w{i}" for i in range(len(_WORDS), VOCABULARY)],
-    "tokenizer.ggml.token_type": [2, 3, 3, 6] + [1] * (VOCABULARY - 4),
-}
+WORDS = ["<unk>", "<s>", "</s>", "<0x0A>", "\u2581", *map(chr, range(33, 127))]
+"""The texts of the first tokens."""
 MTP: Keys = {"block_count": 4, "nextn_predict_layers": 1}
 _RANK = 4
 
 
-def model(build: Build, architecture: str, name: str, keys: Keys | None = None) -> Path:
+def _tokenizer(size: int) -> Keys:
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": WORDS + [f"w{i}" for i in range(len(WORDS), size)],
+        "tokenizer.ggml.token_type": [2, 3, 3, 6] + [1] * (size - 4),
+    }
+
+
+def model(build: Build, architecture: str, name: str, keys: Keys | None = None, *, q4_0: bool = False) -> Path:
     """The path of a cached model of this architecture. `keys` replace or add to those of its tiny model."""
 
     def wanted(path: Path) -> sized.Shapes:
         with closing(Worker(build)) as worker:
             return worker.call(lab.shapes, path)
 
-    return sized.model(architecture, _TOKENIZER | {"general.name": name} | (keys or {}), wanted, base=build.base)
+    changes: Keys = {"general.name": name} | (keys or {})
+    changes = _tokenizer(changes.get("vocab_size", VOCABULARY)) | changes
+    return sized.model(architecture, changes, wanted, base=build.base, q4_0=q4_0)
 
 
 def adapter(path: Path, seed: int = 1) -> Path:

@@ -26,6 +26,8 @@ EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f
 
 _SPY = Path(__file__).with_name("spy.c")
 _PATIENCE = 600
+_LIMITS = httpx2.Limits(keepalive_expiry=1)
+"""The server closes a connection that has been idle for 5 seconds, and a request sent at that moment is lost."""
 _MINIMAL = {"N_PARALLEL": 1, "CTX_SIZE": 2048, "CACHE_RAM": 0, "CTX_CHECKPOINTS": 0}
 
 
@@ -47,16 +49,35 @@ def spy(build: Build) -> dict[str, str]:
 class Server:
     http: httpx2.Client
     _log: Path
+    _process: "subprocess.Popen[bytes]"
 
     @property
     def log(self) -> str:
         return self._log.read_text(errors="replace")
 
+    def exited(self) -> bool:
+        """Whether the process has ended, or does so within a moment."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        return self._process.returncode is not None
+
     def post(self, path: str, **body: object) -> Any:
         try:
             return self.http.post(path, json=body).raise_for_status().json()
         except httpx2.HTTPError as error:
-            raise ServerError(f"llama-server failed a request ({error}): {self.log[-500:]}") from None
+            raise self._failure(error) from None
+
+    @contextmanager
+    def stream(self, path: str, **body: object) -> Iterator[Iterator[str]]:
+        """Yields the lines of a response as they arrive. Leaving the block early hangs up."""
+        try:
+            with self.http.stream("POST", path, json=body) as response:
+                yield response.raise_for_status().iter_lines()
+        except httpx2.HTTPError as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: httpx2.HTTPError) -> ServerError:
+        return ServerError(f"llama-server failed a request ({error}): {self.log[-500:]}")
 
     def complete(self, prompt: str | Sequence[int], count: int, **options: object) -> Any:
         greedy = {"temperature": 0, "ignore_eos": True, "return_tokens": True}
@@ -104,10 +125,10 @@ def serving(
     with (
         tempfile.NamedTemporaryFile("a") as log,
         subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
-        httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=_PATIENCE) as http,
+        httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=_PATIENCE, limits=_LIMITS) as http,
     ):
         try:
-            server, deadline = Server(http, Path(log.name)), time.monotonic() + _PATIENCE
+            server, deadline = Server(http, Path(log.name), process), time.monotonic() + _PATIENCE
             while not _ready(http):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise ServerError(f"llama-server did not start: {server.log[-500:]}")

@@ -1,0 +1,97 @@
+"""Runs each workload on each server, and compares the prompt tokens that they decode."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+from llamaroll._errors import LlamarollError
+from llamaroll.bench.reuse import models
+from llamaroll.bench.reuse.client import Client, Count
+from llamaroll.bench.reuse.workloads import WORKLOADS
+from llamaroll.build.result import Build
+from llamaroll.checks.server.process import serving
+
+CONTROL, OUR_CONTROL = "control", "our control"
+
+
+@dataclass(frozen=True)
+class Way:
+    build: Build
+    hybrid: bool
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    prompt_tokens: list[int]
+    """The length of each request's prompt."""
+    decoded: dict[str, list[int]]
+    """For each way, how many of those tokens the server decoded."""
+
+    def again(self, way: str) -> int:
+        """The tokens that this way decoded beyond the control's. It is negative if the way decoded fewer."""
+        return sum(self.decoded[way]) - sum(self.decoded[CONTROL])
+
+
+@dataclass(frozen=True)
+class Total:
+    decoded: int
+    again: int
+    ratio: float
+    """The tokens decoded, over the control's."""
+    ratio_without_gains: float
+    """The same, if a workload that beats the control counts only as equal to it."""
+    ratio_to_our_control: float
+
+
+def ways(stock: Build, patched: Build) -> dict[str, Way]:
+    """Both builds need their tools."""
+    return {
+        CONTROL: Way(stock, hybrid=False),
+        OUR_CONTROL: Way(patched, hybrid=False),
+        "stock": Way(stock, hybrid=True),
+        "ours": Way(patched, hybrid=True),
+        "ours, replay": Way(patched, hybrid=True, flags=("--gdn-replay",)),
+    }
+
+
+def count(ways: Mapping[str, Way], workloads: Sequence[str], *, seed: int = 0, threads: int = 1) -> Iterator[Row]:
+    """`seed` chooses the texts and their lengths. `threads` servers run at once, with one thread each."""
+    build = next(iter(ways.values())).build
+    families = {name: models.family(build, name) for name in {WORKLOADS[each].architecture for each in workloads}}
+    with ThreadPoolExecutor(threads) as pool:
+        for name in workloads:
+            run = partial(_run, name, families[WORKLOADS[name].architecture], seed)
+            counts = dict(zip(ways, pool.map(run, ways.values()), strict=True))
+            prompts = [[each.prompt for each in own] for own in counts.values()]
+            if any(own != prompts[0] for own in prompts):
+                raise LlamarollError(f"the servers made different prompts of {name}. Compare builds of one base.")
+            yield Row(name, prompts[0], {way: [each.decoded for each in own] for way, own in counts.items()})
+
+
+def _run(name: str, family: models.Family, seed: int, way: Way) -> list[Count]:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-m", family.hybrid if way.hybrid else family.control, "-t", 1, "--slot-save-path", folder, *way.flags]
+        start = partial(serving, way.build, *flags, defaults=True)
+        with closing(Client(start, family.words, f"{seed} {name}")) as client:
+            WORKLOADS[name].run(client)
+            return client.counts
+
+
+def totals(rows: Sequence[Row]) -> dict[str, Total]:
+    decoded = {way: sum(sum(row.decoded[way]) for row in rows) for way in rows[0].decoded}
+    control = decoded[CONTROL]
+    return {
+        way: Total(
+            own,
+            own - control,
+            own / control,
+            1 + sum(max(0, row.again(way)) for row in rows) / control,
+            own / decoded[OUR_CONTROL],
+        )
+        for way, own in decoded.items()
+    }

@@ -1,0 +1,79 @@
+"""The count of tokens decoded again, and the cost of checkpoints."""
+
+import pytest
+import support
+
+from llamaroll.bench.reuse import cost, counting
+from llamaroll.bench.reuse.counting import CONTROL, OUR_CONTROL, Row, Total, Way
+from llamaroll.bench.reuse.workloads import WORKLOADS
+from llamaroll.build.options import TOOLS
+from llamaroll.checks.server import models
+from llamaroll.cli.common import Choice
+from llamaroll.report import speed
+
+
+@pytest.fixture(scope="module")
+def build():
+    return Choice(define=support.QUICK).build(TOOLS)
+
+
+def row(name, control, our_control, ours):
+    return Row(name, [1000] * len(control), {CONTROL: control, OUR_CONTROL: our_control, "ours": ours})
+
+
+def test_a_gain_in_one_workload_does_not_hide_a_loss_in_another():
+    rows = [row("loss", [90, 10], [90, 10], [90, 60]), row("gain", [100], [60], [70])]
+    assert counting.totals(rows)["ours"] == Total(220, 20, 1.1, 1.25, 220 / 160)
+    *_, ratio, without_gains, over_ours = (line.split() for line in speed.reuse(rows))
+    assert (ratio[-1], without_gains[-1], over_ours[-1]) == ("1.100", "1.250", "1.375")
+
+
+@pytest.mark.parametrize(("our_control", "same"), [([90, 10], True), ([10, 90], False)])
+def test_the_controls_are_the_same_only_if_every_request_is(our_control, same):
+    text = "\n".join(speed.reuse([row("chat", [90, 10], our_control, [90, 60])]))
+    assert ("the same tokens" in text, "our control" in text) == (same, not same)
+
+
+@pytest.mark.slow
+def test_a_hybrid_without_checkpoints_decodes_the_whole_document_again(build):
+    ways = {CONTROL: Way(build, hybrid=False), "none": Way(build, hybrid=True, flags=("--ctx-checkpoints", "0"))}
+    [found] = counting.count(ways, ["short-questions"])
+    assert found.decoded["none"] == found.prompt_tokens
+    assert found.decoded[CONTROL][0] == found.prompt_tokens[0] > 3000
+    assert max(found.decoded[CONTROL][1:]) < 50
+
+
+@pytest.mark.slow
+def test_the_client_sends_back_the_very_tokens_that_the_server_generated(build):
+    """Otherwise the control would decode the replies again too, and hide what a hybrid loses."""
+    cut, cancelled = counting.count({CONTROL: Way(build, hybrid=False)}, ["cut-reply", "cancelled-stream"])
+    assert cut.decoded[CONTROL][1:] == [1, 1, 1]
+    assert cancelled.decoded[CONTROL][1::2] == [1, 1]
+
+
+@pytest.mark.slow
+def test_the_cost_of_checkpoints_is_timed_in_pairs(build):
+    costs = list(cost.measure(build, models.model(build, "qwen35", "target"), threads=1, seconds=0))
+    assert [(each.work, each.turns) for each in costs] == [("generation", 5), ("prefill", 5)]
+    assert all(each.quartiles[0] <= each.ratio <= each.quartiles[1] for each in costs)
+    assert [line.split()[:2] for line in speed.checkpoint_cost(costs)][2:] == [
+        ["generation", "128"],
+        ["prefill", "1100"],
+    ]
+
+
+def test_every_workload_is_documented():
+    page = (support.ROOT / "docs/bench.md").read_text()
+    assert [name for name in WORKLOADS if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--reuse", "--workload", "clocks"], "unknown workload"),
+        (["--reuse", "--checkpoint-cost"], "separate benchmarks"),
+        (["--seed", "0"], "belong to --reuse"),
+    ],
+)
+def test_misuse(arguments, words):
+    assert words in support.error("bench", *arguments)
