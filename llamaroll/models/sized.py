@@ -43,6 +43,8 @@ REAL: dict[str, tuple[str, Keys]] = {
 
 STRAY = re.compile(r"\.\w*scale$|rope_f")
 """Matches optional tensors that ordinary models lack. We leave them out, since random scales would drown the state."""
+REQUIRED = {"lfm3": "rope_freqs.weight"}
+"""Tensors that STRAY matches, but without which an architecture does not load."""
 
 _Q4_0_BLOCK = 32
 
@@ -69,7 +71,8 @@ def model(
         keys = {"tokenizer.ggml.model": "none", **KEYS[architecture], **changes}
         with _files.staged(path) as partial:
             writer.write(partial, architecture, keys, [])
-            shapes = {name: shape for name, shape in wanted(partial).items() if not STRAY.search(name)}
+            needed = REQUIRED.get(architecture)
+            shapes = {name: dims for name, dims in wanted(partial).items() if name == needed or not STRAY.search(name)}
             # Small real models reuse the embedding as their output matrix, where the architecture allows it.
             if q4_0 and architecture != "kimi-linear":
                 del shapes["output.weight"]

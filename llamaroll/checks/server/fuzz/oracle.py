@@ -1,0 +1,123 @@
+"""Judges a server's reply by a plain server's, which has one slot, and no cache, checkpoints or drafts."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from llamaroll.checks.server.models import WORDS
+from llamaroll.models.architectures import VOCABULARY
+
+TOLERANCE = 3e-4
+"""For a log-probability. docs/server-fuzzing.md gives the rounding noise that it was chosen from."""
+
+_SAMPLING = ("temperature", "samplers", "top_k", "seed", "logit_bias", "ignore_eos", "n_probs", "post_sampling_probs")
+
+
+class Failure(Exception):
+    """The server did something wrong. Two failures of one `kind` count as the same while an episode is shrunk."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(f"{kind}: {detail}")
+        self.kind, self.detail = kind, detail
+
+
+@dataclass
+class Reply:
+    tokens: list[int] = field(default_factory=list)
+    probabilities: list[Any] = field(default_factory=list)
+    """As the server reports them for each token."""
+    timings: dict[str, Any] = field(default_factory=dict)
+    """Empty if the client hung up."""
+
+    def add(self, part: Mapping[str, Any]) -> None:
+        """Takes in a whole response, or one event of a stream."""
+        self.tokens += part.get("tokens", [])
+        self.probabilities += part.get("completion_probabilities", [])
+        if part.get("stop"):
+            self.timings = part["timings"]
+
+
+def _log(entry: Mapping[str, Any]) -> float:
+    """The server writes a value that is not a number as null."""
+    value = entry.get("logprob", entry.get("prob"))
+    if value is None:
+        return math.inf
+    return float(value) if "logprob" in entry else math.log(max(value, 1e-30))
+
+
+def _likeliest(entry: Mapping[str, Any]) -> dict[int, float]:
+    return {each["id"]: _log(each) for each in entry.get("top_logprobs", entry.get("top_probs"))}
+
+
+def distance(found: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
+    """The largest difference in log-probability between two reports on one position.
+
+    Tokens that nearly tie may swap places, or swap in and out of the list. So the lists are compared rank by rank, and
+    a token that only one of them has is compared with the last of the other.
+    """
+    ours, theirs = _likeliest(found), _likeliest(expected)
+    if len(ours) != len(theirs):
+        return math.inf
+    gaps = [a - b for a, b in zip(ours.values(), theirs.values(), strict=True)]
+    for one, other in ((ours, theirs), (theirs, ours)):
+        gaps += [value - other.get(token, min(other.values())) for token, value in one.items()]
+    if found["id"] == expected["id"]:
+        gaps.append(_log(found) - _log(expected))
+    elif found["id"] in ours:
+        gaps.append(_log(found) - ours[found["id"]])
+    return max(map(abs, gaps))
+
+
+def _check_length(body: Mapping[str, Any], reply: Reply) -> None:
+    """A reply ends at its first stop string, or else at its limit."""
+    stops, text, expected = body.get("stop", []), "", body["n_predict"]
+    for count, token in enumerate(reply.tokens, 1):
+        text += WORDS[token] if token < len(WORDS) else " "
+        if any(stop in text for stop in stops):
+            expected = min(count, expected)
+            break
+    if len(reply.tokens) > expected or (reply.timings and len(reply.tokens) < expected):
+        raise Failure("wrong length", f"the reply has {len(reply.tokens)} tokens, not {expected}")
+    # A whole response leaves out the stop string's probabilities, and the tokenizer puts a space before that string.
+    left_out = 0 if body.get("stream") else max((len(stop) + 1 for stop in stops), default=0)
+    reported = [entry["id"] for entry in reply.probabilities]
+    if len(reported) < len(reply.tokens) - left_out or reported != reply.tokens[: len(reported)]:
+        raise Failure("missing probabilities", f"they cover {len(reported)} of the reply's {len(reply.tokens)} tokens")
+
+
+def judge(body: Mapping[str, Any], reply: Reply, plain: Callable[[dict[str, Any]], Reply]) -> float:
+    """Raises a Failure if the reply is wrong, and otherwise returns its largest distance from the plain server's.
+
+    Where the two choose different tokens, the plain server is asked again, to go on from the token that was chosen.
+    """
+    _check_length(body, reply)
+    sampling = {name: body[name] for name in _SAMPLING if name in body}
+    expected: list[Any] = []
+    largest = 0.0
+    for place, found in enumerate(reply.probabilities):
+        question = sampling | {"prompt": body["prompt"] + reply.tokens[:place]}
+        expected = expected or plain(question | {"n_predict": len(reply.probabilities) - place}).probabilities
+        wanted, expected = expected[0], expected[1:]
+        ours, theirs = _likeliest(found), _likeliest(wanted)
+        where = f"token {place} of the reply to a prompt of {len(body['prompt'])} tokens"
+        if len(ours) != len(theirs):
+            raise Failure("missing probabilities", f"{where} lists {len(ours)} alternatives, not {len(theirs)}")
+        if not (gap := distance(found, wanted)) <= TOLERANCE:
+            raise Failure("wrong answer", f"{where} has a log-probability that is off by {gap:.3g}")
+        largest = max(largest, gap)
+        if found["id"] != wanted["id"]:
+            expected = []
+            if not _could_choose(found["id"], question, plain):
+                raise Failure("wrong answer", f"{where} is {found['id']}, where the plain server has {wanted['id']}")
+    return largest
+
+
+def _could_choose(token: int, question: dict[str, Any], plain: Callable[[dict[str, Any]], Reply]) -> bool:
+    """Whether the token is among those that the sampler may choose, or nearly ties with the last of them."""
+    everything = question | {"n_predict": 1, "n_probs": VOCABULARY, "post_sampling_probs": False}
+    bias = dict(question.get("logit_bias", []))
+    scores = {each: value + bias.get(each, 0) for each, value in _likeliest(plain(everything).probabilities[0]).items()}
+    del scores[WORDS.index("</s>")]  # every request has ignore_eos
+    candidates = sorted(scores.values(), reverse=True)[: question["top_k"] if question["temperature"] else 1]
+    return bool(scores.get(token, -math.inf) >= candidates[-1] - 2 * TOLERANCE)
