@@ -99,6 +99,30 @@ def test_the_kernels_round_as_the_ops_do_at_any_head_size(library, defines):
         assert differing(speculate(build, paths, runs)) == []
 
 
+def unlike_the_stock_ops(build, stock, library):
+    """Returns the kinds of model, by head size, whose logits from the kernels are not those from the stock library."""
+    kinds = {
+        path: (kind, size)
+        for size in (24, 64, 128)  # The first size takes the general loop, and the others take vectorized ones.
+        for kind, path in zip(("scalar gate", "KDA", "Mamba-2"), heads_of(library, size), strict=True)
+    }
+    paths, run = list(kinds), {"draft": 5, "stepwise": True}
+    ours = speculate(build, paths, [run | {"tokens": 12, "window": 5, "replay": True}])
+    theirs = speculate(stock, paths, [run | {"tokens": 12, "window": 0}])
+    return {kinds[path] for path in paths if ours[path.name][0]["digest"] != theirs[path.name][0]["digest"]}
+
+
+def test_the_kernels_give_the_bits_of_the_stock_ops(patched, stock, library):
+    assert unlike_the_stock_ops(patched, stock, library) == set()
+
+
+@pytest.mark.slow
+def test_wrong_arithmetic_in_a_kernel_shows_against_the_stock_ops(stock, library):
+    faulty = Choice(patch=(support.ROOT / "patches/faults/kernel-misplaced-beta.patch",), no_edits=True).build()
+    expected = {(kind, size) for kind in ("scalar gate", "KDA") for size in (24, 64, 128)}
+    assert unlike_the_stock_ops(faulty, stock, library) == expected
+
+
 def test_recurrent_memory_on_a_real_shape(library):
     architecture, keys = sized.REAL["qwen3.5-0.8b"]
     slim = {"vocab_size": 128, "embedding_length": 64, "feed_forward_length": 64}  # these do not shape the state

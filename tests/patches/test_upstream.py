@@ -28,7 +28,7 @@ def models(tmp_path):
 
 @pytest.fixture(scope="module")
 def programs():
-    return Choice().build(("test-llama-archs", "test-llama-context", "test-backend-ops"))
+    return Choice().build(("test-llama-archs", "test-llama-context"))
 
 
 def test_llama_archs(programs, tmp_path):
@@ -40,12 +40,6 @@ def test_llama_context(programs, models):
     table = run(programs, "test-llama-context", "--models", models, cwd=models.parent)
     assert "rs-cp" in table
     assert "dsv4-cp" in table
-
-
-def test_the_ops_that_the_kernels_mirror(programs, tmp_path):
-    table = run(programs, "test-backend-ops", "-b", "CPU", "-o", "GATED_DELTA_NET,SSM_SCAN", cwd=tmp_path)
-    assert "GATED_DELTA_NET" in table
-    assert "SSM_SCAN" in table
 
 
 def test_recurrent_state_rollback_on_the_second_base(models):
