@@ -108,10 +108,8 @@ def _descriptor(path: Path) -> int | None:
 def _copy_into(source: Path, path: Path, descriptor: int | None) -> None:
     # Opening a descriptor by its name would overwrite what has been printed to a redirected standard output.
     sys.stdout.flush()
-    with (
-        source.open("rb") as data,
-        path.open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb") as stream,
-    ):
+    stream = path.open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb")
+    with stream, source.open("rb") as data:
         shutil.copyfileobj(data, stream)
 
 

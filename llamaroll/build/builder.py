@@ -1,4 +1,4 @@
-"""Find a build in the cache, or make it."""
+"""Finds a build in the cache, or makes it."""
 
 import json
 import logging
@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from llamaroll import _files, _places
 from llamaroll.build.options import Options
@@ -26,7 +27,25 @@ def _usable(folder: Path) -> Build | None:
     with suppress(OSError, ValueError):
         build = Build.at(folder)
         if all((folder / name).stat().st_size == size for name, size in build.manifest["files"].items()):
-            (folder / MANIFEST).touch()  # the time of last use, for pruning
+            (folder / MANIFEST).touch()  # Pruning reads this as the time of last use.
+            return build
+    return None
+
+
+def _twin(wanted: dict[str, Any], fields: list[str]) -> Build | None:
+    """Finds a build that agrees with a manifest in these fields and in its settings, and has all its CMake targets.
+
+    Rewording a patch, reordering the series or exporting edits gives a new key for the same code.
+    """
+    targets = wanted["options"]["targets"]
+    for build in cached():
+        options = build.manifest["options"]
+        if (
+            all(build.manifest.get(name) == wanted[name] for name in fields)
+            and options | {"targets": targets} == wanted["options"]
+            and set(targets) <= set(options["targets"])
+            and _usable(build.folder)
+        ):
             return build
     return None
 
@@ -34,7 +53,7 @@ def _usable(folder: Path) -> Build | None:
 def build(
     recipe: Recipe, options: Options, progress: Progress = lambda done, total: None, *, quiet: bool = False
 ) -> Build:
-    """With `quiet`, the patches are not listed as they are applied."""
+    """Returns the build of a recipe, and makes it if it is not cached. With `quiet`, the patches are not listed."""
     machine = options.machine()
     targets = ["llama", *options.programs]
     settings = {"backend": options.backend, "sanitize": options.sanitize, "targets": targets}
@@ -51,9 +70,7 @@ def build(
         _files.remove(folder)
         log.info("Building llama.cpp %s", recipe.folder or recipe.base.version)
         tree = recipe.tree(quiet=quiet)
-        # Rewording a patch, or exporting edits, gives a new key for the same code.
-        same_code = (how | {"tree": tree.id, "commit": manifest["commit"]}).items()
-        twin = next((b for b in cached() if same_code <= b.manifest.items() and _usable(b.folder)), None)
+        twin = _twin(manifest | {"tree": tree.id}, [*machine, "commit", "tree"])
         with _files.staged(folder) as partial:
             if twin:
                 shutil.copytree(twin.folder, partial, symlinks=True, ignore=shutil.ignore_patterns(MANIFEST))

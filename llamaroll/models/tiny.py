@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from llamaroll import _files, _places
+from llamaroll import _code, _files, _places
 from llamaroll._errors import unknown
 from llamaroll.models.architectures import KEYS
 
@@ -22,8 +22,8 @@ def _recorded_variants() -> dict[str, list[dict[str, list[str]]]]:
 
 @functools.cache
 def fingerprint() -> str:
-    """Return a digest of this package's files, which changes whenever the models that it writes might change."""
-    return _files.digest([_files.sha256(path) for path in sorted(SHAPES.parent.glob("*.*"))])
+    """Return a digest of this package's code, which changes whenever the models that it writes might change."""
+    return _code.digest(_code.files_in(SHAPES.parent))
 
 
 def named(names: Sequence[str], *, also: Sequence[str] = ()) -> list[str]:

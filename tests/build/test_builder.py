@@ -130,3 +130,18 @@ def test_the_tools_run_from_a_copy(tmp_path):
     for tool in TOOLS:
         done = subprocess.run([moved / "bin" / tool, "--help"], capture_output=True, text=True)
         assert "usage" in done.stdout + done.stderr
+
+
+def test_a_build_with_more_programs_serves_for_one_with_fewer(project, monkeypatch):
+    for name, value in project.env.items():
+        monkeypatch.setenv(name, value)
+    cmake = toy.FILES["CMakeLists.txt"] + "add_library(one src/hidden.c)\nadd_library(two src/hidden.c)\n"
+    project.pin({"1.0": (sdist := project.release("1.0", {"CMakeLists.txt": cmake})), "0.9": project.sdist})
+
+    def compiles(*programs):
+        for log in project.cache.glob("work/*/build.log"):
+            log.unlink()
+        assert all(any(Choice(sdist=sdist).build(programs).lib_dir.glob(f"lib{name}.*")) for name in programs)
+        return any(project.cache.glob("work/*/build.log"))
+
+    assert [compiles("one"), compiles("one", "two"), compiles("two")] == [True, True, False]

@@ -1,22 +1,20 @@
-"""Tie each patch to a check that fails without it, and each planted fault to a check that catches it."""
+"""Shows that each patch has a check that fails without it, and that each planted fault has one that catches it."""
 
-import functools
-import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.build.options import TOOLS, Options
+from llamaroll.build.options import Options, quick
 from llamaroll.build.result import Build
 from llamaroll.checks.driver import lab, pool, suite
 from llamaroll.checks.driver.pool import Worker
 from llamaroll.checks.driver.suite import Model
 from llamaroll.checks.oracle.verdict import Verdict
+from llamaroll.checks.proof import cache
 from llamaroll.checks.scenario import parse
+from llamaroll.checks.scenario.format import Scenario
 from llamaroll.checks.server import catalogue
 from llamaroll.models import tiny
 from llamaroll.models.architectures import KEYS
@@ -37,42 +35,35 @@ class Proof:
     holds: bool
     reason: str
     architectures: dict[str, str] = field(default_factory=dict)
-    """For each one checked: the worst that the change makes of it, `exact` if it makes no difference."""
+    """The worst verdict that the change causes on each architecture, or `exact` if it makes no difference there."""
     checks: list[str] = field(default_factory=list)
     dependants: list[str] = field(default_factory=list)
     """The patches that were left out with it."""
+    borrowed_from: str | None = None
+    """The patch whose proof stands in for this one's, by an `Enables:` trailer."""
 
 
-@functools.cache
-def _code() -> str:
-    """Changes with any code or model that could change a verdict."""
-    files = [path for part in ("checks", "native") for path in sorted((_places.PACKAGE / part).rglob("*.*"))]
-    files = [path for path in files if path.suffix != ".pyc"]
-    return _files.digest([tiny.fingerprint(), *map(_files.sha256, files)])
-
-
-def _folder() -> Path:
-    return _places.cache() / "proofs"
-
-
-def _are_of_tools(checks: list[str]) -> bool:
+def _are_server_checks(checks: list[str]) -> bool:
     return bool(checks) and all(name in catalogue.CHECKS for name in checks)
+
+
+def needs_server(patch: Patch, patches: Mapping[str, Patch]) -> bool:
+    """Returns whether the proof of a patch or a fault, or the proof that it borrows, runs llama-server."""
+    if (enabled := patch.trailer("Enables")) and enabled[0] in patches:
+        return needs_server(patches[enabled[0]], {name: each for name, each in patches.items() if each is not patch})
+    return _are_server_checks(patch.trailer("Proved-By") + patch.trailer("Caught-By"))
 
 
 class Prover:
     def __init__(self, full: Recipe, build: Callable[[Recipe, Options], Build], options: Options) -> None:
         self._full, self._build, self._options = replace(full, skipped=()), build, options
-        self._how = [options.machine(), options.all_defines()]
         self._patches = {patch.name: patch for patch in full.patches}
 
-    def _cached(
-        self, source: Recipe, question: object, answer: Callable[[Build], Any], programs: tuple[str, ...] = ()
-    ) -> Any:
-        key = _files.digest([source.tree(quiet=True).id, self._how, _code(), question])
-        path = _folder() / f"{key}.json"
-        if not path.exists():
-            _files.write(path, json.dumps(answer(self._build(source, replace(self._options, programs=programs)))))
-        return json.loads(path.read_text())
+    def _cached(self, source: Recipe, question: object, answer: Callable[[Build], Any], *, server: bool = False) -> Any:
+        options = self._options
+        if server:  # With these settings, the object files are those of the server that the tests use.
+            options = replace(options, defines=options.defines | quick(), programs=("llama-server",))
+        return cache.answer(source, options, question, lambda: answer(self._build(source, options)))
 
     def _architectures(self, patch: Patch) -> list[str]:
         known = tiny.known_to(self._full.base.version) or KEYS
@@ -81,29 +72,27 @@ class Prover:
     def _models(self, build: Build, architectures: list[str]) -> list[Model]:
         return [model for model in suite.models(build) if model.name in architectures]
 
-    def _verdicts(self, source: Recipe, patch: Patch, scenarios: list[str]) -> Table:
-        if _are_of_tools(scenarios):
-            verdicts = self._cached(
-                source, scenarios, lambda build: {name: catalogue.verdict(build, name) for name in scenarios}, TOOLS
-            )
-            return {"llama-server": verdicts}
+    def _verdicts(self, source: Recipe, patch: Patch, checks: list[str]) -> Table:
+        def ask_server(build: Build) -> dict[str, str]:
+            return {name: catalogue.verdict(build, name) for name in checks}
+
+        if _are_server_checks(checks):
+            return {"llama-server": self._cached(source, checks, ask_server, server=True)}
         architectures = self._architectures(patch)
-        if not architectures or not scenarios:
+        if not architectures or not checks:
             return {}
-        # Otherwise the replay patches, left out as dependants, could seem to prove any patch that they touch.
-        scripts = [each.in_mode(replay=False) for each in parse.find(scenarios)]
-
-        def check(build: Build) -> Table:
-            rows = suite.check(build, self._models(build, architectures), scripts).rows
-            return {
-                row.model.name: {name: cell.verdict for name, cell in row.cells.items()} for row in rows if row.cells
-            }
-
-        table: Table = self._cached(source, [architectures, scenarios, list(map(str, scripts))], check)
+        # In replay mode, the loss of the replay patches as dependants would seem to prove any patch that they need.
+        scenarios = [each.in_mode(replay=False) for each in parse.find(checks)]
+        question = [architectures, checks, [str(replace(each, about="")) for each in scenarios]]
+        table: Table = self._cached(source, question, lambda build: self._check(build, architectures, scenarios))
         return table
 
+    def _check(self, build: Build, architectures: list[str], scenarios: list[Scenario]) -> Table:
+        rows = suite.check(build, self._models(build, architectures), scenarios).rows
+        return {row.model.name: {name: cell.verdict for name, cell in row.cells.items()} for row in rows if row.cells}
+
     def _compare(self, patch: Patch, scenarios: list[str], broken: Recipe) -> tuple[dict[str, str], str | None]:
-        """What `broken` makes of each architecture, and what is amiss with the whole series, if anything."""
+        """Returns each architecture's worst new verdict under `broken`, and any failure of the whole series."""
         good = self._verdicts(self._full, patch, scenarios)
         for architecture, cells in good.items():
             for scenario, verdict in cells.items():
@@ -122,7 +111,7 @@ class Prover:
         without = self._full.without([name])
         dependants = [entry.name for entry in self._full.patches if entry not in without.patches and entry is not patch]
         if enabled := patch.trailer("Enables"):
-            proof = self._through(name, enabled[0], dependants)
+            proof = self._borrow(name, enabled[0], dependants)
         elif counts := patch.trailer("Lowers"):
             proof = self._by_count(patch, counts[0], without)
         elif scenarios := patch.trailer("Proved-By"):
@@ -135,11 +124,12 @@ class Prover:
             proof = Proof(name, False, "it has no Proved-By, Enables or Lowers trailer")
         return replace(proof, dependants=dependants)
 
-    def _through(self, name: str, enabled: str, dependants: list[str]) -> Proof:
+    def _borrow(self, name: str, enabled: str, dependants: list[str]) -> Proof:
         if enabled not in dependants:
             return Proof(name, False, f"{enabled} does not depend on it")
         proof = self.patch(enabled)
-        return replace(proof, name=name, reason=f"it enables {enabled}: {proof.reason}")
+        reason = f"it borrows the proof of {enabled}, which depends on it. For {enabled}, {proof.reason}"
+        return replace(proof, name=name, reason=reason, borrowed_from=enabled)
 
     def _by_count(self, patch: Patch, count: str, without: Recipe) -> Proof:
         if count not in lab.COUNTS:
@@ -171,9 +161,9 @@ class Prover:
         return Proof(fault.name, bool(caught), reason, worst, scenarios)
 
     def is_upstream(self, patch: Patch) -> bool:
-        """Whether the patch's own scenarios pass on the stock base."""
-        if _are_of_tools(patch.trailer("Proved-By")):
-            return False  # unknown: building the stock tools takes too long for a listing
+        """Returns whether the patch's own scenarios pass on the stock base."""
+        if _are_server_checks(patch.trailer("Proved-By")):
+            return False  # This is not known, because building the stock tools takes too long for a listing.
         table = self._verdicts(replace(self._full, patches=()), patch, patch.trailer("Proved-By"))
         verdicts = {verdict for cells in table.values() for verdict in cells.values()}
         allowed = {Verdict.EXACT} if patch.trailer("Proved-On") else {Verdict.EXACT, Verdict.NO_ROLLBACK}
@@ -183,7 +173,7 @@ class Prover:
 def prove(
     names: Sequence[str], base: str | None, build: Callable[[Recipe, Options], Build], options: Options
 ) -> tuple[list[Proof], list[Proof]]:
-    """The proofs of the named patches and faults, or of all that are for the base."""
+    """Returns the proofs of the named patches and faults, or without names those of all that are for the base."""
     full, loaded = recipe.of_series(base), series.load()
     patches, faults = [patch.name for patch in full.patches], loaded.faults(full.base.version)
     known = patches + [fault.name for fault in faults]

@@ -36,7 +36,8 @@ def jobs(monkeypatch):
     return __import__("test_killed")
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_worker_proves_nothing_and_is_not_cached(patched, stock, jobs, monkeypatch, tmp_path, number):
     def build(source, options):
         if len(source.patches) == len(full.patches):
@@ -46,16 +47,19 @@ def test_a_killed_worker_proves_nothing_and_is_not_cached(patched, stock, jobs, 
 
     full = recipe.of_series()
     monkeypatch.setenv("SIGNAL", str(number))
-    monkeypatch.setattr("llamaroll.checks.proof.prover._folder", lambda: tmp_path)
+    monkeypatch.setattr("llamaroll.checks.proof.cache.folder", lambda: tmp_path)
     with pytest.raises(LlamarollError, match=f"killed from outside .{number.name}"):
         Prover(full, build, Options()).patch("zaya1-rollback")
     [cached] = tmp_path.iterdir()
     assert json.loads(cached.read_text()) == {"zaya1": {"rewind-depths": "exact", "split-replay": "exact"}}
 
 
-def test_a_worker_that_runs_out_of_memory_is_no_crash(patched, jobs):
-    with closing(Worker(patched)) as worker, pytest.raises(LlamarollError, match="out of memory"):
-        worker.call(jobs.out_of_memory)
+def test_a_worker_that_is_killed_or_out_of_memory_has_not_crashed(patched, jobs, monkeypatch):
+    monkeypatch.setenv("SIGNAL", str(signal.SIGKILL))
+    with closing(Worker(patched)) as worker:
+        for job, cause in ((jobs.killed, "SIGKILL"), (jobs.out_of_memory, "out of memory")):
+            with pytest.raises(LlamarollError, match=cause):
+                worker.call(job)
 
 
 SERVER = """#!{python}

@@ -70,7 +70,7 @@ def test_a_speed_patch_is_proved_by_its_count(home):
 def test_every_patch_is_proved_and_every_fault_caught(base):
     found = support.report("prove", "--base", base)
     assert [p["name"] for p in found["patches"] if p["proved"]] == [p.name for p in series.load().for_base(base)]
-    assert [f["caught"] for f in found["faults"]] == [True] * {"0.3.38": 9, "0.3.35": 4}[base]
+    assert [f["caught"] for f in found["faults"]] == [True] * len(series.load().faults(base))
 
 
 @pytest.mark.slow
