@@ -1,6 +1,8 @@
 import pytest
+import support
 import toy
 
+from llamaroll.build.options import TOOLS
 from llamaroll.cli.common import Choice
 from llamaroll.models import smollm, tiny
 from llamaroll.native.library import Library
@@ -30,6 +32,17 @@ def patched():
 @pytest.fixture(scope="session")
 def stock():
     return Choice(stock=True).build()
+
+
+@pytest.fixture(scope="session")
+def server_build():
+    """The patched tools, lightly optimised. Building them also shows that every patch of the tools compiles."""
+    return Choice(define=support.QUICK).build(TOOLS)
+
+
+@pytest.fixture(scope="session")
+def stock_server_build():
+    return Choice(stock=True, define=support.QUICK).build(TOOLS)
 
 
 @pytest.fixture(scope="session")

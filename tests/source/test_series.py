@@ -94,7 +94,7 @@ def test_somebodys_tree_is_built_and_never_written(project):
 
 def test_our_patches_name_real_checks_and_are_documented():
     ours, scenarios = series.load(), parse.built_in()
-    page = "".join((support.ROOT / f"docs/{name}.md").read_text() for name in ("faults", "replay", "tools"))
+    page = "".join((support.ROOT / f"docs/{name}.md").read_text() for name in ("faults", "replay", "server", "tools"))
     for patch in ours.patches.values():
         assert patch.trailer("Proved-By") or patch.trailer("Enables") or patch.trailer("Lowers"), patch.name
         assert set(patch.trailer("Proved-By")) <= scenarios.keys() | catalogue.CHECKS.keys(), patch.name

@@ -4,15 +4,18 @@ from collections.abc import Callable
 
 from llamaroll.build.result import Build
 from llamaroll.checks.oracle.verdict import Verdict
-from llamaroll.checks.server import speculation
+from llamaroll.checks.server import answers, reuse, speculation, status
+from llamaroll.checks.server.client import WrongAnswerError
 from llamaroll.checks.server.process import ServerError
 
-CHECKS: dict[str, Callable[[Build], bool]] = speculation.CHECKS
+CHECKS: dict[str, Callable[[Build], bool]] = speculation.CHECKS | answers.CHECKS | reuse.CHECKS | status.CHECKS
 """Each check returns whether the server behaved correctly."""
 
 
 def verdict(build: Build, name: str) -> Verdict:
     try:
         return Verdict.EXACT if CHECKS[name](build) else Verdict.WRONG
+    except WrongAnswerError:
+        return Verdict.WRONG
     except ServerError:
         return Verdict.CRASHED

@@ -7,14 +7,11 @@ from pathlib import Path
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server import process
+from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP
 from llamaroll.checks.server.models import MTP, model
 from llamaroll.checks.server.process import Server
-from llamaroll.models.architectures import VOCABULARY
 
 _PROMPT = [*range(10, 40)]
-_EVERY_TOKEN = [*range(5, VOCABULARY)] * 2
-"""After this, a lookup of one token always finds a draft."""
-_LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "1")
 
 
 @contextmanager
@@ -26,7 +23,7 @@ def _serving(build: Build, target: Path, *arguments: object, **env: str) -> Iter
 
 
 def _speculates(build: Build, target: str, arguments: list[object], prompt: list[int] = _PROMPT) -> set[str] | None:
-    """The models that took checkpoints; None if the text is wrong, nothing was rejected, or a rewind was refused."""
+    """Returns the models that took checkpoints, or None if the text is wrong, no draft failed or a rewind did."""
     path = model(build, target, "target")
     with _serving(build, path) as plain, _serving(build, path, *arguments) as fast:
         same = plain.complete(prompt, 40)["tokens"] == fast.complete(prompt, 40)["tokens"]
@@ -53,7 +50,7 @@ def _drafter_checkpoint(build: Build) -> bool:
 
 
 def _ngram_window(build: Build) -> bool:
-    return _speculates(build, "qwen35", [*_LOOKUP, "--gdn-replay"], _EVERY_TOKEN) == set()
+    return _speculates(build, "qwen35", [*LOOKUP, "--gdn-replay"], EVERY_TOKEN) == set()
 
 
 def _refused_rewind(build: Build) -> bool:
@@ -68,7 +65,10 @@ def _start_up_line(build: Build) -> bool:
     with _serving(build, model(build, "qwen35", "target"), *_drafter(build, "mamba2")) as running:
         running.complete(_PROMPT, 1)
         line = r"rollback: target = snapshots \(window 3, [\d.]+ MiB\), draft = replay \(window 4, [\d.]+ MiB\)"
-        return len(re.findall(line, running.log)) == 1
+        with_model = len(re.findall(f"{line} for draft-simple", running.log)) == 1
+    with _serving(build, model(build, "qwen35", "target"), "--spec-type", "ngram-mod") as running:
+        running.complete(_PROMPT, 1)
+        return with_model and "draft = ngram-mod" in running.log
 
 
 def mtp_depth(build: Build, *arguments: object, **env: str) -> int:

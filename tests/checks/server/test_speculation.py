@@ -22,8 +22,8 @@ MODES = pytest.mark.parametrize("mode", [[], ["--gdn-replay"]], ids=["snapshots"
 
 
 @pytest.fixture(scope="module")
-def build():
-    return Choice().build(TOOLS)
+def build(server_build):
+    return server_build
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,85 @@
+"""Checks that llama-server neither answers from a wrong state nor fails a request that it can serve."""
+
+import tempfile
+from collections.abc import Callable
+
+from llamaroll.build.result import Build
+from llamaroll.checks.server.client import FIRST_WORD, connected, text
+from llamaroll.models.architectures import VOCABULARY
+
+LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 48)
+EVERY_TOKEN = [*range(5, VOCABULARY)] * 2
+"""After this prompt, LOOKUP always finds a draft."""
+_REPEAT = {"logit_bias": [[FIRST_WORD, 100]]}
+"""The model then repeats one token, so that an n-gram drafter's drafts are long and right."""
+
+
+def _cache_reuse(build: Build) -> bool:
+    """The second prompt lacks two tokens from the middle of the first."""
+    start, rest = text(10, 1), text(70, 3)
+    with connected(build, "--cache-reuse", 32, architecture="nemotron_h") as client:
+        client.ask([*start, *text(2, 2), *rest], 1)
+        client.ask([*start, *rest, FIRST_WORD])
+    return True
+
+
+def _shifted(build: Build) -> bool:
+    """The second prompt is what a context shift has left of the first prompt and its reply."""
+    prompt, shift = text(250, 1), {"n_keep": 0, "n_discard": 20}
+    with connected(build, "-np", 1, "-c", 256, "--context-shift", architecture="nemotron_h") as client:
+        reply = client.server.complete(prompt, 8, **shift)
+        client.ask([prompt[0], *prompt[21:], *reply["tokens"]])
+        return bool(reply["truncated"])
+
+
+def _slot_lora(build: Build) -> bool:
+    """A slot that was saved under one scale is restored over a slot that has used another, and the other way round."""
+    prompt, found = text(60, 1), []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        connected(build, "-np", 1, "--cache-ram", 0, "--slot-save-path", folder, lora=True) as client,
+    ):
+        reply = client.ask(prompt, lora=[{"id": 0, "scale": 0.3}])
+        client.server.post("/slots/0?action=save", filename="slot")
+        for scale in (1.0, 0.3):
+            client.ask(text(9, 2), lora=[{"id": 0, "scale": 1.0}])
+            client.server.post("/slots/0?action=restore", filename="slot")
+            found.append(client.again(prompt, reply["tokens"], lora=[{"id": 0, "scale": scale}]) > 0)
+    return found == [True, False]
+
+
+def _draft_probs(build: Build) -> bool:
+    """A bias makes most drafts right, and leaves each token a probability below 1."""
+    sampling = {"temperature": 1.0, "seed": 1, "top_k": 5, "top_p": 1.0, "min_p": 0.0, "post_sampling_probs": True}
+    with connected(build, *LOOKUP, "--gdn-replay") as client:
+        reply = client.ask([FIRST_WORD] * 60, 30, logit_bias=[[FIRST_WORD, 6]], **sampling)
+        return bool(reply["timings"].get("draft_n_accepted"))
+
+
+def _draft_batch(build: Build) -> bool:
+    """One draft is longer than the batch. Then eight slots draft at once."""
+    with connected(build, "-b", 64, "--spec-type", "ngram-mod") as client:
+        drafted = [client.ask([FIRST_WORD] * 200, 150, **_REPEAT)["timings"].get("draft_n")]
+    with connected(build, "-np", 8, "-b", 64, *LOOKUP, "--gdn-replay") as client:
+        replies = client.server.post("/completion", prompt=[EVERY_TOKEN] * 8, n_predict=60, ignore_eos=True)
+        drafted += [reply["timings"].get("draft_n") for reply in replies]
+    return all(drafted)
+
+
+def _draft_cache(build: Build) -> bool:
+    """Two prompts leave room in a unified cache for their short replies, but not for their drafts."""
+    short = {"n_predict": 100, "temperature": 0, "grammar": "root ::= [a-z]{6}"}
+    with connected(build, "-np", 2, "-c", 512, "--kv-unified", *LOOKUP) as client:
+        replies = client.server.post("/completion", prompt=[EVERY_TOKEN] * 2, **short)
+        right = client.plain.post("/completion", prompt=EVERY_TOKEN, **short)
+        return all(reply["content"] == right["content"] and reply["timings"].get("draft_n") for reply in replies)
+
+
+CHECKS: dict[str, Callable[[Build], bool]] = {
+    "cache-reuse": _cache_reuse,
+    "prompt-shifted": _shifted,
+    "slot-lora": _slot_lora,
+    "draft-probs": _draft_probs,
+    "draft-batch": _draft_batch,
+    "draft-cache": _draft_cache,
+}

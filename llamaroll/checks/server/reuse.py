@@ -1,0 +1,109 @@
+"""Checks of how many old tokens llama-server decodes again when it reuses a prompt on a recurrent model."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable
+
+from llamaroll.build.result import Build
+from llamaroll.checks.server.client import Client, connected, text
+from llamaroll.models.architectures import Keys
+
+FEW = 8
+"""The most old tokens that are decoded again where prompts have parted before."""
+
+_INTERVAL = 256
+"""The default of --checkpoint-interval on a CPU."""
+_FIM: Keys = {f"tokenizer.ggml.fim_{part}_token_id": 6 + i for i, part in enumerate(("pre", "suf", "mid"))}
+
+
+def cut_reply(client: Client, cut: int) -> int:
+    """Sends a prompt back with its reply, less the last `cut` tokens. Returns the old tokens that were decoded."""
+    prompt = text(40, cut)
+    reply = client.ask(prompt, 300)["tokens"]
+    return client.again([*prompt, *reply[:-cut]], [5])
+
+
+def questions(client: Client) -> list[int]:
+    """Asks four questions after one document. Returns how many of its tokens each one but the first decoded."""
+    document = text(1000, 1)
+    client.ask([*document, *text(300, 2)])
+    return [client.again(document, text(300, seed)) for seed in (3, 4, 5)]
+
+
+def _window(build: Build) -> bool:
+    with connected(build, "--gdn-replay", "--ctx-checkpoints", 0) as client:
+        return cut_reply(client, 5) == 0
+
+
+def _junction(build: Build) -> bool:
+    with connected(build) as client:
+        return max(questions(client)[1:]) <= FEW
+
+
+def _ladder(build: Build) -> bool:
+    """The first prompt to part in the middle of a prompt, or of a reply, finds a checkpoint nearby."""
+    with connected(build) as client:
+        return questions(client)[0] <= _INTERVAL and cut_reply(client, 20) <= _INTERVAL // 4
+
+
+def _infill(build: Build) -> bool:
+    """An editor's user types 20 tokens between requests."""
+    file, suffix, decoded = text(1000, 1), text(100, 2), []
+    with connected(build, keys=_FIM) as client:
+        for cursor in (900, 920, 940):
+            reply = client.server.post("/infill", input_prefix=file[:cursor], input_suffix=suffix, n_predict=2)
+            decoded.append(reply["timings"]["prompt_n"] - 20 - len(suffix) - 2)
+    return bool(max(decoded[1:]) <= FEW)
+
+
+def _checkpoint_bytes(build: Build) -> bool:
+    """A long prompt gets more checkpoints than --cache-ram holds. The slot's file shows how many were kept."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ("-np", 1, "--cache-ram", 1, "--checkpoint-interval", 16, "--slot-save-path", folder)
+        with connected(build, *flags, architecture="mamba2", keys={"ssm.state_size": 128}) as client:
+            client.ask(text(1000, 1))
+            client.server.post("/slots/0?action=save", filename="slot")
+            found = re.search(r"appended (\d+) context checkpoint\(s\) \(([\d.]+) MiB", client.server.log)
+            return found is not None and int(found[1]) > 1 and float(found[2]) <= 1
+
+
+def _choice(build: Build) -> bool:
+    """Of two prompts, the longer shares more with the new one, but only the shorter has a state to go on from.
+
+    The two are held by idle slots, and then by the prompt cache.
+    """
+    short, more, found = text(100, 1), text(100, 2), []
+    for cache in (("--cache-ram", 0), ("--kv-unified",)):
+        with connected(build, "-np", 3, "--ctx-checkpoints", 0, *cache) as client:
+            for slot, prompt in enumerate((short, [*short, *more], text(20, 3))):
+                client.ask(prompt, 1, id_slot=slot, cache_prompt=False)
+            found.append(client.again(short, [*more[:50], 5]))
+    return found == [0, 0]
+
+
+def borrow(client: Client) -> int:
+    """Returns the tokens that a request decodes of the prefix that it shares with a slot that is generating."""
+    system = text(1000, 1)
+    endless = {"prompt": [*system, *text(3, 2)], "n_predict": 1000, "ignore_eos": True, "stream": True}
+    with client.server.http.stream("POST", "/completion", json=endless | {"id_slot": 0}) as stream:
+        lines = stream.iter_lines()
+        next(line for line in lines if line.startswith("data: ") and json.loads(line[6:])["tokens"])
+        return client.again(system, text(20, 3), id_slot=1)
+
+
+def _borrow(build: Build) -> bool:
+    """Without a prompt cache, the prefix can only come from the other slot, whether or not that has finished."""
+    with connected(build, "-np", 2, "--cache-ram", 0) as client:
+        return borrow(client) <= FEW
+
+
+CHECKS: dict[str, Callable[[Build], bool]] = {
+    "prompt-window": _window,
+    "prompt-junction": _junction,
+    "prompt-ladder": _ladder,
+    "prompt-infill": _infill,
+    "checkpoint-bytes": _checkpoint_bytes,
+    "prompt-choice": _choice,
+    "prompt-borrow": _borrow,
+}

@@ -1,0 +1,61 @@
+"""Checks of what llama-server says about itself."""
+
+import re
+import subprocess
+from collections.abc import Callable
+
+from llamaroll.build.result import Build
+from llamaroll.checks.server.client import connected, text
+from llamaroll.checks.server.process import Server
+from llamaroll.models import tiny
+
+
+def counters(server: Server) -> dict[str, float]:
+    """The values in /metrics, by name without the prefix."""
+    page = server.http.get("/metrics").text
+    return {name: float(value) for name, value in re.findall(r"^llamacpp:(\S+) (\S+)$", page, re.MULTILINE)}
+
+
+def _run(build: Build, *arguments: object) -> tuple[int, str]:
+    command = [str(build.bin_dir / "llama-server"), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env={"GGML_NO_BACKTRACE": "1"}, check=False)
+    return done.returncode, done.stdout + done.stderr
+
+
+def _no_tokenizer(build: Build) -> bool:
+    status, output = _run(build, "-m", tiny.candidates("qwen35", build.base)[0], "--host", "127.0.0.1", "--port", 0)
+    return status == 1 and "has no tokenizer" in output
+
+
+def _ui_missing(build: Build) -> bool:
+    with connected(build) as client:
+        page = client.server.http.get("/").text
+    return "built without its web UI" in page and "built without its own" in " ".join(_run(build, "--help")[1].split())
+
+
+def _version(build: Build) -> bool:
+    series = f"llamaroll's series for {build.base} (source tree {build.manifest['tree'][:12]})"
+    return series in _run(build, "--version")[1]
+
+
+def _rollback_status(build: Build) -> bool:
+    """After the first request, one goes back in the window, one to a checkpoint, and one to the start."""
+    prompt = text(400, 1)
+    with connected(build, "-np", 1, "--cache-ram", 0, "--gdn-replay", "--metrics") as client:
+        client.ask(prompt)
+        again = [client.again(prompt[:length], [5]) for length in (398, 300, 100)]
+        [slot], props = (client.server.http.get(path).json() for path in ("/slots", "/props"))
+        found = counters(client.server)
+    rewinds = [found.get(f'rewinds_total{{kind="{kind}"}}') for kind in ("window", "checkpoint", "start")]
+    if rewinds != [1, 1, 1] or found.get("tokens_decoded_again_total") != sum(again):
+        return False
+    shared = {"mode": "replay", "window": 8, "checkpoint_bytes": slot["rollback"]["checkpoint_bytes"]}
+    return bool(shared["checkpoint_bytes"]) and all(shared.items() <= of["rollback"].items() for of in (slot, props))
+
+
+CHECKS: dict[str, Callable[[Build], bool]] = {
+    "no-tokenizer": _no_tokenizer,
+    "ui-missing": _ui_missing,
+    "version": _version,
+    "rollback-status": _rollback_status,
+}

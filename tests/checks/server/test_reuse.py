@@ -1,0 +1,173 @@
+"""Prompt reuse in the patched llama-server, and the checks that prove its patches."""
+
+import itertools
+import random
+import subprocess
+
+import pytest
+
+from llamaroll.build.options import compiler
+from llamaroll.checks.server import catalogue, reuse, status
+from llamaroll.checks.server.client import connected, text
+from llamaroll.checks.server.process import ServerError
+from llamaroll.source import recipe
+
+MODES = pytest.mark.parametrize("mode", [[], ["--gdn-replay"]], ids=["checkpoints", "replay"])
+END_OF_TURN = 2
+
+
+@pytest.mark.parametrize("name", catalogue.CHECKS)
+def test_the_patched_server_passes_each_check(server_build, name):
+    assert catalogue.CHECKS[name](server_build)
+
+
+@pytest.mark.slow
+@MODES
+@pytest.mark.parametrize("architecture", ["qwen35", "mamba2", "nemotron_h", "lfm2", "lfm3", "rwkv7", "deepseek4"])
+def test_a_document_is_decoded_again_at_most_once(server_build, architecture, mode):
+    with connected(server_build, *mode, architecture=architecture) as client:
+        first, *later = reuse.questions(client)
+        assert (first <= 256, later) == (True, [0, 0])
+
+
+@MODES
+def test_a_junction_that_moves_back_a_little_is_still_served(server_build, mode):
+    """A clock in a system prompt changes its seconds first, and its minutes later."""
+    system = text(1000, 1)
+    with connected(server_build, *mode) as client:
+        client.ask([*system, *text(500, 2)])
+        again = [client.again(system[:length], text(500, 3 + i)) for i, length in enumerate((1000, 997, 1000, 993))]
+    assert max(again[1:]) <= reuse.FEW
+
+
+def test_a_checkpoint_keeps_its_reach(server_build):
+    """The checkpoint at the end of the prompt serves the window before it, long after the live state has moved on."""
+    prompt = text(100, 1)
+    with connected(server_build, "--gdn-replay") as client:
+        client.ask(prompt, 40)
+        assert client.again(prompt[:-8], [5]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cut", [1, 2, 9])
+def test_cutting_a_reply_within_the_window_decodes_nothing(server_build, cut):
+    """The last token of a reply is never decoded, so a window of 8 allows a cut of 9."""
+    with connected(server_build, "--gdn-replay") as client:
+        assert reuse.cut_reply(client, cut) == 0
+
+
+def test_turns_are_found_without_a_templates_delimiters(server_build):
+    system, history = [*text(330, 1), END_OF_TURN], [*text(400, 2), END_OF_TURN]
+    with connected(server_build, architecture="lfm2") as client:
+        client.ask([*system, *history, *text(200, 3), END_OF_TURN, *text(3, 4)])
+        assert client.again([*system, *history], text(30, 5)) == 0
+        assert client.again(system, text(30, 6)) == 0
+
+
+@MODES
+def test_a_restored_slot_is_as_useful_as_it_was(server_build, tmp_path, mode):
+    """The second server has only the file. Its limit then forces thinning, which must spare the junction."""
+    flags = ("-np", 1, "--cache-ram", 0, "--ctx-checkpoints", 8, "--slot-save-path", tmp_path, *mode)
+    document = text(1000, 1)
+    with connected(server_build, *flags) as client:
+        client.ask([*document, *text(300, 2)])
+        prompt = [*document, *text(300, 3)]
+        prompt += client.ask(prompt, 20)["tokens"]
+        client.server.post("/slots/0?action=save", filename="slot")
+    with connected(server_build, *flags) as client:
+        client.server.post("/slots/0?action=restore", filename="slot")
+        assert client.again(prompt[: -5 if mode else -1], text(1500, 4)) == 0
+        assert client.again(document, text(10, 5)) <= reuse.FEW
+
+
+def test_a_slot_is_not_restored_without_its_adapter(server_build, tmp_path):
+    with connected(server_build, "-np", 1, "--slot-save-path", tmp_path, lora=True) as client:
+        client.ask(text(30, 1))
+        client.server.post("/slots/0?action=save", filename="slot")
+    with connected(server_build, "-np", 1, "--slot-save-path", tmp_path) as client:
+        with pytest.raises(ServerError, match="LoRA adapter that is not loaded"):
+            client.server.post("/slots/0?action=restore", filename="slot")
+        assert client.again(text(30, 1), [5]) == 30
+
+
+@pytest.mark.slow
+def test_a_slot_file_of_stock_loads_with_its_checkpoints(server_build, stock_server_build, tmp_path):
+    prompt = text(300, 1)
+    with connected(stock_server_build, "-np", 1, "--slot-save-path", tmp_path) as client:
+        client.ask(prompt, 20)
+        client.server.post("/slots/0?action=save", filename="slot")
+    with connected(server_build, "-np", 1, "--slot-save-path", tmp_path, "--gdn-replay") as client:
+        client.server.post("/slots/0?action=restore", filename="slot")
+        assert client.again(prompt, [5]) == 4
+
+
+@pytest.mark.slow
+@MODES
+@pytest.mark.parametrize("cache", ["--kv-unified", "--no-kv-unified"])
+@pytest.mark.parametrize("architecture", ["qwen35", "mamba2", "lfm3", "deepseek4", "qwen4exp"])
+def test_a_prefix_is_borrowed_from_a_busy_slot(server_build, architecture, cache, mode):
+    with connected(server_build, "-np", 2, "--cache-ram", 0, cache, *mode, architecture=architecture) as client:
+        assert reuse.borrow(client) <= reuse.FEW
+
+
+@pytest.mark.slow
+@MODES
+def test_checkpoints_stay_within_their_limit_over_500_requests(server_build, mode):
+    generator, prompts, sizes = random.Random(1), [text(200, seed) for seed in range(6)], []
+    with connected(
+        server_build, "--cache-ram", 1, "--checkpoint-interval", 16, "--no-cache-idle-slots", *mode
+    ) as client:
+        for number in range(500):
+            which = generator.randrange(len(prompts))
+            kept = prompts[which][: generator.randint(1, 600)]
+            prompts[which] = [*kept, *text(generator.randint(1, 200), number)]
+            client.ask(prompts[which])
+            sizes.append(client.server.http.get("/props").json()["rollback"]["checkpoint_bytes"])
+    assert 0.9 * 2**20 < max(sizes) <= 2**20
+
+
+def test_an_attention_model_counts_its_rewinds_too(server_build):
+    with connected(server_build, "--metrics", architecture="llama") as client:
+        assert reuse.questions(client) == [0, 0, 0]
+        found = status.counters(client.server)
+        assert (found['rewinds_total{kind="window"}'], found["tokens_decoded_again_total"]) == (3, 0)
+        assert client.server.http.get("/props").json()["rollback"]["mode"] == "attention"
+
+
+@pytest.mark.slow
+def test_a_full_prompt_cache_thins_its_entries_before_it_evicts_one(server_build):
+    """Five conversations fit in the cache with four checkpoints each, but only two would with all of theirs."""
+    prompts = [text(500, seed) for seed in range(5)]
+    with connected(server_build, "-np", 1, "--cache-ram", 3, "--checkpoint-interval", 16) as client:
+        for prompt in prompts:
+            client.ask(prompt, 1)
+        assert [client.again(prompt, [5]) for prompt in prompts] == [0] * 5
+
+
+THINNING = r"""
+#include "server-checkpoint-policy.h"
+#include <cstdio>
+
+int main() {
+    std::vector<int32_t> kept;
+    for (int32_t n = 64; n <= 100000; n += 64) {
+        kept.push_back(n);
+        if (kept.size() > 32) kept.erase(kept.begin() + server_checkpoint_victim(kept, {3008}, n));
+    }
+    for (int32_t n : kept) printf("%d ", n);
+}
+"""
+
+
+@pytest.mark.slow
+def test_what_is_decoded_again_stays_in_proportion_to_what_is_discarded(tmp_path):
+    """A reply of 100,000 tokens keeps 32 checkpoints, one of which is pinned."""
+    tree = recipe.choose().tree(quiet=True)
+    for name in ("server-checkpoint-policy.h", "server-checkpoint-policy.cpp"):
+        (tmp_path / name).write_text(tree.repo.raw("show", f"{tree.id}:tools/server/{name}"))
+    (tmp_path / "main.cpp").write_text(THINNING)
+    subprocess.run([*compiler("CXX"), "-std=c++17", *tmp_path.glob("*.cpp")], cwd=tmp_path, check=True)
+    kept = [0, *map(int, subprocess.check_output(["./a.out"], cwd=tmp_path).split())]
+    assert (len(kept), 3008 in kept, kept[-1]) == (33, True, 99968)
+    for before, after in itertools.pairwise(kept):
+        assert after - before <= 64 + (kept[-1] - after) // 2
