@@ -15,8 +15,9 @@ from llamaroll.native.library import ClosedError
 from llamaroll.native.model import OffloadError
 from llamaroll.runtime.context import Context, Rewind, Sequence
 from llamaroll.runtime.drafters import Drafter, PromptLookup
-from llamaroll.runtime.generation import Generation, Statistics
+from llamaroll.runtime.generation import Generation
 from llamaroll.runtime.model import DraftModel, Model, load
+from llamaroll.runtime.statistics import Statistics
 
 __all__ = [
     "ArgumentError",

@@ -45,7 +45,7 @@ def generate(
 
     import llamaroll
     from llamaroll.models import header
-    from llamaroll.runtime.generation import Options, Plan
+    from llamaroll.runtime.options import Options, Plan
 
     Plan(Options(**options))  # type: ignore[typeddict-item]
     if draft and draft.lower() != "lookup":

@@ -1,6 +1,7 @@
 """`llama_cpp.Llama`, with rewinds that work on recurrent models."""
 
 import contextvars
+import copy
 import ctypes
 import itertools
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 
 import llama_cpp
 import llama_cpp.llama_cpp
+import numpy as np
 
 from llamaroll.runtime import arguments, checkpoints
 from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
@@ -18,6 +20,8 @@ c: Any = llama_cpp.llama_cpp
 
 _SNAPSHOTS, _REPLAY = 1, 2
 """The values of llama_rs_mode."""
+_CHECKPOINTS_IN_A_STATE = 4
+"""A cache of states does not count them towards its capacity, so a state carries only a few."""
 _mode = contextvars.ContextVar[int | None]("mode", default=None)
 _plain_init = c.llama_init_from_model
 
@@ -73,8 +77,6 @@ class Llama(llama_cpp.Llama):
         if on_gpu and not c.llama_supports_gpu_offload():
             on_gpu = False
             warnings.warn("n_gpu_layers has no effect: start with `llamaroll run --backend NAME --`.", stacklevel=2)
-        if drafter is not None:
-            options["logits_all"] = True  # the base class computes them all for a drafter, but makes no room for them
         if n_rs_seq is None:
             depth = getattr(drafter, "num_pred_tokens", 0 if drafter is None else 8)
             # A GPU uses snapshots, which cost a whole state each, so it gets only as many as a draft needs.
@@ -83,12 +85,14 @@ class Llama(llama_cpp.Llama):
         self._budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
         self._checkpoints = Checkpoints()
         self._evaluated = self._text_from = 0
-        self._next_is_prompt = self._generating = False
+        self._next_is_prompt = self._generating = self._parted = self._scores_missing = False
         token = _mode.set(_SNAPSHOTS if on_gpu else _REPLAY)
         try:
             super().__init__(model_path, **options)
         finally:
             _mode.reset(token)
+        # With a drafter the base class stores the logits of every position, though it has made no room for them.
+        self._logits_all = bool(options.get("logits_all"))
         self._recurrent = bool(self._is_recurrent or self._is_hybrid)
         if self._recurrent:
             has_modes = hasattr(c._lib, "llama_get_rs_mode")
@@ -113,15 +117,51 @@ class Llama(llama_cpp.Llama):
 
     def _forget_checkpoints(self) -> None:
         self._checkpoints = Checkpoints()
-        self._evaluated, self._text_from = self.n_tokens, 0
+        self._evaluated, self._text_from, self._parted = self.n_tokens, 0, False
 
     def reset(self) -> None:
         super().reset()  # type: ignore[no-untyped-call]
         self._forget_checkpoints()
+        self._scores_missing = False
+
+    def save_state(self) -> llama_cpp.LlamaState:
+        state, checkpoints = super().save_state(), self._checkpoints.copy()
+        checkpoints.thin_to(_CHECKPOINTS_IN_A_STATE)
+        # These are plain values, so that a pickled state also loads where llamaroll is not installed.
+        vars(state)["llamaroll"] = {
+            "format": 1,
+            "checkpoints": [(each.length, each.state) for each in checkpoints.kept],
+            "landmarks": checkpoints.landmarks,
+            "text_from": self._text_from,
+        }
+        return state
 
     def load_state(self, state: llama_cpp.LlamaState) -> None:
+        rows = len(self.scores[: state.n_tokens])
+        self._scores_missing = len(state.scores) < rows
+        if len(state.scores) != rows:  # only one of the two objects stores the logits of every position
+            state = copy.copy(state)
+            state.scores = np.resize(state.scores, (rows, self.scores.shape[1]))
         super().load_state(state)
         self._forget_checkpoints()
+        if (ours := getattr(state, "llamaroll", {})).get("format") == 1:
+            self._checkpoints = Checkpoints(
+                [Checkpoint(*each) for each in ours["checkpoints"]], dict(ours["landmarks"])
+            )
+            self._text_from = ours["text_from"]
+
+    def _keep_all_scores(self) -> None:
+        """With a drafter, start to store the logits of every position, as the base class would from the beginning."""
+        if self.draft_model is not None and not self._logits_all:
+            self.scores = np.zeros((self._n_ctx, self._n_vocab), np.single)
+            self._logits_all, self._scores_missing = True, self.n_tokens > 0
+
+    def _create_completion(self, *arguments: Any, **options: Any) -> Any:
+        if options.get("logprobs") is not None:
+            self._keep_all_scores()
+            if self._scores_missing:
+                self.reset()
+        return super()._create_completion(*arguments, **options)
 
     def _checkpoint(self, *, temporary: bool = False) -> None:
         if self._budget and self.n_tokens:
@@ -145,11 +185,15 @@ class Llama(llama_cpp.Llama):
                 tokens = self.input_ids[at : min(start, at + self.n_batch)].tolist()
                 self._batch.set_batch(batch=tokens, n_past=at, logits_all=False)
                 self._ctx.decode(self._batch)
+        self._parted |= self._next_is_prompt and start < self.n_tokens
         self._checkpoints.forget_after(start)
+        self._checkpoints.note_cut(start)
         self._evaluated, self._text_from = min(self._evaluated, start), min(self._text_from, start)
         return True
 
     def generate(self, tokens: Sequence[int], *more: Any, **options: Any) -> Generator[int, Sequence[int] | None, None]:
+        if options.get("stopping_criteria") is not None:
+            self._keep_all_scores()
         self._next_is_prompt = self._generating = True
         try:
             yield from super().generate(tokens, *more, **options)
@@ -157,28 +201,43 @@ class Llama(llama_cpp.Llama):
             self._next_is_prompt = self._generating = False
 
     def eval(self, tokens: Sequence[int]) -> None:
+        is_prompt, self._next_is_prompt = self._next_is_prompt, False
+        verifying = self._generating and not is_prompt and len(tokens) > 1
         if not self._recurrent:
-            super().eval(tokens)
+            self._eval(tokens, verifying=verifying)
             return
         self._remove(0, self.n_tokens, -1)
         start, end = self.n_tokens, self.n_tokens + len(tokens)
         stops: set[int] = set()
         # Only a prompt may be split, since a caller can want all the logits of any other batch.
-        if self._next_is_prompt and len(tokens) > 1:
+        if is_prompt and len(tokens) > 1:
             ends = {token for token in set(tokens) if c.llama_vocab_is_eog(self._model.vocab, token)}
             # To answer a prompt again, the base class goes back to before its last token.
-            stops = checkpoints.positions([*range(start), *tokens], start, ends) | {
-                end if self._replay_window else end - 1
-            }
+            new = tokens if self._replay_window else tokens[:-1]
+            self._checkpoints.note_prompt(new, start, ends, parted=self._parted)
+            stops = self._checkpoints.stops(start, end)
         elif not self._generating and len(tokens) > 1:
             stops = {end}
-        elif len(tokens) - 1 > self._granted:
+        self._parted = False
+        if end > start and self._checkpoints.due(start):
+            self._checkpoint()
+        if verifying and len(tokens) - 1 > self._granted:
             self._checkpoint(temporary=True)
-        self._next_is_prompt = False
         for first, last in itertools.pairwise(sorted({start, end, *stops})):
             try:
-                super().eval(tokens[first - start : last - start])
+                self._eval(tokens[first - start : last - start], verifying=verifying)
             finally:
                 self._evaluated = self.n_tokens
             if last in stops:
                 self._checkpoint()
+
+    def _eval(self, tokens: Sequence[int], *, verifying: bool) -> None:
+        """Verifying a draft needs the logits of each of its tokens. The sampler reads them from the context."""
+        if self._logits_all or not verifying or len(tokens) > self.n_batch:
+            super().eval(tokens)
+            return
+        start, end = self.n_tokens, self.n_tokens + len(tokens)
+        self._ctx.kv_cache_seq_rm(-1, start, -1)
+        self._batch.set_batch(batch=tokens, n_past=start, logits_all=True)
+        self._ctx.decode(self._batch)
+        self.input_ids[start:end], self.n_tokens, self._requires_eval = tokens, end, False

@@ -43,6 +43,8 @@ class Settings:
     swa_full: bool = True
     flash: bool = False
     """Use an F16 cache and flash attention, as users do. An F32 cache without it rounds far less."""
+    force_flash: bool = True
+    """Without this, `flash` leaves it to llama.cpp whether the device gets flash attention."""
     threads: int = 1
     dirty: int | None = None
     """The byte that the recurrent cache is filled with before the first decode."""
@@ -64,6 +66,8 @@ class Context(Handle):
         params.kv_unified, params.swa_full = settings.unified, settings.swa_full
         params.type_k = params.type_v = c.GGML_TYPE_F16 if settings.flash else c.GGML_TYPE_F32
         params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_ENABLED if settings.flash else c.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        if settings.flash and not settings.force_flash:
+            params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_AUTO
         if has_window := hasattr(params, "n_rs_seq"):
             params.n_rs_seq = settings.window
         if watch := watch or (settings.dirty is not None and model.recurrent):

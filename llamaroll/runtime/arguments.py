@@ -33,3 +33,10 @@ def tokens(values: Iterable[int], vocabulary: int) -> list[int]:
         bad = next(token for token in found if not 0 <= token < vocabulary)
         raise TokenError(f"token {bad} is outside the vocabulary. Tokens go from 0 to {vocabulary - 1}.")
     return found
+
+
+def strings(name: str, value: str | Iterable[str]) -> list[str]:
+    found = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(each, str) and each for each in found):
+        raise ArgumentError(f"{name} takes strings that are not empty.")
+    return found

@@ -1,11 +1,13 @@
 """Checkpoints are saved recurrent states, which let a sequence go back further than the window.
 
-This module decides where to take them, which one to restore, and which to drop when they exceed their budget.
+This module decides where to take them, which one to restore, and which to drop. They are taken at regular distances,
+more densely near the end of a text, and at the landmarks that prompts return to most often: the start of the last
+turn, the end of the last prompt, and the junction where the last prompt parted from the one before it.
 """
 
 import bisect
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from llamaroll.native.context import Logits
@@ -13,8 +15,14 @@ from llamaroll.native.context import Logits
 How = Literal["window", "checkpoint", "start"]
 
 BUDGET = 512 << 20
-_STRIDE = 1024
-"""The number of tokens between regular checkpoints."""
+MAX_PER_SEQUENCE = 32
+_PROMPT_STRIDE = 512
+_STRIDES_NEAR_END = (256, 128, 64)
+"""A prompt gets one checkpoint for each of these, at a multiple of it that is one to two strides from the end."""
+_REPLY_STRIDE = 48
+"""The distance between checkpoints where tokens come a few at a time. With a draft on top, it stays under 64."""
+_NEAR = 64
+"""This is added to a checkpoint's distance from the end, so that the last few do not outweigh all the others."""
 
 
 class Memory(Protocol):
@@ -41,36 +49,91 @@ class Checkpoint:
         return len(self.state) + (0 if self.logits is None else self.logits.nbytes)
 
 
-def positions(tokens: Sequence[int], start: int, ends: Container[int]) -> set[int]:
-    """Return the positions at which to take checkpoints while `tokens[start:]` is decoded.
-
-    They are the start and the end of the last whole turn, and every multiple of the stride.
-    """
-    turns = [i + 1 for i in range(start, len(tokens)) if tokens[i] in ends]
-    return {*turns[-2:], *range(start - start % _STRIDE + _STRIDE, len(tokens) + 1, _STRIDE)}
-
-
+@dataclass
 class Checkpoints:
-    """The checkpoints of one sequence, ordered by position."""
+    """The checkpoints of one sequence, ordered by position, and the positions that should get one."""
 
-    def __init__(self, kept: Iterable[Checkpoint] = ()) -> None:
-        self.kept = list(kept)
-        self._temporary: Checkpoint | None = None
+    kept: list[Checkpoint] = field(default_factory=list)
+    landmarks: dict[str, int] = field(default_factory=dict)
+    """Positions by the name of their landmark. Their checkpoints are kept for as long as possible."""
+    _temporary: Checkpoint | None = None
+
+    def copy(self) -> "Checkpoints":
+        return Checkpoints(list(self.kept), dict(self.landmarks), self._temporary)
+
+    def note_prompt(self, new: Sequence[int], start: int, ends: Container[int], *, parted: bool) -> None:
+        """Set the landmarks of a prompt whose `new` tokens begin at `start`. `ends` are the end-of-turn tokens."""
+        turns = [start + i + 1 for i, token in enumerate(new) if token in ends]
+        self.landmarks |= dict(zip(("turn end", "turn start"), reversed(turns), strict=False))
+        self.landmarks["prompt"] = start + len(new)
+        if parted:
+            self.landmarks["junction"] = start
+
+    def note_cut(self, length: int) -> None:
+        """Forget the landmarks in tokens that were taken back."""
+        self.landmarks = {name: position for name, position in self.landmarks.items() if position <= length}
+
+    def stops(self, start: int, end: int) -> set[int]:
+        """Return the positions at which to end a batch and take a checkpoint, while decoding from `start` to `end`."""
+        regular = range(start - start % _PROMPT_STRIDE + _PROMPT_STRIDE, end + 1, _PROMPT_STRIDE)
+        near_end = ((end - stride) // stride * stride for stride in _STRIDES_NEAR_END)
+        return {
+            *regular,
+            *(position for position in near_end if position >= start + _REPLY_STRIDE),
+            *(position for position in self.landmarks.values() if start < position <= end),
+        }
+
+    def due(self, length: int) -> bool:
+        """Return whether a memory of `length` tokens should get a checkpoint before it decodes more."""
+        lasting = (each.length for each in reversed(self.kept) if each is not self._temporary)
+        last = next((position for position in lasting if position <= length), 0)
+        return length - last >= _REPLY_STRIDE or (length > last and length in self.landmarks.values())
 
     def add(self, checkpoint: Checkpoint, *, temporary: bool = False) -> None:
         """A temporary checkpoint covers one draft. The next temporary checkpoint replaces it."""
-        if self.at(checkpoint.length):
+        old = self.at(checkpoint.length)
+        if old and (temporary or (old.logits is not None and checkpoint.logits is None)):
             return
+        self._drop(old)
         if temporary:
-            self.kept = [each for each in self.kept if each is not self._temporary]
+            self._drop(self._temporary)
             self._temporary = checkpoint
         bisect.insort(self.kept, checkpoint, key=lambda each: each.length)
+        self.thin_to(MAX_PER_SEQUENCE)
 
     def at(self, length: int) -> Checkpoint | None:
         return next((each for each in self.kept if each.length == length), None)
 
     def forget_after(self, length: int) -> None:
-        self.kept = [each for each in self.kept if each.length <= length]
+        while self.kept and self.kept[-1].length > length:
+            self._drop(self.kept[-1])
+
+    def _drop(self, checkpoint: Checkpoint | None) -> None:
+        self.kept = [each for each in self.kept if each is not checkpoint]
+        if checkpoint is self._temporary:
+            self._temporary = None
+
+    def worth(self) -> dict[Checkpoint, tuple[int, float]]:
+        """Return what the loss of each checkpoint would cost, as a rank and then a number.
+
+        The newest ranks highest, and landmarks next. The number is the gap that the loss would leave, divided by the
+        gap's distance from the end, because going far back is rare and discards many tokens anyway.
+        """
+        positions = [0, *(each.length for each in self.kept)]
+        end, landmarks = positions[-1], self.landmarks.values()
+        return {
+            each: (2 if each.length == end else int(each.length in landmarks), (after - before) / (end - after + _NEAR))
+            for each, before, after in zip(self.kept, positions, [*positions[2:], end], strict=False)
+        }
+
+    def thin_to(self, count: int) -> None:
+        while len(self.kept) > count:
+            worth = self.worth()
+            self._drop(min(worth, key=worth.__getitem__))
+
+    def restorable(self, length: int, *, replay_window: int) -> int:
+        """Return how many of the first `length` tokens the best checkpoint can give back without decoding."""
+        return min(length, max((each.length for each in self.kept if each.length <= length + replay_window), default=0))
 
     def go_back(self, memory: Memory, length: int, *, replay_window: int) -> How:
         """Shorten the memory to `length` tokens, or to the nearest earlier position that needs no decoding.
@@ -92,16 +155,18 @@ class Checkpoints:
         return "start"
 
 
-def evict_to_budget(owners: Sequence[Checkpoints], budget: int) -> None:
-    """Drop checkpoints until they fit in `budget` bytes. A checkpoint that forks share counts once.
+def size(owners: Iterable[Checkpoints]) -> int:
+    """Return the bytes that the checkpoints take. A checkpoint that forks share counts once."""
+    return sum(each.size for each in {each for owner in owners for each in owner.kept})
 
-    The checkpoint that saves the fewest tokens is dropped first, and each sequence's newest is dropped last.
-    """
-    while sum(each.size for each in {each for owner in owners for each in owner.kept}) > budget:
-        worth: dict[Checkpoint, tuple[bool, int]] = {}
+
+def evict_to_budget(owners: Sequence[Checkpoints], budget: int) -> None:
+    """Drop the checkpoints that are worth least, until the rest fit in `budget` bytes."""
+    while size(owners) > budget:
+        worth: dict[Checkpoint, tuple[int, float]] = {}
         for owner in owners:
-            for before, each in zip([0, *(each.length for each in owner.kept)], owner.kept, strict=False):
-                worth[each] = max(worth.get(each, (False, 0)), (each is owner.kept[-1], each.length - before))
+            for each, value in owner.worth().items():
+                worth[each] = max(worth.get(each, value), value)
         least = min(worth, key=worth.__getitem__)
         for owner in owners:
-            owner.kept = [each for each in owner.kept if each is not least]
+            owner._drop(least)

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self, Unpack
 
-from llamaroll._errors import ArgumentError, RewindError
+from llamaroll._errors import ArgumentError, ConcurrentUseError, RewindError
 from llamaroll.native.context import Logits
 from llamaroll.native.library import ClosedError
-from llamaroll.native.vocabulary import Vocabulary
 from llamaroll.runtime import arguments, saved
 from llamaroll.runtime.checkpoints import How
-from llamaroll.runtime.engine import Engine, Track
-from llamaroll.runtime.generation import Generation, Options, Plan
+from llamaroll.runtime.engine import Engine, require_room
+from llamaroll.runtime.generation import Generation
+from llamaroll.runtime.loaded import Loaded
+from llamaroll.runtime.options import Options, Plan
+from llamaroll.runtime.run import Run
+from llamaroll.runtime.track import Image, Track, common_prefix
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,8 @@ class Closing:
 class Context(Closing):
     """A context holds sequences of one model, and serves one thread at a time. `Model.context` makes it."""
 
-    def __init__(self, engine: Engine, vocabulary: Vocabulary, fingerprint: bytes, window: int) -> None:
-        self._engine, self._vocabulary, self._fingerprint = engine, vocabulary, fingerprint
-        self._round_seconds: dict[int, float] = {}
+    def __init__(self, loaded: Loaded, engine: Engine, window: int) -> None:
+        self._loaded, self._engine = loaded, engine
         native = engine.native
         self.length = engine.length
         """The largest number of tokens that a sequence can hold."""
@@ -66,34 +68,36 @@ class Context(Closing):
 
     def sequence(self) -> "Sequence":
         """Open an empty sequence. Its place is free again once it is closed or garbage-collected."""
-        with self._engine.exclusive():
+        with self._engine.guard.exclusive():
             return Sequence(self, self._engine.open())
 
     def load(self, path: str | os.PathLike[str]) -> "Sequence":
         """Open a sequence from a file that `Sequence.save` wrote."""
-        tokens, state = saved.read(Path(path), self._fingerprint)
-        self._engine.require_room(len(tokens))
-        with self._engine.exclusive():
-            tokens, track = self._checked_tokens(tokens), self._engine.open()
-            # A state of another mode or cache type does not load. The tokens are then decoded when they are needed.
-            if track.slot.restore(state, partial=False) and track.slot.length() == len(tokens):
-                track.agreed = len(tokens)
-            track.tokens = tokens
+        return self._adopt(saved.read(Path(path), self._loaded.fingerprint))
+
+    def _adopt(self, image: Image) -> "Sequence":
+        self._checked_tokens(image.tokens)
+        require_room(len(image.tokens), self.length)
+        with self._engine.guard.exclusive():
+            track = self._engine.open()
+            self._engine.adopt(track, image)
             return Sequence(self, track)
 
     def extend(self, additions: "Mapping[Sequence, Iterable[int]]") -> "dict[Sequence, Logits]":
         """Extend several sequences in shared batches, and return the logits of each."""
         if not all(isinstance(sequence, Sequence) and sequence._context is self for sequence in additions):
             raise ArgumentError("a context extends its own sequences only.")
-        with self._engine.exclusive():
+        with self._engine.guard.exclusive():
             checked = {sequence._require_open(): self._checked_tokens(tokens) for sequence, tokens in additions.items()}
             if not all(track.tokens or tokens for track, tokens in checked.items()):
                 raise ArgumentError("an empty sequence has no logits. Pass at least one token.")
-            self._engine.extend(checked)
+            self._engine.replace({track: (len(track.tokens), new) for track, new in checked.items()})
+            for sequence in additions:
+                sequence._edits += 1
             return {sequence: sequence.logits for sequence in additions}
 
     def close(self) -> None:
-        with self._engine.exclusive():
+        with self._engine.guard.exclusive():
             self._engine.native.close()
 
 
@@ -103,6 +107,8 @@ class Sequence(Closing):
     def __init__(self, context: Context, track: Track) -> None:
         self._context, self._engine = context, context._engine
         self._track: Track | None = track
+        self._edits = 0
+        """How often the caller has changed the tokens. An open generation must not undo such a change."""
 
     def _require_open(self) -> Track:
         if self._engine.native.pointer and self._track is None:
@@ -112,7 +118,7 @@ class Sequence(Closing):
 
     @contextmanager
     def _locked(self) -> Iterator[Track]:
-        with self._engine.exclusive():
+        with self._engine.guard.exclusive():
             yield self._require_open()
 
     def __len__(self) -> int:
@@ -139,17 +145,24 @@ class Sequence(Closing):
         with self._locked() as track:
             if arguments.whole("count", count, 0) > len(track.tokens):
                 raise RewindError(f"cannot rewind {count} tokens: the sequence has {len(track.tokens)}.")
-            return self._move(track, track.tokens[: len(track.tokens) - count])
+            return self._replace(track, len(track.tokens) - count, [])
 
     def move_to(self, tokens: Iterable[int]) -> Rewind:
         """Replace the tokens, keeping the common prefix. The result tells how the old ones were taken back."""
         with self._locked() as track:
-            return self._move(track, self._context._checked_tokens(tokens))
+            checked = self._context._checked_tokens(tokens)
+            kept = common_prefix(track.tokens, checked)
+            return self._replace(track, kept, checked[kept:])
 
-    def _move(self, track: Track, tokens: list[int]) -> Rewind:
-        rewinds, decoded, new = track.rewinds.copy(), track.decoded, len(tokens) - track.common_prefix(tokens)
-        self._engine.move_to(track, tokens, prompts=new > 0)
-        return Rewind(next(iter(track.rewinds - rewinds), "window"), track.decoded - decoded - new)
+    def _replace(self, track: Track, kept: int, new: list[int]) -> Rewind:
+        rewinds, decoded, version = track.rewinds.copy(), track.decoded, track.version
+        self._engine.replace({track: (kept, new)})
+        self._edits += track.version != version
+        done = Rewind(next(iter(track.rewinds - rewinds), "window"), track.decoded - decoded - len(new))
+        if done.decoded and len(new) < 2:  # more tokens are a prompt, which has had its junction marked
+            track.checkpoints.landmarks["junction"] = len(track.tokens)
+            self._engine.checkpoint(track, track.logits)
+        return done
 
     def fork(self) -> "Sequence":
         """Return an independent copy, which can be rewound as cheaply as this sequence."""
@@ -158,22 +171,32 @@ class Sequence(Closing):
 
     def generate(self, **options: Unpack[Options]) -> Generation:
         """Continue the sequence, which grows by the new tokens."""
-        return self._generate(self.tokens, Plan(options))
+        edits = self._edits
 
-    def _generate(self, prompt: list[int], plan: Plan) -> Generation:
-        context = self._context
-        if check := getattr(plan.drafter, "_require_vocabulary", None):
-            check(context._vocabulary, self._engine.native.model.vocabulary)
-        return Generation(self._engine, self._locked, context._vocabulary, prompt, plan, context._round_seconds)
+        @contextmanager
+        def enter(run: Run) -> Iterator[tuple[Engine, Track]]:
+            nonlocal edits
+            with self._locked() as track:
+                if self._edits != edits and track.tokens != run.tokens:
+                    raise ConcurrentUseError(
+                        "the sequence was changed while this generation was open. Start a new one."
+                    )
+                edits = self._edits
+                yield self._engine, track
+
+        return Generation(Run(self._context._loaded, enter, self.tokens, Plan(options)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the tokens and the memory. The file appears whole, or not at all."""
+        """Write the tokens, the memory and the checkpoints. The file appears whole, or not at all."""
+        saved.write(Path(path), self._context._loaded.fingerprint, self._image())
+
+    def _image(self) -> Image:
         with self._locked() as track:
-            self._engine.catch_up([track])
-            saved.write(Path(path), self._context._fingerprint, track.tokens, self._engine.native.save(track.slot.id))
+            self._engine.catch_up(track)
+            return self._engine.image(track)
 
     def close(self) -> None:
-        with self._engine.exclusive():
+        with self._engine.guard.exclusive():
             if self._track:
                 self._engine.release(self._track)
             self._track = None

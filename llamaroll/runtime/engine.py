@@ -1,97 +1,41 @@
-"""Keeps a libllama context in step with lists of tokens.
+"""Keeps the memory of a libllama context in step with the tokens of its tracks."""
 
-A track pairs a list of tokens with libllama's memory of them, and the list is what counts. The memory may lag behind
-the list, or still hold tokens that have been taken back. The next decode corrects it, so an interruption at any point
-loses only time.
-"""
-
-import threading
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
 
-from llamaroll._errors import ConcurrentUseError, ContextFullError, NoFreeSequenceError
+from llamaroll._errors import ContextFullError, NoFreeSequenceError
 from llamaroll.native.context import Context, Logits
-from llamaroll.native.library import NativeError, RefusedError
 from llamaroll.runtime import checkpoints
-from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints, How
+from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
+from llamaroll.runtime.guard import Guard
+from llamaroll.runtime.track import Image, Slot, Track
 
 _LONG_BATCH = 32
 """A batch of at least this many tokens can be interrupted. In a shorter one, the callbacks would slow it down."""
 
 
-@dataclass(frozen=True)
-class Slot:
-    """One sequence id in a libllama context. It reports a refusal by returning False."""
-
-    native: Context
-    id: int
-
-    def length(self) -> int:
-        return self.native.length(self.id)
-
-    def truncate(self, length: int) -> bool:
-        try:
-            self.native.truncate(self.id, length=length)
-        except RefusedError:
-            return False
-        return True
-
-    def save(self) -> bytes:
-        return self.native.save(self.id, partial=True)
-
-    def restore(self, state: bytes, *, partial: bool = True) -> bool:
-        try:
-            self.native.restore(self.id, state, partial=partial)
-        except NativeError:
-            return False
-        return True
-
-
-@dataclass(eq=False)
-class Track:
-    slot: Slot
-    tokens: list[int] = field(default_factory=list)
-    agreed: int = 0
-    """Before this position, whatever the memory holds agrees with `tokens`."""
-    logits: Logits | None = None
-    """The logits after the last token, if they are known."""
-    checkpoints: Checkpoints = field(default_factory=Checkpoints)
-    rewinds: Counter[How] = field(default_factory=Counter)
-    decoded: int = 0
-    decoded_again: int = 0
-
-    def cut(self, length: int) -> None:
-        if length < len(self.tokens):
-            self.agreed, self.logits = min(self.agreed, length), None
-            del self.tokens[length:]
-            if length == self.agreed and (found := self.checkpoints.at(length)):
-                self.logits = found.logits
-
-    def common_prefix(self, tokens: list[int]) -> int:
-        if tokens[: len(self.tokens)] == self.tokens:
-            return len(self.tokens)
-        return next((i for i, (a, b) in enumerate(zip(self.tokens, tokens, strict=False)) if a != b), len(tokens))
+def require_room(length: int, limit: int) -> None:
+    if length > limit:
+        raise ContextFullError(f"{length} tokens do not fit: a sequence holds {limit}. Raise `length`.")
 
 
 class Engine:
-    def __init__(self, native: Context, *, length: int, sequences: int, budget: int, ends: frozenset[int]) -> None:
-        self.native, self.length = native, length
-        self._sequences, self._budget, self._ends = sequences, budget, ends
-        self._tracks: WeakValueDictionary[int, Track] = WeakValueDictionary()
-        self._lock = threading.RLock()
+    """Callers hold `guard` while they use it. The context is freed when nothing refers to its engine any more."""
 
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        if not self._lock.acquire(blocking=False):
-            raise ConcurrentUseError("another thread is using this context. Give each thread a context of its own.")
-        try:
-            yield
-        finally:
-            self._lock.release()
-            self.native.model.library.raise_deferred()
+    def __init__(
+        self, native: Context, guard: Guard, *, length: int, sequences: int, budget: int, ends: frozenset[int]
+    ) -> None:
+        self.native, self.guard, self.length = native, guard, length
+        self.replay_window = native.window if native.replay else 0
+        self.round_seconds: dict[int, float] = {}
+        """What a round of speculation has cost in this context, by its depth."""
+        self._sequences, self._budget, self._ends = sequences, budget, ends
+        self._checkpointing = native.model.recurrent and budget > 0
+        self._tracks: weakref.WeakValueDictionary[int, Track] = weakref.WeakValueDictionary()
+        weakref.finalize(self, native.close).atexit = False
+
+    # Opening and copying tracks
 
     def open(self) -> Track:
         free = next((i for i in range(self._sequences) if i not in self._tracks), None)
@@ -108,130 +52,148 @@ class Engine:
         track = self.open()
         self.native.fork(source=source.slot.id, destination=track.slot.id)
         track.tokens, track.agreed, track.logits = list(source.tokens), source.agreed, source.logits
-        track.checkpoints = Checkpoints(source.checkpoints.kept)
+        track.checkpoints = source.checkpoints.copy()
         return track
 
-    def require_room(self, length: int) -> None:
-        if length > self.length:
-            raise ContextFullError(f"{length} tokens do not fit: a sequence holds {self.length}. Raise `length`.")
+    def image(self, track: Track) -> Image:
+        self._settle(track, len(track.tokens))
+        return Image(list(track.tokens), track.slot.save(partial=False), track.checkpoints.copy())
 
-    def settle(self, track: Track, limit: int) -> How:
-        """Shorten the memory to a prefix of the track's tokens that is at most `limit` long."""
-        limit, held = min(limit, track.agreed), track.slot.length()
-        replay_window = self.native.window if self.native.replay else 0
-        how = track.checkpoints.go_back(track.slot, limit, replay_window=replay_window)
-        track.checkpoints.forget_after(track.agreed)
-        if held > limit:
-            track.rewinds[how] += 1
-        track.decoded_again += limit - track.slot.length() if held > limit else 0
-        return how
+    def adopt(self, track: Track, image: Image) -> None:
+        """Replace a track's contents. If this context cannot read the state, the tokens are decoded when needed."""
+        require_room(len(image.tokens), self.length)
+        track.cut(0)
+        track.checkpoints = Checkpoints()
+        track.slot.truncate(0)
+        track.append(list(image.tokens))
+        if track.slot.restore(image.state, partial=False) and track.slot.length() <= len(image.tokens):
+            track.agreed, track.checkpoints = len(image.tokens), image.checkpoints.copy()
+            track.logits = found.logits if (found := track.checkpoints.at(len(image.tokens))) else None
+            self._evict()
 
-    def catch_up(self, tracks: Sequence[Track], *, prompts: bool = False) -> None:
-        """Decode the tokens that the memories lack, in shared batches. With `prompts`, end with a checkpoint."""
-        stops: dict[Track, set[int]] = {}
-        for track in tracks:
-            self.settle(track, len(track.tokens))
-            held, track.agreed = track.slot.length(), len(track.tokens)
-            stops[track] = checkpoints.positions(track.tokens, held, self._ends) if self._checkpointing else set()
-            if self._checkpointing and prompts and len(track.tokens) - held > 1:
-                stops[track].add(len(track.tokens))
-        while batch := self._next_batch(stops):
-            rows = self._submit(batch, outputs=1)
-            for track in batch:
-                logits, length = rows[track.slot.id][0].copy(), track.slot.length()
-                if length == len(track.tokens):
-                    track.logits = logits
-                if length in stops[track]:
-                    self._checkpoint(track, logits)
+    # Changing a track's tokens
 
-    @property
-    def _checkpointing(self) -> bool:
-        return self.native.model.recurrent and self._budget > 0
+    def assign(self, track: Track, kept: int, new: list[int], *, prompt: bool) -> None:
+        """Replace the tokens after the first `kept`, and decode nothing yet. A `prompt` gets landmarks."""
+        parted = kept < len(track.tokens)
+        track.cut(kept)
+        track.append(new)
+        if prompt:
+            track.checkpoints.note_prompt(new, kept, self._ends, parted=parted and bool(new))
 
-    def _next_batch(self, stops: Mapping[Track, set[int]]) -> dict[Track, list[int]]:
-        batch, room = {}, self.native.batch
-        for track, places in stops.items():
-            start = track.slot.length()
-            end = min(len(track.tokens), start + room, *(place for place in places if place > start))
-            if end > start:
-                batch[track], room = track.tokens[start:end], room - (end - start)
-        return batch
+    def replace(self, changes: Mapping[Track, tuple[int, list[int]]], *, prompts: bool = True) -> None:
+        """Do `assign` for each track, and decode. If anything raises, every track keeps its old tokens."""
+        for kept, new in changes.values():
+            require_room(kept + len(new), self.length)
+        with self._undoing_on_error({track: kept for track, (kept, _) in changes.items()}):
+            for track, (kept, new) in changes.items():
+                self.assign(track, kept, new, prompt=prompts and len(new) > 1)
+            self.catch_up(*changes)
 
-    def _submit(self, batch: Mapping[Track, list[int]], *, outputs: int) -> dict[int, Logits]:
-        with self.native.interruptible() if sum(map(len, batch.values())) >= _LONG_BATCH else nullcontext():
-            rows = self.native.submit({track.slot.id: tokens for track, tokens in batch.items()}, outputs=outputs)
-        for track, tokens in batch.items():
-            track.decoded += len(tokens)
-        return rows
-
-    def _checkpoint(self, track: Track, logits: Logits | None, *, temporary: bool = False) -> None:
-        track.checkpoints.add(Checkpoint(track.slot.length(), track.slot.save(), logits), temporary=temporary)
-        checkpoints.evict_to_budget([each.checkpoints for each in self._tracks.values()], self._budget)
-
-    def extend(self, additions: Mapping[Track, list[int]], *, prompts: bool = True) -> None:
-        """Append tokens to tracks and decode them. If anything raises, every track keeps its old tokens."""
-        for track, tokens in additions.items():
-            self.require_room(len(track.tokens) + len(tokens))
-        before = {track: (len(track.tokens), track.logits) for track in additions}
+    @contextmanager
+    def _undoing_on_error(self, kept: Mapping[Track, int]) -> Iterator[None]:
+        before = {track: (track.tokens[length:], track.logits) for track, length in kept.items()}
         try:
-            for track, tokens in additions.items():
-                if tokens:
-                    track.logits = None
-                    track.tokens += tokens
-            self.catch_up(list(additions), prompts=prompts)
+            yield
         except BaseException:
-            for track, (length, logits) in before.items():
-                track.cut(length)
+            for track, (tail, logits) in before.items():
+                track.cut(kept[track])
+                track.append(tail)
                 track.logits = logits
             raise
 
-    def move_to(self, track: Track, tokens: list[int], *, prompts: bool = True) -> None:
-        self.require_room(len(tokens))
-        before, shared = (list(track.tokens), track.logits), track.common_prefix(tokens)
-        try:
-            track.cut(shared)
-            self.extend({track: tokens[shared:]}, prompts=prompts)
-        except BaseException:
-            track.cut(shared)
-            track.tokens, track.logits = before
-            raise
+    # Decoding
+
+    def catch_up(self, *tracks: Track) -> None:
+        """Decode the tokens that the memories lack, in shared batches."""
+        for _ in self._decode({track: len(track.tokens) for track in tracks}):
+            pass
+
+    def catch_up_a_batch(self, track: Track) -> bool:
+        """Decode one batch of the tokens that the memory lacks. Return whether it now has them all."""
+        next(self._decode({track: len(track.tokens)}), None)
+        return track.slot.length() == len(track.tokens)
 
     def logits(self, track: Track) -> Logits:
         """Return the logits after the track's last token. The track must not be empty."""
         if track.logits is None:
-            self.settle(track, len(track.tokens) - 1)
-            self.catch_up([track])
+            self._settle(track, len(track.tokens) - 1)
+            self.catch_up(track)
         assert track.logits is not None
         return track.logits
 
+    def verify(self, drafts: Mapping[Track, list[int]]) -> dict[Track, Logits]:
+        """Decode each track's last token and its draft in one batch, and return the logits after each of them.
+
+        The drafts stay in the memory until the next decode, which also overwrites the logits.
+        """
+        for _ in self._decode({track: len(track.tokens) - 1 for track in drafts}):
+            pass
+        for track, draft in drafts.items():
+            self._checkpoint_if_due(track)
+            if draft:
+                self.checkpoint_for_draft(track, len(draft), stepwise=False)
+        return self._submit({track: [track.tokens[-1], *draft] for track, draft in drafts.items()}, outputs=None)
+
+    def _settle(self, track: Track, limit: int) -> None:
+        """Shorten the memory to a prefix of the track's tokens that is at most `limit` long."""
+        limit, held = min(limit, track.agreed), track.slot.length()
+        if held > limit:
+            track.rewinds[track.checkpoints.go_back(track.slot, limit, replay_window=self.replay_window)] += 1
+            track.decoded_again += limit - track.slot.length()
+        track.checkpoints.forget_after(track.agreed)
+
+    def _decode(self, ends: Mapping[Track, int]) -> Iterator[None]:
+        """Make each memory hold its track's tokens up to the given end. This yields after each batch."""
+        stops: dict[Track, set[int]] = {}
+        for track, end in ends.items():
+            self._settle(track, end)
+            track.agreed = len(track.tokens)
+            if (held := track.slot.length()) < end:
+                self._checkpoint_if_due(track)
+                stops[track] = track.checkpoints.stops(held, end) if self._checkpointing else set()
+        while batch := self._next_batch(stops, ends):
+            for track, rows in self._submit(batch, outputs=1).items():
+                logits, length = rows[0].copy(), track.slot.length()
+                if length == len(track.tokens):
+                    track.logits = logits
+                if length in stops[track]:
+                    self.checkpoint(track, logits)
+            yield
+
+    def _next_batch(self, stops: Mapping[Track, set[int]], ends: Mapping[Track, int]) -> dict[Track, list[int]]:
+        batch, room = {}, self.native.batch
+        for track, positions in stops.items():
+            start = track.slot.length()
+            end = min(ends[track], start + room, *(position for position in positions if position > start))
+            if end > start:
+                batch[track], room = track.tokens[start:end], room - (end - start)
+        return batch
+
+    def _submit(self, batch: Mapping[Track, list[int]], *, outputs: int | None) -> dict[Track, Logits]:
+        # llama.cpp puts sequences in one micro-batch only if their ids follow each other.
+        by_id = dict(sorted((track.slot.id, tokens) for track, tokens in batch.items()))
+        with self.native.interruptible() if sum(map(len, batch.values())) >= _LONG_BATCH else nullcontext():
+            rows = self.native.submit(by_id, outputs=outputs)
+        for track, tokens in batch.items():
+            track.decoded += len(tokens)
+        return {track: rows[track.slot.id] for track in batch}
+
+    # Checkpoints
+
+    def checkpoint(self, track: Track, logits: Logits | None, *, temporary: bool = False) -> None:
+        if self._checkpointing:
+            track.checkpoints.add(Checkpoint(track.slot.length(), track.slot.save(), logits), temporary=temporary)
+            self._evict()
+
     def checkpoint_for_draft(self, track: Track, count: int, *, stepwise: bool) -> None:
         """Take a temporary checkpoint if the window could not take back the next `count` tokens."""
-        native = self.native
-        if self._checkpointing and (count > native.window or (stepwise and not native.replay)):
-            self._checkpoint(track, None, temporary=True)
+        if count > self.native.window or (stepwise and not self.native.replay):
+            self.checkpoint(track, None, temporary=True)
 
-    def verify(self, track: Track, draft: list[int]) -> Logits:
-        """Decode the track's last token and a draft, and return the logits after each. Call `keep` next.
+    def _checkpoint_if_due(self, track: Track) -> None:
+        if self._checkpointing and track.checkpoints.due(track.slot.length()):
+            self.checkpoint(track, None)
 
-        The next decode overwrites the logits.
-        """
-        self.settle(track, len(track.tokens) - 1)
-        if track.slot.length() < len(track.tokens) - 1:
-            last, track.logits = track.tokens.pop(), None
-            try:
-                self.catch_up([track])
-            finally:
-                track.tokens.append(last)
-                track.logits = None
-        if draft:
-            self.checkpoint_for_draft(track, len(draft), stepwise=False)
-        track.agreed = len(track.tokens)
-        return self._submit({track: [track.tokens[-1], *draft]}, outputs=len(draft) + 1)[track.slot.id]
-
-    def keep(self, track: Track, tokens: list[int], *, decoded: int) -> None:
-        """Append tokens to the track. `verify` has already put the first `decoded` of them in the memory."""
-        if tokens:
-            length, track.logits = len(track.tokens), None
-            track.tokens += tokens
-            if decoded:
-                track.agreed = length + decoded
+    def _evict(self) -> None:
+        checkpoints.evict_to_budget([each.checkpoints for each in self._tracks.values()], self._budget)

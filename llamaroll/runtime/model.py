@@ -1,28 +1,29 @@
 """Loads a model, which then tokenizes, opens contexts and generates."""
 
 import os
-import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from collections.abc import Sequence as List
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, Unpack
 from weakref import WeakSet
 
-from llamaroll._errors import ArgumentError, LlamarollError, VocabularyError
+from llamaroll._errors import ArgumentError, VocabularyError
 from llamaroll.build.workshop import cores
 from llamaroll.models import header, hub
-from llamaroll.native import context as native_context
 from llamaroll.native import model as native_model
 from llamaroll.native.library import Library
 from llamaroll.native.vocabulary import Vocabulary
-from llamaroll.runtime import arguments, chat, checkpoints, library, saved
-from llamaroll.runtime.context import Closing, Context, Sequence
-from llamaroll.runtime.engine import Engine
-from llamaroll.runtime.generation import MAX_DEPTH, Generation, Options, Plan
-
-_DEFAULT_LENGTH = 4096
-_MIN_CELLS = 256
+from llamaroll.runtime import arguments, chat, checkpoints, library
+from llamaroll.runtime.cache import PromptCache
+from llamaroll.runtime.context import Closing, Context
+from llamaroll.runtime.engine import require_room
+from llamaroll.runtime.generation import Generation
+from llamaroll.runtime.guard import Guard
+from llamaroll.runtime.loaded import DEFAULT_LENGTH, DEFAULT_WINDOW, Loaded
+from llamaroll.runtime.options import MAX_DEPTH, Options, Plan
+from llamaroll.runtime.run import Run
+from llamaroll.runtime.track import common_prefix
 
 
 def load(
@@ -50,7 +51,7 @@ def load(
     loaded = Library.load(library.choose(folder=build, base=base, backend=backend))
     with ExitStack() as unless_returned:
         native = unless_returned.enter_context(native_model.Model(loaded, path, gpu_layers=gpu_layers))
-        made = Model(native, path, threads, on_cpu=not gpu_layers)
+        made = Model(Loaded(native, path, threads, on_cpu=not gpu_layers))
         loaded.raise_deferred()
         unless_returned.pop_all()
     return made
@@ -59,13 +60,9 @@ def load(
 class Model(Closing):
     """A loaded model, which `load` returns. Closing it closes its contexts."""
 
-    def __init__(self, native: native_model.Model, path: Path, threads: int, *, on_cpu: bool) -> None:
-        self._native, self._threads, self._on_cpu = native, threads, on_cpu
-        self._vocabulary, self._fingerprint = Vocabulary(native), saved.fingerprint(path)
-        self._engines: WeakSet[Engine] = WeakSet()
-        self._own: Sequence | None = None
-        self._lock = threading.RLock()
-        self.vocabulary_size = native.vocabulary
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded, self._vocabulary, self._cache = loaded, loaded.vocabulary, PromptCache(loaded)
+        self.vocabulary_size = loaded.native.vocabulary
 
     def tokenize(self, text: str, *, start: bool = True, special: bool = True) -> list[int]:
         """With `start`, add the model's start token. With `special`, read control tokens in the text as such."""
@@ -82,7 +79,7 @@ class Model(Closing):
     def context(
         self,
         *,
-        window: int = 8,
+        window: int = DEFAULT_WINDOW,
         sequences: int = 1,
         length: int | None = None,
         mode: Literal["replay", "snapshots"] | None = None,
@@ -95,63 +92,43 @@ class Model(Closing):
         so that the logits depend on the sizes of batches as little as possible.
         """
         window, sequences = arguments.whole("window", window, 0, 254), arguments.whole("sequences", sequences, 1, 256)
-        usual = min(self._native.trained_length or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+        usual = min(self._loaded.trained_length, DEFAULT_LENGTH)
         length = arguments.whole("length", usual if length is None else length, 1, 2**30 // sequences)
         budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
         if mode not in (None, "replay", "snapshots"):
             raise ArgumentError(f'mode is {mode!r}. Pass "replay" or "snapshots".')
-        replay = mode == "replay" or (mode is None and self._on_cpu)
-        settings = native_context.Settings(
-            window=window + (replay and window > 0),  # the logits after a rewind come from one token further back
-            replay=replay,
-            sequences=sequences,
-            length=max(length, _MIN_CELLS),
-            ubatch=512,
-            flash=not precise,
-            threads=self._threads,
+        guard = Guard(self._loaded.native.library)
+        engine = self._loaded.engine(
+            guard, length=length, window=window, sequences=sequences, mode=mode, budget=budget, precise=precise
         )
-        with self._lock:
-            native = native_context.Context(self._native, settings)
-            if not (self._native.generates and native.has_memory):
-                native.close()
-                raise LlamarollError("this model does not generate text token by token. Load a causal language model.")
-            engine = Engine(native, length=length, sequences=sequences, budget=budget, ends=self._vocabulary.ends)
-            self._engines.add(engine)
-        return Context(engine, self._vocabulary, self._fingerprint, window)
+        return Context(self._loaded, engine, window)
 
     def generate(self, prompt: str | Iterable[int], **options: Unpack[Options]) -> Generation:
-        """Continue a text. The model keeps one sequence for this, so a prefix of the last call's is reused."""
+        """Continue a text. The model remembers its recent prompts, and does not decode a shared prefix again."""
         tokens = self.tokenize(prompt) if isinstance(prompt, str) else arguments.tokens(prompt, self.vocabulary_size)
-        plan = Plan(options)
-        return self._sequence(len(tokens) + plan.max_tokens)._generate(tokens, plan)
+        return self._generate(tokens, Plan(options))
 
     def chat(self, messages: List[Mapping[str, object]], **options: Unpack[Options]) -> Generation:
         """Generate the next reply, through the model's own template. Earlier turns are not decoded again."""
-        return self.generate(chat.prompt(self._vocabulary, messages), **options)
+        tokens = chat.prompt(self._vocabulary, messages)
+        return self._generate(tokens, Plan(options), chat.structural_tokens(self._vocabulary))
 
-    def _sequence(self, wanted: int) -> Sequence:
-        """Return the sequence that `generate` uses. Its context grows to `wanted`, up to the trained length."""
-        with self._lock:
-            most = self._native.trained_length or _DEFAULT_LENGTH
-            if self._own is None or self._own._context.length < min(wanted, most):
-                if self._own is not None:
-                    self._own._context.close()
-                self._own = None
-                self._own = self.context(
-                    length=min(most, max(_DEFAULT_LENGTH, 1 << (wanted - 1).bit_length()))
-                ).sequence()
-            return self._own
+    def _generate(self, prompt: list[int], plan: Plan, visible: Container[int] = ()) -> Generation:
+        self._loaded.native.pointer  # noqa: B018 (this raises if the model is closed)
+        require_room(len(prompt), self._loaded.trained_length)
+        cache, length = self._cache, len(prompt) + plan.max_tokens
+        return Generation(
+            Run(self._loaded, lambda run: cache.lane(run.tokens, length, run), prompt, plan, visible=visible)
+        )
 
     def close(self) -> None:
-        with self._lock:
-            for engine in list(self._engines):
-                with engine.exclusive():
-                    engine.native.close()
-            self._native.close()
+        with self._cache.guard.exclusive():
+            self._loaded.close()
+            self._cache.clear()
 
 
 class DraftModel:
-    """Drafts a small model's greedy tokens. It uses the sequence that the small model keeps for `generate`."""
+    """Drafts a small model's greedy tokens. It uses the prompt cache that the small model keeps for `generate`."""
 
     def __init__(self, model: Model) -> None:
         if not isinstance(model, Model):
@@ -172,17 +149,16 @@ class DraftModel:
 
     def draft(self, tokens: List[int], count: int) -> list[int]:
         tokens, count = arguments.tokens(tokens, self._model.vocabulary_size), arguments.whole("count", count, 0)
-        sequence = self._model._sequence(len(tokens) + MAX_DEPTH)
-        engine = sequence._engine
-        count = min(count, engine.length - len(tokens))
+        count = min(count, self._model._loaded.trained_length - len(tokens))
         if count <= 0 or not tokens:
             return []
-        with sequence._locked() as track:
-            engine.move_to(track, tokens, prompts=len(tokens) - track.common_prefix(tokens) > MAX_DEPTH)
+        with self._model._cache.lane(tokens, len(tokens) + max(count, MAX_DEPTH)) as (engine, track):
+            kept = common_prefix(track.tokens, tokens)
+            engine.replace({track: (kept, tokens[kept:])}, prompts=len(tokens) - kept > MAX_DEPTH)
             draft = [int(engine.logits(track).argmax())]
             if count > 1:
                 engine.checkpoint_for_draft(track, count - 1, stepwise=True)
             while len(draft) < count:
-                engine.extend({track: draft[-1:]})
+                engine.replace({track: (len(track.tokens), draft[-1:])})
                 draft.append(int(engine.logits(track).argmax()))
             return draft

@@ -30,13 +30,3 @@ class Sampler:
             least = max(least, heavy[min(last, len(heavy) - 1)])
         sums = np.where(weights >= least, weights, 0).cumsum()
         return int(tokens[np.searchsorted(sums, self._random.random() * sums[-1], side="right")])
-
-    def verify(self, rows: Logits, draft: list[int]) -> list[int]:
-        """Return the accepted part of a draft, and one token more.
-
-        Every token is drawn from the target alone. The draft only decides how many rows there are to draw from.
-        """
-        tokens = [self(rows[0])]
-        while len(tokens) <= len(draft) and tokens[-1] == draft[len(tokens) - 1]:
-            tokens.append(self(rows[len(tokens)]))
-        return tokens

@@ -1,6 +1,8 @@
 """Reads and writes the file of a saved sequence. docs/python.md describes the format."""
 
 import hashlib
+import io
+import json
 import struct
 from pathlib import Path
 
@@ -8,10 +10,13 @@ import numpy as np
 
 from llamaroll import _files
 from llamaroll._errors import SavedSequenceError
+from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
+from llamaroll.runtime.track import Image
 
-FORMAT = 1
+FORMAT = 2
 _MAGIC = b"llamaseq"
 _HEADER = struct.Struct("<8sI32sQ")
+_SIZE = struct.Struct("<Q")
 _DIGEST = 32
 _SAMPLES, _SAMPLE = 1024, 1 << 14
 
@@ -27,29 +32,59 @@ def fingerprint(model: Path) -> bytes:
     return digest.digest()
 
 
-def write(path: Path, model: bytes, tokens: list[int], state: bytes) -> None:
+def write(path: Path, model: bytes, image: Image) -> None:
+    states = [image.state]
+    listed = []
+    for each in image.checkpoints.kept:
+        states += [each.state, b"" if each.logits is None else each.logits.astype("<f4").tobytes()]
+        listed.append({"position": each.length, "state": len(states[-2]), "logits": len(states[-1])})
+    index = {"state": len(image.state), "checkpoints": listed, "landmarks": image.checkpoints.landmarks}
+    text, tokens = json.dumps(index).encode(), np.array(image.tokens, "<i4").tobytes()
     digest = hashlib.sha256()
     with _files.staged(path) as partial, partial.open("wb") as file:
-        for part in (_HEADER.pack(_MAGIC, FORMAT, model, len(tokens)), np.array(tokens, "<i4").tobytes(), state):
+        for part in (
+            _HEADER.pack(_MAGIC, FORMAT, model, len(image.tokens)),
+            tokens,
+            _SIZE.pack(len(text)),
+            text,
+            *states,
+        ):
             digest.update(part)
             file.write(part)
         file.write(digest.digest())
 
 
-def read(path: Path, model: bytes) -> tuple[list[int], bytes]:
+def read(path: Path, model: bytes) -> Image:
     with path.open("rb") as file:
         head = file.read(_HEADER.size)
         if len(head) < _HEADER.size or not head.startswith(_MAGIC):
             raise SavedSequenceError(f"{path} is not a saved sequence. Pass a file that `save` wrote.")
         rest = file.read()
     _, version, owner, count = _HEADER.unpack(head)
-    if version != FORMAT:
-        raise SavedSequenceError(f"{path} is of format {version}, and this llamaroll reads {FORMAT}. Upgrade it.")
-    body = memoryview(rest)[:-_DIGEST]
+    if not 1 <= version <= FORMAT:
+        raise SavedSequenceError(f"{path} is of format {version}, and this llamaroll reads 1 to {FORMAT}. Upgrade it.")
+    damaged = SavedSequenceError(f"{path} is truncated or damaged. Get it again.")
+    size = len(rest) - _DIGEST
     digest = hashlib.sha256(head)
-    digest.update(body)
-    if digest.digest() != rest[-_DIGEST:] or 4 * count > len(body):
-        raise SavedSequenceError(f"{path} is truncated or damaged. Get it again.")
+    digest.update(memoryview(rest)[:size])
+    if digest.digest() != rest[size:] or 4 * count > size:
+        raise damaged
     if owner != model:
         raise SavedSequenceError(f"{path} was saved with another model. Load it with that one.")
-    return np.frombuffer(body, "<i4", count).tolist(), bytes(body[4 * count :])
+    body = io.BytesIO(rest)
+    tokens = np.frombuffer(body.read(4 * count), "<i4").tolist()
+    if version == 1:
+        return Image(tokens, body.read(size - 4 * count))
+    try:
+        return _read_indexed(tokens, body)
+    except (ValueError, KeyError, TypeError, OverflowError, struct.error):
+        raise damaged from None
+
+
+def _read_indexed(tokens: list[int], body: io.BytesIO) -> Image:
+    index = json.loads(body.read(*_SIZE.unpack(body.read(_SIZE.size))))
+    image = Image(tokens, body.read(index["state"]), Checkpoints(landmarks=dict(index["landmarks"])))
+    for each in index["checkpoints"]:
+        state, logits = body.read(each["state"]), np.frombuffer(body.read(each["logits"]), "<f4")
+        image.checkpoints.kept.append(Checkpoint(each["position"], state, logits if logits.size else None))
+    return image

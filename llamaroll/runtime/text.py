@@ -3,29 +3,37 @@
 import codecs
 from collections.abc import Sequence
 
-from llamaroll._errors import ArgumentError
+
+def _find(strings: Sequence[str], text: str, new: int) -> int | None:
+    """Return where the first of the strings begins, among those that reach past the position `new`."""
+    return min((at for each in strings if (at := text.find(each, max(0, new - len(each) + 1))) >= 0), default=None)
 
 
-class Stream:
-    """Holds back an incomplete character, and any text that may be the start of a stop string."""
+def _unfinished(strings: Sequence[str], text: str) -> int:
+    """Return where the text ends in the beginning of one of the strings, or else the text's length."""
+    sizes = (size for each in strings for size in range(1, len(each)) if text.endswith(each[:size]))
+    return len(text) - max(sizes, default=0)
 
-    def __init__(self, stop: str | Sequence[str]) -> None:
-        self._stops = [stop] if isinstance(stop, str) else list(stop)
-        if not all(isinstance(each, str) and each for each in self._stops):
-            raise ArgumentError("stop takes strings that are not empty.")
+
+class Text:
+    """The text of one generation. It holds back an incomplete character, and what may begin a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
+        self._written, self._shown = "", 0
         self.stopped = False
 
-    def feed(self, data: bytes) -> str:
-        text = self._held + self._decoder.decode(data)
-        if found := [at for each in self._stops if (at := text.find(each)) >= 0]:
-            self._held, self.stopped = "", True
-            return text[: min(found)]
-        sizes = [size for each in self._stops for size in range(1, len(each)) if text.endswith(each[:size])]
-        safe = len(text) - max(sizes, default=0)
-        self._held = text[safe:]
-        return text[:safe]
+    def write(self, data: bytes) -> None:
+        """Append the bytes of one token."""
+        start = len(self._written)
+        self._written += self._decoder.decode(data)
+        if (at := _find(self._stops, self._written, start)) is not None:
+            self._written, self.stopped = self._written[:at], True
 
-    def flush(self) -> str:
-        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
+    def show(self, *, final: bool) -> str:
+        """Return the text that has become certain since the last call."""
+        if final and not self.stopped:
+            self._written += self._decoder.decode(b"", final=True)
+        start, self._shown = self._shown, len(self._written) if final else _unfinished(self._stops, self._written)
+        return self._written[start : self._shown]

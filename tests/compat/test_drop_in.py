@@ -94,6 +94,44 @@ def test_stock_fails_with_a_drafter(run, length, words):
     assert words in run(f"LENGTH, DEPTH = {length}, 5" + DRAFTS, ours=False, status=1)
 
 
+def test_a_drafter_reserves_no_logits_for_the_whole_context_until_they_are_asked_for(run):
+    rows, ours, theirs = run("""
+llm = load(draft_model=LlamaPromptLookupDecoding(), n_batch=64)
+llm("abc" * 30, max_tokens=5)
+rows, state = len(llm.scores), llm.save_state()
+def logprobs(llm):
+    [choice] = llm("abc" * 30, max_tokens=5, temperature=0, logprobs=1, echo=True)["choices"]
+    return choice["logprobs"]["token_logprobs"]
+logprobs(llm)
+llm.load_state(state)
+print(json.dumps([rows, *([float(x) for x in logprobs(each)[1:]] for each in (llm, load(logits_all=True)))]))
+""")
+    assert rows == 64
+    assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+def test_a_cached_state_keeps_its_checkpoints(run, architecture):
+    program = """
+import llama_cpp
+def complete(llm, prompt, count=1):
+    llm.decoded.clear()
+    return llm(prompt, max_tokens=count, temperature=0, logit_bias={2: -100})["choices"][0]["text"]
+llm, longer = load(), TEXT[:400] + [9] * 20
+llm.set_cache(llama_cpp.LlamaRAMCache())
+complete(llm, TEXT[:400], 120)
+state = pickle.loads(pickle.dumps(llm.save_state()))
+complete(llm, [9] * 30)
+complete(llm, longer)
+counts = [sum(llm.decoded)]
+llm = load()
+llm.load_state(state)
+tokens = reply(llm, longer, 10)
+print(json.dumps([*counts, sum(llm.decoded) - 9, tokens == reply(load(), longer, 10)]))
+"""
+    assert run(program, architecture) == [*[20 + (architecture == "rwkv7")] * 2, True]  # it has no window
+
+
 def test_the_window_is_taken(run):
     program = "import llama_cpp; llm = load(n_rs_seq=5); print(llama_cpp.llama_n_rs_seq(llm.ctx))"
     assert (run(program), run(program, ours=False)) == (5, 0)
@@ -175,9 +213,23 @@ def test_the_openai_server(patched):
                     break
                 except httpx2.ConnectError:
                     time.sleep(0.1)
+
+            def chat(**fields):
+                body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 40} | fields
+                return http.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body)
+
+            good, bad = (
+                chat(response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}})
+                for schema in ({"enum": ["yes", "no"]}, {"type": "nothing"})
+            )
+            two, streamed = chat(n=2), chat(stream=True)
         finally:
             server.kill()
     assert reply["usage"]["completion_tokens"] > 5
+    assert json.loads(good.raise_for_status().json()["choices"][0]["message"]["content"]) in ("yes", "no")
+    assert (bad.status_code, bad.json()["error"]["param"]) == (400, "response_format.json_schema.schema")
+    assert (two.status_code, two.json()["error"]["param"]) == (400, "n")
+    assert streamed.text.strip().endswith("[DONE]")
 
 
 @pytest.mark.slow

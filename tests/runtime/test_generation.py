@@ -14,10 +14,10 @@ import support
 
 import llamaroll
 from llamaroll.checks.server import models
-from llamaroll.runtime import chat
+from llamaroll.runtime import accepting, chat
 from llamaroll.runtime.pacing import Pacer
 from llamaroll.runtime.sampling import Sampler
-from llamaroll.runtime.text import Stream
+from llamaroll.runtime.text import Text
 from llamaroll.source import recipe
 
 PROMPT = [*range(10, 40)]
@@ -93,7 +93,7 @@ def test_a_draft_model_keeps_its_own_state_right(load, architecture):
     plain, reply = generate(target), generate(target, draft=llamaroll.DraftModel(twin), depth=4)
     assert reply.tokens == plain.tokens
     assert reply.statistics.accepted > 40 if architecture == "qwen35" else reply.statistics.drafted > 100
-    assert twin._own._track.decoded < len(PROMPT) + 60 * 6
+    assert twin._cache._lanes[0].track.decoded < len(PROMPT) + 60 * 6
     fresh = llamaroll.DraftModel(load(architecture))
     assert llamaroll.DraftModel(twin).draft(PROMPT + plain.tokens, 4) == fresh.draft(PROMPT + plain.tokens, 4)
 
@@ -131,12 +131,12 @@ def test_sampling_with_drafts_keeps_the_distribution(load, monkeypatch):
     limit = 16.3  # 3 degrees of freedom, one in a thousand
     assert chi_square_of_drafted_tokens(load("qwen35")) < limit
 
-    def second_chance(self, rows, draft):
-        tokens = honest(self, rows, draft)
-        return tokens if len(tokens) > 1 else honest(self, rows, draft)
+    def second_chance(*arguments):
+        tokens = list(honest(*arguments))
+        return tokens if len(tokens) > 1 or not arguments[1] else honest(*arguments)
 
-    honest = Sampler.verify
-    monkeypatch.setattr(Sampler, "verify", second_chance)
+    honest = accepting.accept
+    monkeypatch.setattr(accepting, "accept", second_chance)
     assert chi_square_of_drafted_tokens(load("qwen35")) > limit
 
 
@@ -192,10 +192,28 @@ def test_prompt_lookup(tokens, draft):
     ("stop", "text"), [((), "añb€ab!"), ("ab", "añb€"), (["b€x", "!?"], "añb€ab!"), (["€a", "ñb€"], "a")]
 )
 def test_text_comes_in_whole_characters_and_ends_before_a_stop(stop, text):
-    stream, pieces = Stream(stop), []
+    stream, pieces = Text([stop] if isinstance(stop, str) else stop), []
     for byte in itertools.takewhile(lambda _: not stream.stopped, "añb€ab!".encode()):
-        pieces.append(stream.feed(bytes([byte])))
-    assert "".join(pieces) + stream.flush() == text
+        stream.write(bytes([byte]))
+        pieces.append(stream.show(final=stream.stopped))
+    assert "".join(pieces) + stream.show(final=True) == text
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({}, [15, 36, 53, 95, 122, 104, 93, 71, 52, 72, 39, 126, 98, 40]),
+        ({"temperature": 1, "seed": 1}, [54, 119, 26, 120, 29, 53, 101, 55, 58, 1, 96, 79, 41, 93]),
+        (
+            {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.05, "seed": 2},
+            [15, 36, 98, 7, 88, 87, 19, 0, 56, 86, 60, 18, 41, 87],
+        ),
+    ],
+)
+def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release(load, options, tokens):
+    reply = load("qwen35").generate(PROMPT * 10, max_tokens=14, **options)
+    reply.read()
+    assert reply.tokens == tokens
 
 
 def test_ways_of_ending(load):

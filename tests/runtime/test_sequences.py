@@ -16,7 +16,6 @@ import support
 import llamaroll
 from llamaroll.checks.oracle.reference import distance
 from llamaroll.models.architectures import KEYS, RECURRENT
-from llamaroll.runtime import checkpoints
 
 TEXT = [5 + (i * i + 3 * i) % 120 for i in range(3000)]
 
@@ -101,8 +100,7 @@ def test_a_random_life_is_exact(load, tmp_path, architecture, mode):
                 lives[sequence.fork()] = life.forked()
             case "s" if len(lives) < 3:
                 sequence.save(tmp_path / "saved")
-                lives[context.load(tmp_path / "saved")] = loaded = life.forked()
-                loaded.checkpoints = []
+                lives[context.load(tmp_path / "saved")] = life.forked()
             case _:
                 sequence.close()
                 del lives[sequence]
@@ -148,13 +146,9 @@ def test_checkpoints_stay_within_their_budget_and_the_closest_go_first(load):
     sequence = model.context(checkpoint_bytes=3 * probe._track.checkpoints.kept[0].size, precise=True).sequence()
     for count in (40, 2, 2, 30, 2, 20):
         sequence.extend(TEXT[:count])
-    assert [each.length for each in sequence._track.checkpoints.kept] == [40, 74, 96]
+    assert [each.length for each in sequence._track.checkpoints.kept] == [44, 74, 96]
     assert sequence.rewind(21) == llamaroll.Rewind("checkpoint", 1)
     assert_exact(model, sequence)
-
-
-def test_checkpoint_positions():
-    assert checkpoints.positions([0, 9, 0, 9, 0, 9, *[0] * 2100], 1, {9}) == {4, 6, 1024, 2048}
 
 
 def test_logits_are_the_callers_own(load):
@@ -353,3 +347,15 @@ def test_format_1_is_read(load, tmp_path):
     sequence = (model := load("qwen35")).context(precise=True).load(tmp_path / "saved")
     assert sequence.tokens == [7, 8, 9]
     assert_exact(model, sequence)
+
+
+def test_the_state_in_format_1_is_used(load, tmp_path):
+    model = load("qwen35")
+    sequence = model.context(precise=True).sequence()
+    sequence.extend(TEXT[:30])
+    head = struct.pack("<8sI32sQ30i", b"llamaseq", 1, model._loaded.fingerprint, 30, *TEXT[:30])
+    body = head + sequence._engine.native.save(0)
+    (tmp_path / "saved").write_bytes(body + hashlib.sha256(body).digest())
+    loaded = model.context(precise=True).load(tmp_path / "saved")
+    assert loaded.rewind(3) == llamaroll.Rewind("window", 0)
+    assert_exact(model, loaded)

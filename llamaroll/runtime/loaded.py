@@ -1,0 +1,68 @@
+"""What a model, its contexts and its prompt cache share."""
+
+import threading
+import weakref
+from pathlib import Path
+from typing import Literal
+
+from llamaroll._errors import LlamarollError
+from llamaroll.native import context as native_context
+from llamaroll.native.model import Model
+from llamaroll.native.vocabulary import Vocabulary
+from llamaroll.runtime import checkpoints, saved
+from llamaroll.runtime.engine import Engine
+from llamaroll.runtime.guard import Guard
+
+DEFAULT_LENGTH = 4096
+DEFAULT_WINDOW = 8
+_MIN_CELLS = 256
+
+
+class Loaded:
+    """The weights are freed when nothing refers to this object any more."""
+
+    def __init__(self, native: Model, path: Path, threads: int, *, on_cpu: bool) -> None:
+        self.native, self.vocabulary, self.fingerprint = native, Vocabulary(native), saved.fingerprint(path)
+        self.trained_length = native.trained_length or DEFAULT_LENGTH
+        self._threads, self._on_cpu = threads, on_cpu
+        self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        weakref.finalize(self, native.close).atexit = False
+
+    def engine(
+        self,
+        guard: Guard,
+        *,
+        length: int,
+        window: int = DEFAULT_WINDOW,
+        sequences: int = 1,
+        mode: Literal["replay", "snapshots"] | None = None,
+        budget: int = checkpoints.BUDGET,
+        precise: bool = False,
+    ) -> Engine:
+        replay = mode == "replay" or (mode is None and self._on_cpu)
+        settings = native_context.Settings(
+            window=window + (replay and window > 0),  # the logits after a rewind come from one token further back
+            replay=replay,
+            sequences=sequences,
+            length=max(length, _MIN_CELLS),
+            ubatch=512,
+            flash=not precise,
+            force_flash=False,
+            threads=self._threads,
+        )
+        with self._lock:
+            native = native_context.Context(self.native, settings)
+            if not (self.native.generates and native.has_memory):
+                native.close()
+                raise LlamarollError("this model does not generate text token by token. Load a causal language model.")
+            engine = Engine(native, guard, length=length, sequences=sequences, budget=budget, ends=self.vocabulary.ends)
+            self._engines.add(engine)
+        return engine
+
+    def close(self) -> None:
+        with self._lock:
+            for engine in list(self._engines):
+                with engine.guard.exclusive():
+                    engine.native.close()
+            self.native.close()

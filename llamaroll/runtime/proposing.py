@@ -1,0 +1,41 @@
+"""Asks a drafter for drafts, at the depth that pays."""
+
+import time
+
+from llamaroll.runtime import arguments
+from llamaroll.runtime.drafters import Drafter
+from llamaroll.runtime.engine import Engine
+from llamaroll.runtime.pacing import Pacer
+
+_DEFAULT_DEPTH = 8
+
+
+class Proposer:
+    """Each call of `propose` is followed by one of `learn`."""
+
+    def __init__(self, engine: Engine, drafter: Drafter | None, depth: int | None) -> None:
+        self._drafter, self._depth, self._pacer = drafter, depth, Pacer(engine.round_seconds)
+        self._window, self._vocabulary_size = engine.native.window or _DEFAULT_DEPTH, engine.native.model.vocabulary
+        self._guess: list[int] = []
+        self._probing = False
+
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        """Return a draft of at most `limit` tokens to follow `tokens`."""
+        self._guess = []
+        if self._drafter is None:
+            return []
+        pacer = self._pacer
+        depth = pacer.depth(min(limit, self._window)) if self._depth is None else min(limit, self._depth)
+        self._probing = not depth and self._depth is None and pacer.may_probe
+        if depth or self._probing:
+            started = time.perf_counter()
+            offered = self._drafter.draft(tuple(tokens), depth or 1)
+            self._guess = arguments.tokens(offered, self._vocabulary_size)[: depth or 1]
+            pacer.drafted(len(self._guess), time.perf_counter() - started, probe=self._probing)
+        return self._guess[:depth]
+
+    def learn(self, chosen: list[int], seconds: float) -> None:
+        """Note the tokens that the target chose in this round, and how long verifying took."""
+        accepted = int(chosen[:1] == self._guess) if self._probing else len(chosen) - 1
+        self._pacer.verified(0 if self._probing else len(self._guess), seconds)
+        self._pacer.judged(accepted, len(self._guess))

@@ -1,0 +1,103 @@
+"""One generation's state, and the steps that move it on. `rounds` calls the steps, for one run or for many."""
+
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
+from typing import Literal
+
+from llamaroll._errors import ArgumentError
+from llamaroll.native.context import Logits
+from llamaroll.runtime import accepting
+from llamaroll.runtime.engine import Engine
+from llamaroll.runtime.loaded import Loaded
+from llamaroll.runtime.options import Plan
+from llamaroll.runtime.proposing import Proposer
+from llamaroll.runtime.statistics import Statistics, counting
+from llamaroll.runtime.text import Text
+from llamaroll.runtime.track import Track, common_prefix
+
+Finish = Literal["end", "stop", "max_tokens", "full"]
+Enter = Callable[["Run"], AbstractContextManager[tuple[Engine, Track]]]
+"""Locks a context, and gives the track in it that a run may use for one round."""
+
+
+class Run:
+    """A run keeps its own list of tokens, so it can go on after something else has used its track."""
+
+    def __init__(
+        self, loaded: Loaded, enter: Enter, prompt: list[int], plan: Plan, *, visible: Container[int] = ()
+    ) -> None:
+        """Control tokens have no text, except for the `visible` ones."""
+        if not prompt:
+            raise ArgumentError("there is nothing to continue. Pass a prompt of at least one token.")
+        if check := getattr(plan.drafter, "_require_vocabulary", None):
+            check(loaded.vocabulary, loaded.native.vocabulary)
+        self._loaded, self._plan, self._visible = loaded, plan, visible
+        self.enter, self.tokens, self.start = enter, list(prompt), len(prompt)
+        self.text, self.statistics = Text(plan.stops), Statistics()
+        self.finish: Finish | None = None
+        self._proposer: Proposer | None = None
+        self._version: int | None = None
+        """The track's version when it last held exactly this run's tokens."""
+        self._caught_up = False
+
+    def is_ready(self, track: Track) -> bool:
+        """Return whether the next step is `propose`. Otherwise it is `catch_up`."""
+        return self._caught_up and self._version == track.version
+
+    def catch_up(self, engine: Engine, track: Track) -> None:
+        """Decode one batch of what the track lacks. After the last batch, choose a token."""
+        first = not self.statistics.tokens
+        with counting(self.statistics, track, prompt=first, recovering=not first):
+            if self._version != track.version:
+                kept = common_prefix(track.tokens, self.tokens)
+                engine.assign(track, kept, self.tokens[kept:], prompt=first)
+                self._version, self._caught_up = track.version, False
+            if not engine.catch_up_a_batch(track):
+                return
+            self._finish_if_out_of_room(engine)
+            if not self.finish:
+                self._extend(engine, track, engine.logits(track)[None], [])
+
+    def propose(self, engine: Engine) -> list[int]:
+        self._proposer = self._proposer or Proposer(engine, self._plan.drafter, self._plan.depth)
+        return self._proposer.propose(self.tokens, self._room(engine) - 1)
+
+    def accept(self, engine: Engine, track: Track, rows: Logits, draft: list[int], seconds: float) -> None:
+        """Take tokens from the logits that verifying the draft gave, which took `seconds`."""
+        assert self._proposer
+        chosen = self._extend(engine, track, rows, draft)
+        self._proposer.learn(chosen, seconds)
+        self.statistics.drafted += len(draft)
+        self.statistics.accepted += len(chosen) - 1
+
+    def _extend(self, engine: Engine, track: Track, rows: Logits, draft: list[int]) -> list[int]:
+        """Choose tokens until one differs from the draft or ends the text, and return them."""
+        self._version, length, chosen = None, len(self.tokens), []
+        for token in accepting.accept(rows, draft, self._plan.sampler):
+            chosen.append(token)
+            self._write(token)
+            self._finish_if_out_of_room(engine)
+            if self.finish:
+                break
+        new = self.tokens[length:]
+        track.append(new, decoded=min(len(new), len(chosen) - 1))
+        self._version, self._caught_up = track.version, True
+        return chosen
+
+    def _write(self, token: int) -> None:
+        vocabulary = self._loaded.vocabulary
+        if token in vocabulary.ends:
+            self.finish = "end"
+            return
+        self.text.write(vocabulary.piece(token, special=token in self._visible) if vocabulary.has_text else b"")
+        self.tokens.append(token)
+        self.statistics.tokens = len(self.tokens) - self.start
+        if self.text.stopped:
+            self.finish = "stop"
+
+    def _room(self, engine: Engine) -> int:
+        return min(self.start + self._plan.max_tokens, engine.length) - len(self.tokens)
+
+    def _finish_if_out_of_room(self, engine: Engine) -> None:
+        if not self.finish and self._room(engine) <= 0:
+            self.finish = "max_tokens" if len(self.tokens) == self.start + self._plan.max_tokens else "full"

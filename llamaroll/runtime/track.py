@@ -1,0 +1,91 @@
+"""A track pairs a list of tokens with libllama's memory of them.
+
+The list is what counts. The memory may lag behind the list, or still hold tokens that have been taken back. The next
+decode corrects it, so an interruption at any point loses only time.
+"""
+
+import itertools
+import operator
+from collections import Counter
+from dataclasses import dataclass, field
+
+from llamaroll.native.context import Context, Logits
+from llamaroll.native.library import NativeError, RefusedError
+from llamaroll.runtime.checkpoints import Checkpoints, How
+
+_versions = itertools.count()
+
+
+def common_prefix(one: list[int], other: list[int]) -> int:
+    differences = itertools.compress(itertools.count(), map(operator.ne, one, other))
+    return next(differences, min(len(one), len(other)))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One sequence id in a libllama context. It reports a refusal by returning False."""
+
+    native: Context
+    id: int
+
+    def length(self) -> int:
+        return self.native.length(self.id)
+
+    def truncate(self, length: int) -> bool:
+        try:
+            self.native.truncate(self.id, length=length)
+        except RefusedError:
+            return False
+        return True
+
+    def save(self, *, partial: bool = True) -> bytes:
+        return self.native.save(self.id, partial=partial)
+
+    def restore(self, state: bytes, *, partial: bool = True) -> bool:
+        try:
+            self.native.restore(self.id, state, partial=partial)
+        except NativeError:
+            return False
+        return True
+
+
+@dataclass(eq=False)
+class Image:
+    """A whole track in host memory, from which any context of the same model can make a track again."""
+
+    tokens: list[int]
+    state: bytes
+    """llama.cpp's state, attention cells included, of a prefix of the tokens."""
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+
+
+@dataclass(eq=False)
+class Track:
+    slot: Slot
+    tokens: list[int] = field(default_factory=list)
+    version: int = field(default_factory=_versions.__next__)
+    """This changes whenever the tokens do. No two tracks share a version."""
+    agreed: int = 0
+    """Before this position, whatever the memory holds agrees with `tokens`."""
+    logits: Logits | None = None
+    """The logits after the last token, if they are known."""
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    rewinds: Counter[How] = field(default_factory=Counter)
+    decoded: int = 0
+    decoded_again: int = 0
+
+    def cut(self, length: int) -> None:
+        if length < len(self.tokens):
+            self.agreed, self.logits, self.version = min(self.agreed, length), None, next(_versions)
+            del self.tokens[length:]
+            self.checkpoints.note_cut(length)
+            if length == self.agreed and (found := self.checkpoints.at(length)):
+                self.logits = found.logits
+
+    def append(self, tokens: list[int], *, decoded: int = 0) -> None:
+        """Append tokens, of which the memory already holds the first `decoded`."""
+        if tokens:
+            length, self.logits, self.version = len(self.tokens), None, next(_versions)
+            self.tokens += tokens
+            if decoded:
+                self.agreed = length + decoded
