@@ -1,6 +1,6 @@
 """Exact rollback for recurrent and hybrid models in llama.cpp.
 
-Start from `load`. Supported are the names here, `llamaroll.compat.Llama` and the command line; the rest is internal.
+Start from `load`. The names here, `llamaroll.compat.Llama` and the command line are supported. The rest is internal.
 """
 
 import importlib
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from llamaroll._public import *  # noqa: F403
-else:  # on first use, so that the command line starts without numpy
+else:  # The names are imported on first use, so that the command line starts without numpy.
 
     def __getattr__(name: str) -> object:
         if (name[0].isupper() or name in ("load", "__all__")) and hasattr(public := _public_names(), name):

@@ -1,4 +1,4 @@
-"""Where llamaroll keeps things."""
+"""The folders in which llamaroll keeps its cache and finds its patches."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ def cache() -> Path:
 
 
 def checkout() -> Path | None:
-    """The folder that holds an editable patches/ and vendor/. An installed package has none."""
+    """Returns the folder that holds an editable patches/ and vendor/. An installed package has none."""
     if home := os.environ.get("LLAMAROLL_HOME"):
         return Path(home).expanduser().resolve()
     return None if (PACKAGE / "patches").is_dir() else PACKAGE.parent

@@ -1,4 +1,4 @@
-"""The one way to run another program: quiet on success, its own words on failure."""
+"""Runs other programs. Their output is shown only when they fail."""
 
 import errno
 import logging
@@ -42,7 +42,7 @@ class CommandError(LlamarollError):
 
 
 def failure(command: str, output: str) -> Exception:
-    """A full disk is no answer to anything, so it must not pass for the failure that a caller expects."""
+    """Returns the error for a failed command. A full disk gets its own, since callers expect some commands to fail."""
     if "No space left" in output or "Out of diskspace" in output:
         return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return CommandError(command, output)
@@ -51,7 +51,7 @@ def failure(command: str, output: str) -> Exception:
 def run(
     *command: str | Path, stdin: str | None = None, cwd: Path | None = None, env: Mapping[str, str] | None = None
 ) -> str:
-    """Return the program's output. Any bytes survive the round trip through `str`, line ends included."""
+    """Returns the program's output. Any bytes survive the round trip through `str`, including line ends."""
     words = [os.fspath(word) for word in command]
     log.debug("Running %s", shlex.join(words))
     data = (stdin or "").encode(errors="surrogateescape")

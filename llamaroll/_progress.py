@@ -12,7 +12,7 @@ _SECONDS_BETWEEN_LINES = 20
 
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, from the first report on; elsewhere, a line now and then."""
+    """Yields a function that reports progress. A terminal shows a bar, and a file gets a line now and then."""
     with ExitStack() as stack:
         shown = time.monotonic()
 

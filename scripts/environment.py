@@ -1,4 +1,4 @@
-"""Install the checkout into its virtual environment. The stamp is written last, so a killed run is done again."""
+"""Installs the checkout into its virtual environment. The stamp is written last, so a killed run is repeated."""
 
 import fcntl
 import os

@@ -22,7 +22,7 @@ UNWANTED = {"rwkv6qwen2": "time_mix_first"}
 
 
 def record(build: Build) -> dict[str, list[str]]:
-    """For each architecture that the build knows, lines of a shape and the tensors that have it."""
+    """Returns lines for each architecture that the build knows. Each has a shape and the tensors of that shape."""
     recorded = {}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "keys.gguf"

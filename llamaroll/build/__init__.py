@@ -1,1 +1,1 @@
-"""From a source tree to a cached, relocatable folder of libraries, headers and tools."""
+"""Compiles a source tree into a cached, relocatable folder of libraries, headers and tools."""

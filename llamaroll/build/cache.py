@@ -1,4 +1,4 @@
-"""What the cache holds, and making room in it."""
+"""Lists what the cache holds, and makes room in it."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def _size(path: Path) -> int:
 
 
 def builds() -> list[Item]:
-    """The most recently used first."""
+    """Returns the cached builds, with the most recently used first."""
     found = []
     for build in cached():
         options = build.manifest["options"]
@@ -56,7 +56,7 @@ def _alive(pid: int) -> bool:
 
 
 def prune(*, keep: int, everything: bool) -> Iterator[tuple[Path, int]]:
-    """Remove old builds and what killed runs left; or all that no other run is working on. Yields paths and sizes."""
+    """Removes old builds and leftovers, or with `everything` all that no run is using. Yields each path and size."""
     doomed = [item.path for item in builds()[keep:]]
     for path in sorted(path for part in _PARTS for path in (_places.cache() / part).glob("*")):
         leftover = _LEFTOVER.match(path.name)

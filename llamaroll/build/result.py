@@ -1,4 +1,4 @@
-"""A finished build, ours or somebody else's."""
+"""Describes a finished build, which llamaroll or somebody else has made."""
 
 import json
 import os
@@ -19,7 +19,7 @@ class Build:
     lib_dir: Path
     include_dirs: tuple[Path, ...]
     manifest: dict[str, Any] = field(default_factory=dict, compare=False)
-    """Empty for a library that was built elsewhere."""
+    """The manifest is empty for a library that was built elsewhere."""
 
     @classmethod
     def at(cls, folder: Path) -> "Build":
@@ -71,12 +71,12 @@ class Build:
         raise LlamarollError(f"{self.lib_dir} has no libllama. Name the folder that holds the shared library.")
 
     def search_path(self) -> dict[str, str]:
-        """The environment variable that makes a program load this build's libraries before any others."""
+        """Returns the environment variable that makes a program load this build's libraries before any others."""
         name = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
         return {name: os.pathsep.join(filter(None, [str(self.lib_dir), os.environ.get(name)]))}
 
     def fingerprint(self) -> str:
-        """Changes when the machine code does."""
+        """Returns a digest of the libraries' machine code."""
         return _files.digest(
             [_files.sha256(path) for path in sorted(self.lib_dir.glob("lib*")) if not path.is_symlink()]
         )

@@ -1,4 +1,4 @@
-"""One C file of ours, compiled against a build's headers."""
+"""Compiles one of our own C files against a build's headers."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from llamaroll.build.result import Build
 
 
 def compile_once(source: Path, build: Build, library: Path, *flags: str) -> Path:
-    """Make the shared library, unless it exists. Its name must change with whatever it is made from."""
+    """Makes the shared library, unless it exists. The caller must give it a new name whenever its inputs change."""
     if not library.exists():
         includes = [f"-I{folder}" for folder in build.include_dirs]
         with _files.staged(library) as partial:

@@ -1,4 +1,4 @@
-"""A CMake build folder and its own copy of the source.
+"""A workshop is a CMake build folder with its own copy of the source.
 
 All builds of one base with the same settings go through one workshop, so a change of patches recompiles only
 the files that it touches.
@@ -20,7 +20,7 @@ from llamaroll._process import run
 from llamaroll.source.git import Tree
 
 Progress = Callable[[int, int], None]
-"""Told the steps done and the steps in all."""
+"""A function that is told how many steps are done, and how many there are in all."""
 
 _CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
 _NINJA = Path(ninja.BIN_DIR or "") / "ninja"
@@ -49,12 +49,12 @@ class Workshop:
         return self.folder / "objects"
 
     @property
-    def log(self) -> Path:
+    def output(self) -> Path:
         return self.folder / "build.log"
 
     def compile(self, tree: Tree, defines: dict[str, str], targets: list[str], progress: Progress) -> None:
         tree.mirror(self.source, self.folder / "index")
-        self.log.write_text("")
+        self.output.write_text("")
         configured = self.folder / "configured"
         # A first configuration that failed or was killed leaves wrong answers in CMake's cache.
         fresh = [] if configured.exists() else ["--fresh"]
@@ -66,13 +66,13 @@ class Workshop:
         self._run([_NINJA, "-C", self.objects, "-j", jobs, *targets], progress)
 
     def _run(self, command: list[str | Path], progress: Progress) -> None:
-        # The base folder lets ccache share objects between workshops, and the sloppiness lets it serve precompiled
-        # headers. The ceiling keeps llama.cpp's version stamp from finding some repository above the cache.
+        # CCACHE_BASEDIR lets workshops share objects, and CCACHE_SLOPPINESS lets ccache serve precompiled headers.
+        # GIT_CEILING_DIRECTORIES keeps llama.cpp's version stamp from finding a repository above the cache.
         env = {"CCACHE_BASEDIR": str(self.folder), "CCACHE_NOHASHDIR": "1"}
         env |= {"CCACHE_SLOPPINESS": "pch_defines,time_macros"} | dict(os.environ)
         env |= {"NINJA_STATUS": "[%f/%t] ", "GIT_CEILING_DIRECTORIES": str(self.folder)}
         with (
-            self.log.open("a") as log,
+            self.output.open("a") as output,
             subprocess.Popen(
                 command,
                 env=env,
@@ -86,7 +86,7 @@ class Workshop:
             assert child.stdout
             try:
                 for line in child.stdout:
-                    log.write(line)
+                    output.write(line)
                     if step := _STEP.match(line):
                         progress(int(step[1]), int(step[2]))
             except BaseException:
@@ -94,13 +94,13 @@ class Workshop:
                 child.wait()
                 raise
         if child.returncode:
-            found = _ERROR.search(self.log.read_text(errors="replace"))
+            found = _ERROR.search(self.output.read_text(errors="replace"))
             cause = " ".join(found[0].split()) if found else f"exit status {child.returncode}"
             cause = cause.replace(f"{self.source}/", "").replace("../source/", "")
-            raise LlamarollError(f"the build failed: {cause.rstrip('.')}. See {self.log}")
+            raise LlamarollError(f"the build failed: {cause.rstrip('.')}. See {self.output}")
 
     def collect(self, targets: list[str], into: Path) -> None:
-        """Copy what `targets` consist of. The folder may also hold other targets, built from other patches."""
+        """Copies the files of these CMake targets. The workshop may also hold others, built from other patches."""
         lib, bin_, include = into / "lib", into / "bin", into / "include"
         for folder in (lib, bin_, include):
             folder.mkdir(parents=True)

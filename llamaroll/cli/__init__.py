@@ -31,7 +31,7 @@ for _module in (building, checking, server_fuzzing, patching, benchmarking, runn
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)  # looked up each time: a progress bar replaces it
+        print(record.getMessage(), file=sys.stderr)  # A progress bar replaces sys.stderr, so it is not kept.
 
 
 def _terminated(number: int, _: FrameType | None) -> None:

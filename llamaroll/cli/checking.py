@@ -38,7 +38,7 @@ def _split(values: tuple[str, ...]) -> list[str]:
 
 
 def _prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> "tuple[Build, list[Model]]":
-    """Names and files are looked at first, since a build takes minutes."""
+    """Returns the build and the models. Names and files are validated first, since a build takes minutes."""
     from llamaroll.checks.driver import suite
     from llamaroll.models import header, tiny
 

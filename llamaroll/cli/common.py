@@ -46,7 +46,7 @@ def program() -> str:
 
 
 def chooses_library(*, foreign: bool) -> Callable[[Callable[..., int | None]], Callable[..., int | None]]:
-    """Give a command the library options, which it receives as one `choice`."""
+    """Gives a command the options that choose a library. The command receives them as one argument, `choice`."""
 
     def decorate(command: Callable[..., int | None]) -> Callable[..., int | None]:
         @functools.wraps(command)

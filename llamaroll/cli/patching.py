@@ -103,7 +103,7 @@ def prove(names: tuple[str, ...], base: str | None, as_json: bool) -> int:
     tree = vendor.find()
     if tree and tree.base and tree.edited():
         click.echo(f"Proving patches/. The edits in {tree.folder} are left out until they are exported.", err=True)
-    # A few proofs are soonest done from the objects of the usual build. The whole series repays a new one.
+    # A few proofs are fastest with the usual build's object files. The whole series repays a separate, quick build.
     options = Options() if names else Options(defines=quick())
     proved, caught = run([Path(name).name.removesuffix(".patch") for name in names], base, _compile_quietly, options)
 

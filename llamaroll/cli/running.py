@@ -28,7 +28,7 @@ def _settings(build: Build) -> dict[str, str]:
 def run(choice: Choice, command: tuple[str, ...]) -> None:
     """Run a patched tool, such as llama-server, or any program with the patched library first in its path."""
     settings = _settings(choice.build(TOOLS if command[0] in TOOLS else ()))
-    # Python ignores these, and the program would inherit that.
+    # Python ignores these signals, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -1,4 +1,4 @@
-"""Point llama-cpp-python at a patched build, before it loads one."""
+"""Points llama-cpp-python at a patched build, before it loads a library of its own."""
 
 import importlib.metadata
 import os

@@ -1,1 +1,1 @@
-"""From a pinned release and a series of patches to a source tree."""
+"""Makes a source tree from a pinned release and a series of patches."""

@@ -1,4 +1,4 @@
-"""Turn patches into commits, strictly: no fuzz, no merge, and no work tree to leave half-changed."""
+"""Turns patches into commits. It uses no fuzz and no merge, and has no work tree that it could leave half changed."""
 
 import email.utils
 import re
@@ -11,7 +11,7 @@ from llamaroll.source.git import Repo
 from llamaroll.source.patch import Patch
 
 NAME_TRAILER = "Patch-Name"
-"""Ties a commit to its file in patches/."""
+"""This trailer ties a commit to its file in patches/."""
 
 
 class ConflictError(LlamarollError):
@@ -23,7 +23,7 @@ class Applied:
     commit: str
     patches: list[Patch]
     conflicts: dict[str, str]
-    """Where each patch that was passed over failed."""
+    """The place or the reason of the failure, for each patch that did not apply."""
 
     def require_all(self) -> "Applied":
         if self.conflicts:
@@ -33,7 +33,7 @@ class Applied:
 
 
 def apply(repo: Repo, commit: str, patches: Iterable[Patch], *, absent: Collection[str] = ()) -> Applied:
-    """Commit each patch that applies on top of `commit`. One that needs an `absent` or failed patch fails too."""
+    """Commits each patch that applies on top of `commit`. A patch that needs an `absent` or failed one fails too."""
     applied: list[Patch] = []
     conflicts: dict[str, str] = {}
     with repo.scratch_index() as git:
@@ -56,7 +56,7 @@ def apply(repo: Repo, commit: str, patches: Iterable[Patch], *, absent: Collecti
 
 
 def patch_of(git: Repo, commit: str) -> Patch:
-    """The reverse of `apply`. A commit that never was a patch is named after its subject."""
+    """Turns a commit back into a patch. A commit that never was a patch is named after its subject."""
     author, _, message = git.raw("log", "-1", "--format=%an <%ae>%n%B", commit).partition("\n")
     diff = git.raw("diff-tree", "--patch", "--binary", "--no-renames", "--no-commit-id", commit)
     if "GIT binary patch" not in diff:

@@ -15,7 +15,7 @@ class Base:
     """The llama-cpp-python release that ships the tree."""
     commit: str
     sha256: str
-    """Of that release's sdist."""
+    """The digest of that release's sdist."""
 
 
 def _read() -> tuple[str, dict[str, Base]]:
@@ -34,7 +34,7 @@ def pinned() -> dict[str, Base]:
 
 
 def get(version: str | None = None) -> Base:
-    """A pinned base; the default one for None."""
+    """Returns a pinned base, or the default one for None."""
     default, bases = _read()
     if (version := version or default) not in bases:
         raise unknown("base", version, bases)

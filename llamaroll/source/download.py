@@ -1,4 +1,4 @@
-"""Fetch a llama-cpp-python sdist from the index that pip would use."""
+"""Fetches a llama-cpp-python sdist from the index that pip would use."""
 
 import configparser
 import logging
@@ -25,7 +25,7 @@ _OFFLINE = "Check the network and pip's index settings, or pass --sdist FILE."
 
 
 def pip_settings() -> dict[str, str]:
-    """pip's settings, with pip's order of precedence. pip itself may not be installed."""
+    """Reads pip's settings in pip's order of precedence. pip itself may not be installed."""
     named = os.environ.get("PIP_CONFIG_FILE")
     files = [Path(folder) / "pip.conf" for folder in platformdirs.site_config_dir("pip", multipath=True).split(":")]
     files.append(Path("/etc/pip.conf"))
@@ -69,7 +69,7 @@ def _finder() -> Iterator[unearth.PackageFinder]:
             trusted_hosts=trusted, verify=tls, timeout=timeout, proxy=settings.get("proxy"), follow_redirects=True
         ) as client:
             client.auth = MultiDomainBasicAuth(prompting=False, index_urls=indexes)
-            session = cast(Fetcher, client)  # unearth's own client misses its protocol by a few annotations
+            session = cast(Fetcher, client)  # unearth's client does not quite match its own protocol.
             yield unearth.PackageFinder(
                 session, index_urls=indexes, find_links=finder_links, trusted_hosts=trusted, no_binary=[PROJECT]
             )
@@ -90,10 +90,10 @@ def newest() -> str:
         return str(_find(finder, PROJECT).version)
 
 
-def fetch(version: str, target: Path) -> None:
+def fetch(version: str, destination: Path) -> None:
     log.info("Downloading %s %s", PROJECT, version)
     with _finder() as finder:
         link = _find(finder, f"{PROJECT}=={version}").link
-        with finder.session.get_stream(link.normalized) as response, target.open("wb") as file:
+        with finder.session.get_stream(link.normalized) as response, destination.open("wb") as file:
             response.raise_for_status()
             file.writelines(response.iter_bytes())

@@ -1,4 +1,4 @@
-"""Write the commits of a patched tree back to patches/."""
+"""Writes the commits of a patched tree back to patches/."""
 
 import re
 from dataclasses import replace
@@ -13,7 +13,7 @@ from llamaroll.source.vendor import Vendor
 
 
 def export() -> list[Path]:
-    """Export vendor/llama.cpp. Returns the files that changed."""
+    """Exports vendor/llama.cpp, and returns the files that changed."""
     tree = vendor.require()
     if not tree.folder.exists():
         raise LlamarollError(f"there is no {tree.folder} yet. Run `llamaroll source` first.")
@@ -32,7 +32,7 @@ def export() -> list[Path]:
 
 
 def write_series(tree: Vendor, base: str) -> list[Path]:
-    """Make the tree's commits the series of `base`, leaving the other bases' series as they are."""
+    """Makes the tree's commits the series of `base`, and leaves the other bases' code as it is."""
     old = series.load()
     if tree.git("rev-list", "--merges", f"{vendor.BASE_TAG}..HEAD"):
         raise LlamarollError(f"{tree.folder} has a merge commit. Rebase it into a straight line, then export again.")
@@ -72,7 +72,7 @@ def _files_for(old: Series, new: Patch, base: str) -> dict[Path, str | None]:
     if known is None or new.diff == known.diff or not sharers:
         return {main: new.render(), variant: None}
     if base == bases.get().version and not variant.exists():
-        # The main file is the default base's. The others keep what they had.
+        # The main file holds the default base's diff. The other bases keep their old diff, as variants.
         return {main: new.render(), **{old.variant_path(new.name, v): _variant(known) for v in sharers}}
     return {main: replace(new, diff=known.diff).render(), variant: _variant(new)}
 

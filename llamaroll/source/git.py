@@ -1,4 +1,4 @@
-"""git, shielded from the user's settings so that the same input always gives the same objects."""
+"""Runs git without the user's settings, so that the same input always gives the same objects."""
 
 import os
 import tempfile
@@ -21,7 +21,7 @@ class Repo:
 
     @classmethod
     def at(cls, folder: Path) -> "Repo":
-        """The repository of exactly this folder. git would otherwise fall back on one further up."""
+        """Returns the repository of exactly this folder. git would otherwise fall back on one further up."""
         return cls(folder / ".git", folder)
 
     def environment(self) -> dict[str, str]:
@@ -44,7 +44,7 @@ class Repo:
         return self.raw(*arguments, stdin=stdin, **env).strip()
 
     def ask(self, *arguments: str) -> str | None:
-        """The output of a query that git answers with a failure where there is nothing to tell."""
+        """Returns the output of a query, or None if git fails, as it does when there is nothing to tell."""
         try:
             return self(*arguments)
         except CommandError:
@@ -67,7 +67,7 @@ class Tree:
     id: str
 
     def mirror(self, folder: Path, index: Path) -> None:
-        """Make `folder` equal to this tree. Files that are right keep their times, so their objects are reused.
+        """Makes `folder` equal to this tree. Unchanged files keep their times, so their object files are reused.
 
         The caller holds the folder's lock.
         """

@@ -1,4 +1,4 @@
-"""One patch: a mail with a reason, trailers and a diff. docs/patches.md describes the format."""
+"""Reads and writes a patch, which is a mail with a reason, trailers and a diff. See docs/patches.md."""
 
 import email
 import email.policy
@@ -19,7 +19,7 @@ _DIFF_START = re.compile(r"^(diff --git |diff -|--- \S.*\n\+\+\+ )", re.MULTILIN
 class Patch:
     name: str
     message: str
-    """As in a commit: subject, reason and trailers."""
+    """The subject, the reason and the trailers, as in a commit message."""
     diff: str
     author: str = AUTHOR
 
@@ -29,7 +29,7 @@ class Patch:
 
     @property
     def sha256(self) -> str:
-        """Of the file, for a patch of the series."""
+        """The digest of the rendered patch. For a patch of the series, that is the digest of its file."""
         return hashlib.sha256(self.render().encode(errors="surrogateescape")).hexdigest()
 
     def trailer(self, key: str) -> list[str]:
@@ -37,7 +37,7 @@ class Patch:
         return " ".join(lines).replace(",", " ").split()
 
     def with_trailer(self, key: str, words: list[str] | None) -> "Patch":
-        """Set a trailer, or take it out for None."""
+        """Returns a copy in which the trailer has these words. None removes the trailer."""
         line = "" if words is None else " ".join([f"{key}:", *words]) + "\n"
         message, found = re.subn(rf"^{key}:.*\n", lambda _: line, self.message, flags=re.MULTILINE | re.IGNORECASE)
         if not found and line:
@@ -56,7 +56,7 @@ class Patch:
 
 
 def read(path: Path) -> Patch:
-    """Read a file that holds one patch."""
+    """Reads a file that holds one patch."""
     patches = read_all(path)
     if len(patches) != 1:
         raise LlamarollError(f"{path} holds {len(patches)} patches. Give each its own file.")
@@ -64,7 +64,7 @@ def read(path: Path) -> Patch:
 
 
 def read_all(path: Path) -> list[Patch]:
-    """Read a plain diff, a mail, or the several mails of a pull request, however an editor or a shell saved them."""
+    """Reads a plain diff, a mail, or the several mails of a pull request, however an editor or a shell saved them."""
     try:
         data = path.read_bytes()
     except OSError as error:

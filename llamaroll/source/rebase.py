@@ -1,6 +1,6 @@
-"""Carry a series to another llama.cpp, in a repository of its own.
+"""Carries a series to another llama.cpp, in a repository of its own.
 
-Nothing outside that repository changes until `pin`, so giving up is deleting it.
+Nothing outside that repository changes until `pin`, so deleting the repository undoes everything.
 """
 
 import enum
@@ -18,7 +18,7 @@ from llamaroll.source.recipe import Recipe
 from llamaroll.source.vendor import Vendor
 
 _FOLDER = "folder"
-"""The version of a tree that is no release."""
+"""This stands for the version of a tree that is not a release."""
 
 
 class Fate(enum.StrEnum):
@@ -33,7 +33,7 @@ class Forecast:
     name: str
     fate: Fate
     files: list[str]
-    """Those in conflict."""
+    """The files that are in conflict."""
 
 
 def _place() -> Vendor:
@@ -46,7 +46,7 @@ def current() -> Vendor:
     return tree
 
 
-def _target(onto: str, sdist: Path | None) -> tuple[Base, Repo]:
+def _new_base(onto: str, sdist: Path | None) -> tuple[Base, Repo]:
     if (folder := Path(onto)).is_dir():
         return Base(_FOLDER, store.commit_of_folder(folder.resolve()), ""), store.of_folder(folder.resolve())[0]
     if onto == "latest":
@@ -61,12 +61,12 @@ def _target(onto: str, sdist: Path | None) -> tuple[Base, Repo]:
 
 
 def start(*, base: str | None, onto: str, sdist: Path | None = None) -> list[Forecast]:
-    """Try every patch, then rebase as far as the first conflict."""
+    """Tries every patch to forecast its fate, and then rebases as far as the first conflict."""
     place, old = _place(), recipe.of_series(base)
     with _files.locked(place.folder):
         if place.folder.exists():
             raise LlamarollError(f"a rebase is under way in {place.folder}. Pass --continue, or --abort to give it up.")
-        new, pristine = _target(onto, sdist)
+        new, pristine = _new_base(onto, sdist)
         with _files.staged(place.folder) as partial:
             tree = Vendor(partial)
             tree.place(old.base, list(old.patches))
@@ -108,13 +108,13 @@ def _rebase(tree: Vendor, *arguments: str) -> None:
 
 
 def resume(*, skip: bool) -> None:
-    """Go on after a conflict. The user may have done so with git already."""
+    """Continues after a conflict, unless the user has already done so with git."""
     if (tree := current()).busy():
         _rebase(tree, "--skip" if skip else "--continue")
 
 
 def conflict() -> Forecast | None:
-    """Where the rebase has stopped, if it has."""
+    """Returns the conflict at which the rebase has stopped, if there is one."""
     if not (tree := current()).busy():
         return None
     return Forecast(apply.patch_of(tree.git, "REBASE_HEAD").name, Fate.CONFLICTING, _unmerged(tree.git))
@@ -129,7 +129,7 @@ def result() -> Recipe:
 
 
 def pin() -> bool:
-    """Make the result a base, and end the rebase. A folder, or a base that has a series already, is left as it is."""
+    """Pins the result as a base and ends the rebase. Returns False, and does neither, for a folder or a known base."""
     base = result().base
     if base.version == _FOLDER or base.version in bases.pinned():
         return False

@@ -1,4 +1,4 @@
-"""What to build: a base or somebody's folder, and the patches on top."""
+"""A recipe says what to build: a base or a user's folder, and the patches on top of it."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -22,9 +22,9 @@ class Recipe:
     patches: tuple[Patch, ...] = ()
     sdist: Path | None = None
     folder: Path | None = None
-    """Stands in for the base's tree."""
+    """A user's tree that takes the place of the base's."""
     edits: Tree | None = None
-    """A work tree to build as it stands. `patches` are then its commits, for the record."""
+    """The finished tree, if vendor/llama.cpp has edits. `patches` then only records what went into it."""
     skipped: tuple[str, ...] = ()
     """The series' patches that are for other bases."""
 
@@ -38,7 +38,7 @@ class Recipe:
         return store.of_base(self.base, self.sdist), store.PRISTINE
 
     def describe(self) -> dict[str, object]:
-        """Everything about the source that a build's manifest records. For a base this needs no download."""
+        """Returns what a build's manifest records about the source. For a base, this needs no download."""
         return {
             "base": None if self.folder else self.base.version,
             "commit": store.commit_of_folder(self.folder) if self.folder else self.base.commit,
@@ -102,7 +102,7 @@ class Recipe:
 
 
 def of_series(base: str | None = None, *, sdist: Path | None = None) -> Recipe:
-    """A base with its series, as patches/ has it."""
+    """Returns a base with its series as patches/ has it, without any edits."""
     chosen, loaded = bases.get(base), series.load()
     skipped = tuple(name for name, entry in loaded.patches.items() if chosen.version not in entry.bases)
     return Recipe(chosen, tuple(loaded.for_base(chosen.version)), sdist, skipped=skipped)
@@ -119,10 +119,10 @@ def choose(
     up_to: str | None = None,
     edits: bool = True,
 ) -> Recipe:
-    """The recipe that the command line's options stand for."""
+    """Returns the recipe that the command line's options stand for."""
     recipe = replace(of_series(base, sdist=sdist), folder=folder.resolve() if folder else None)
     if sdist:
-        store.of_base(recipe.base, sdist)  # a wrong file is an error even when nothing needs building
+        store.of_base(recipe.base, sdist)  # A wrong file is an error even when nothing needs building.
     if stock:
         recipe = replace(recipe, patches=(), skipped=())
     elif folder and not base:
@@ -144,7 +144,7 @@ def choose(
 
 
 def _through_vendor(recipe: Recipe, *, use_edits: bool) -> Recipe:
-    """Bring a checkout's vendor tree up to date, unless it has edits: then those are what is built."""
+    """Returns the recipe with the edits in vendor/llama.cpp. If that tree has none, it is brought up to date."""
     tree = vendor.find()
     if tree is None:
         return recipe
@@ -159,7 +159,7 @@ def _through_vendor(recipe: Recipe, *, use_edits: bool) -> Recipe:
                 return _with_edits(recipe, tree) if use_edits else recipe
             elif tree.follows(base, patches):
                 return recipe
-        with suppress(apply.ConflictError):  # the build meets it too, and reports on every patch
+        with suppress(apply.ConflictError):  # The build meets the same conflict, and reports on every patch.
             tree.place(base, patches, recipe.sdist)
     return recipe
 

@@ -1,4 +1,4 @@
-"""The patches/ folder: the series file, the patches, their per-base variants, and the fault patches."""
+"""Reads the patches/ folder: the series file, the patches, their variants for each base, and the planted faults."""
 
 import re
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Pristine llama.cpp trees, each the one commit of a bare git repository in the cache.
+"""Keeps pristine llama.cpp trees in the cache. Each is the only commit of a bare git repository, called its store.
 
 An sdist is streamed into git and never unpacked, so no member of it can write anywhere.
 """
@@ -26,7 +26,7 @@ PRISTINE = "refs/heads/pristine"
 _TREE = ("vendor", "llama.cpp")
 _SUBMODULE_HEAD = (".git", "modules", *_TREE, "HEAD")
 _LARGEST_SOURCE_FILE = 32 << 20
-"""llama.cpp's largest file, a test vocabulary, is half of this. Anything larger is somebody's model."""
+"""llama.cpp's largest file, a test vocabulary, is half this size. A larger file is taken to be a user's model."""
 
 
 def _folder(name: str) -> Path:
@@ -34,7 +34,7 @@ def _folder(name: str) -> Path:
 
 
 def of_base(base: Base, sdist: Path | None = None) -> Repo:
-    """The store of a pinned base, made from `sdist` or a download if it is not there yet."""
+    """Returns the store of a pinned base. If it is not cached, it is made from `sdist` or from a download."""
     folder = _folder(f"{base.version}-{base.sha256[:12]}")
     if sdist and (found := _files.sha256(sdist)) != base.sha256:
         raise LlamarollError(
@@ -60,7 +60,7 @@ def of_base(base: Base, sdist: Path | None = None) -> Repo:
 
 
 def of_release(version: str, sdist: Path | None = None) -> tuple[Base, Repo]:
-    """A release that is not pinned: what pinning it would record, and its store."""
+    """Returns the base that a release would become if it were pinned, and the release's store."""
     archive = sdist or _download(version)
     try:
         sha256 = _files.sha256(archive)
@@ -75,16 +75,16 @@ def of_release(version: str, sdist: Path | None = None) -> tuple[Base, Repo]:
 
 
 def _download(version: str) -> Path:
-    from llamaroll.source import download  # its HTTP stack takes a third of a second to import
+    from llamaroll.source import download  # Its HTTP stack takes a third of a second to import.
 
-    target = _folder(f".{os.getpid()}.partial.tar.gz")
-    target.parent.mkdir(parents=True, exist_ok=True)
+    destination = _folder(f".{os.getpid()}.partial.tar.gz")
+    destination.parent.mkdir(parents=True, exist_ok=True)
     try:
-        download.fetch(version, target)
+        download.fetch(version, destination)
     except BaseException:
-        target.unlink(missing_ok=True)
+        destination.unlink(missing_ok=True)
         raise
-    return target
+    return destination
 
 
 def _import_sdist(sdist: Path, version: str, folder: Path) -> None:
@@ -107,7 +107,7 @@ def _import_sdist(sdist: Path, version: str, folder: Path) -> None:
 
 
 def _stream(sdist: Path, message: str, out: IO[bytes]) -> str:
-    """Write the archive's llama.cpp as a fast-import stream. Returns the upstream commit that it names."""
+    """Writes the archive's llama.cpp as a fast-import stream, and returns the upstream commit that it names."""
     header = f"commit {PRISTINE}\ncommitter {git.NAME} <{git.EMAIL}> {git.TIME}\ndata {len(message)}\n{message}"
     out.write(header.encode())
     commit = "unknown"
@@ -136,7 +136,7 @@ def _stream(sdist: Path, message: str, out: IO[bytes]) -> str:
 
 
 def of_folder(folder: Path) -> tuple[Repo, str]:
-    """Somebody's llama.cpp as it stands, which is only read: its store and a commit of its files."""
+    """Reads a user's llama.cpp into a store without changing it. Returns the store and a commit of the files."""
     if not (folder / "include" / "llama.h").is_file():
         raise LlamarollError(f"{folder} has no include/llama.h. Name the top folder of a llama.cpp tree.")
     store = _folder(f"folder-{_files.digest(folder)}")
@@ -157,7 +157,7 @@ def of_folder(folder: Path) -> tuple[Repo, str]:
 
 
 def _source_files(top: Path) -> Iterator[str]:
-    """Every file but build output. .gitignore is no guide: llama.cpp's hides files that llama.cpp tracks."""
+    """Yields every file but build output. llama.cpp's .gitignore is no guide, since it hides tracked files too."""
     cache = _places.cache()
     for folder, folders, files in os.walk(top):
         here = Path(folder)
@@ -171,5 +171,5 @@ def _source_files(top: Path) -> Iterator[str]:
 
 
 def commit_of_folder(folder: Path) -> str:
-    """The commit that a folder's own repository is at, for the record."""
+    """Returns the commit that a folder's own repository is at, for the manifest."""
     return Repo.at(folder).ask("rev-parse", "HEAD") or "unknown"

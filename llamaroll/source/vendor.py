@@ -1,6 +1,6 @@
-"""vendor/llama.cpp: the patched tree as an ordinary git repository, one commit a patch.
+"""Manages vendor/llama.cpp, which holds the patched tree as an ordinary git repository with a commit for each patch.
 
-It follows patches/ for as long as nobody has changed it. Builds never write into it.
+It follows patches/ for as long as nobody has changed it. Compiling never writes into it.
 """
 
 import logging
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 BRANCH = "patched"
 BASE_TAG = "refs/tags/base"
 _PLACED = "refs/llamaroll/placed"
-"""The commit that patches/ stood for when the two last agreed."""
+"""This ref marks the commit at which the tree last agreed with patches/."""
 
 
 def _fingerprint(base: Base, patches: list[Patch]) -> str:
@@ -39,14 +39,14 @@ class Vendor:
 
     @property
     def base(self) -> str | None:
-        """None if llamaroll did not make this folder."""
+        """The version of the base that is checked out, or None if llamaroll did not make this folder."""
         return self.git.ask("config", "llamaroll.base") if self.git.git_dir.is_dir() else None
 
     def follows(self, base: Base, patches: list[Patch]) -> bool:
         return self.git.ask("config", "llamaroll.series") == _fingerprint(base, patches)
 
     def busy(self) -> bool:
-        """Whether git is in the middle of a rebase, a merge or the like."""
+        """Returns whether git is in the middle of a rebase, a merge or the like."""
         marks = ("rebase-merge", "rebase-apply", "MERGE_HEAD", "CHERRY_PICK_HEAD", "BISECT_LOG")
         return any((self.git.git_dir / mark).exists() for mark in marks)
 
@@ -58,7 +58,7 @@ class Vendor:
         return commits is None or len(set(commits.split())) > 1 or self.busy() or self.uncommitted()
 
     def snapshot(self) -> Tree:
-        """The files as they stand. The user's index is not touched."""
+        """Returns the files as they stand, as a git tree. The user's index is not touched."""
         with self.git.scratch_index() as git:
             assert git.index
             shutil.copy2(git.git_dir / "index", git.index)
@@ -66,19 +66,19 @@ class Vendor:
             return Tree(self.git, git("write-tree"))
 
     def commits(self) -> list[tuple[str, Patch]]:
-        """The commits on top of the base, each as a patch."""
+        """Returns the commits on top of the base, each with its patch."""
         commits = self.git("rev-list", "--reverse", f"{BASE_TAG}..HEAD").split()
         return [(commit, apply.patch_of(self.git, commit)) for commit in commits]
 
     def mark(self, base: Base, patches: list[Patch]) -> None:
-        """Record that HEAD is what `patches` make of `base`."""
+        """Records that HEAD is the result of applying `patches` to `base`."""
         self.git("update-ref", f"refs/heads/{BRANCH}", "HEAD")
         self.git("update-ref", _PLACED, "HEAD")
         self.git("config", "llamaroll.base", base.version)
         self.git("config", "llamaroll.series", _fingerprint(base, patches))
 
     def place(self, base: Base, patches: list[Patch], sdist: Path | None = None) -> None:
-        """Check out `patches` on `base`. The caller holds the lock, and has seen to any edits."""
+        """Checks out `patches` on `base`. The caller must hold the lock, and must have saved any edits."""
         pristine = store.of_base(base, sdist)
         if not self.folder.exists():
             log.info("Writing the patched tree to %s", self.folder)
@@ -96,18 +96,18 @@ class Vendor:
         self._placing.unlink()
 
     def _backdate(self) -> None:
-        """git reads a file again at every status if it is no older than the index, to the second."""
+        """Makes the files older than the index. Otherwise git would read them all again at every status."""
         earlier = time.time() - 2
         for name in filter(None, self.git.raw("ls-files", "-z").split("\0")):
             os.utime(self.folder / name, (earlier, earlier), follow_symlinks=False)
         self.git("update-index", "--refresh")
 
     def take_base(self, pristine: Repo) -> str:
-        """Copy a store's tree into this repository, which must outlive the cache. Returns its commit."""
+        """Copies a store's tree into this repository, which must outlive the cache, and returns its commit."""
         commit = pristine("rev-parse", store.PRISTINE)
         if self.git.ask("cat-file", "-e", f"{commit}^{{tree}}") is None:
             packs = sorted((pristine.git_dir / "objects/pack").glob("pack-*"), key=lambda path: path.suffix == ".idx")
-            for pack in packs:  # copying a pack is ten times faster than fetching its objects
+            for pack in packs:  # Copying a pack is ten times faster than fetching its objects.
                 with _files.staged(self.git.git_dir / "objects/pack" / pack.name) as partial:
                     shutil.copyfile(pack, partial)
             self.git("fetch", "--quiet", pristine.git_dir, store.PRISTINE)
@@ -123,7 +123,7 @@ class Vendor:
         return self._placing.exists()
 
     def set_aside(self) -> str:
-        """Put all edits on a new branch, whose name is returned, and clean the work tree."""
+        """Puts all edits on a new branch, cleans the work tree, and returns the branch's name."""
         if self.interrupted:
             (self.git.git_dir / "index.lock").unlink(missing_ok=True)
         parents = dict.fromkeys(filter(None, (self.git.ask("rev-parse", "--verify", r) for r in ("HEAD", BRANCH))))
@@ -138,7 +138,7 @@ class Vendor:
 
 
 def find() -> Vendor | None:
-    """The checkout's vendor tree, whether or not it exists yet."""
+    """Returns the checkout's vendor tree, whether or not it exists yet. An installed package has none."""
     checkout = _places.checkout()
     return Vendor(checkout / "vendor" / "llama.cpp") if checkout else None
 

@@ -1,4 +1,4 @@
-"""Run jobs in child processes, so that an abort or a hang in C is a result and not the end."""
+"""Runs jobs in worker processes, so that an abort or a hang in C becomes a result and does not end the run."""
 
 import os
 import queue
@@ -28,7 +28,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 PATIENCE = 60.0
-"""Seconds that one step of a tiny model may take before it counts as a hang. It takes milliseconds."""
+"""The seconds that one step may take before it counts as a hang. A step of a tiny model takes milliseconds."""
 
 
 class CrashError(Exception):
@@ -43,23 +43,23 @@ def _environment(build: Build) -> dict[str, str]:
     if build.manifest.get("options", {}).get("sanitize"):
         if sys.platform != "linux":
             raise LlamarollError("a sanitized build can be driven on Linux only. Leave out --sanitize.")
-        # The runtime must come first in a process, and must find C++'s exceptions as it starts.
+        # The sanitizer's runtime must be loaded first, and must find C++'s exception functions as it starts.
         names = ("libasan.so", "libstdc++.so")
         env["LD_PRELOAD"] = " ".join(run(*compiler("CXX"), f"-print-file-name={name}").strip() for name in names)
-        env.setdefault("ASAN_OPTIONS", "detect_leaks=0")  # Python itself leaks
+        env.setdefault("ASAN_OPTIONS", "detect_leaks=0")  # Python itself leaks.
     return env
 
 
 class Worker:
     def __init__(self, build: Build, patience: float = PATIENCE, *, timed: bool = False) -> None:
-        """The threads of a `timed` worker wait for each other as a user's do, by spinning."""
+        """Starts a worker. In a `timed` one, waiting threads spin, as they do for a user. In others they sleep."""
         declarations.prepare(build)
         declarations.gates(build)
         env = _environment(build) | ({} if timed else {"OMP_WAIT_POLICY": "passive"})
         self._socket, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-m", "llamaroll.checks.driver.worker", str(theirs.fileno())]
-            # Ctrl-C is for the parent alone. A worker ends when its socket does.
+            # The worker has its own process group, so Ctrl-C reaches only the parent. It ends when its socket closes.
             self._process = subprocess.Popen(
                 command, env=env, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, process_group=0
             )
@@ -67,7 +67,7 @@ class Worker:
         self._pipe.send((build, patience))
 
     def call(self, job: Callable[Concatenate[Lab, P], R], *arguments: P.args, **_: P.kwargs) -> R:
-        """Run `job` in the child. Raises what it raises, or CrashError."""
+        """Runs `job` in the worker. Raises what the job raises, or CrashError, or KilledError."""
         try:
             self._pipe.send((job, arguments))
             result = self._pipe.recv()
@@ -85,7 +85,7 @@ class Worker:
 
     def close(self) -> None:
         with self._socket, suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # also wakes a thread that is waiting in `call`
+            self._socket.shutdown(socket.SHUT_RDWR)  # This also wakes a thread that is waiting in `call`.
         self._process.wait()
 
 
@@ -97,7 +97,7 @@ def spread(
     jobs: int | None = None,
     patience: float = PATIENCE,
 ) -> Iterator[R]:
-    """`work` on each item, in order, with a worker per core."""
+    """Yields the result of `work` for each item, in order. There are `jobs` workers, or else one for each core."""
     items = list(items)
     workers: list[Worker] = []
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()

@@ -1,4 +1,4 @@
-"""Models by scenarios."""
+"""Runs each scenario on each model, and collects the results in a table."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,17 +23,19 @@ _PATIENCE_WITH_REAL_MODELS = 1800.0
 
 @dataclass(frozen=True)
 class Model:
+    """A model under test."""
+
     name: str
     architecture: str
     subjects: tuple[Subject, ...]
-    """The first that loads is used."""
+    """The files that may serve as this model. The first one that loads is used."""
     required: bool
-    """Whether it is an error if none does."""
+    """Whether it is an error if none of the files loads."""
     file: Path | None = None
-    """A user's own model."""
+    """The path of a user's own model, or None for a test model."""
 
     def open(self, worker: Worker) -> Subject | str:
-        """The subject that loads, or why none did."""
+        """Returns the first subject that loads, or else the reason why the last one did not."""
         reason = ""
         for subject in self.subjects:
             try:
@@ -50,10 +52,10 @@ class Model:
 
 @dataclass(frozen=True)
 class Cell:
-    """One scenario on one model."""
+    """The result of one scenario on one model."""
 
     outcomes: list[Outcome]
-    """One for each variant that ran. A crash ends the list."""
+    """There is one outcome for each variant that ran. A crash ends the list."""
 
     @property
     def worst(self) -> Outcome:
@@ -75,7 +77,7 @@ class Row:
     facts: Facts | None = None
     cells: dict[str, Cell] = field(default_factory=dict)
     not_checked: str = ""
-    """Why the model did not load."""
+    """The reason why the model did not load, if it did not."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Results:
 def models(
     build: Build, architectures: Sequence[str] = (), files: Sequence[Path] = (), gpu_layers: int = 0
 ) -> list[Model]:
-    """The named test models and files; with neither, every test model that the build may know."""
+    """Returns the named test models and files. Without either, returns every test model that the build may know."""
     known = tiny.known_to(build.base)
     found = []
     for name in architectures or ([] if files else known or KEYS):
@@ -110,7 +112,7 @@ def models(
 
 
 def limits(chosen: Sequence[Model]) -> tuple[int | None, float]:
-    """Workers and patience. A real model gets one process with all the threads, so that it is in memory once."""
+    """Returns the number of workers and their patience. A user's model gets one worker, so that it is loaded once."""
     return (1, _PATIENCE_WITH_REAL_MODELS) if any(model.file for model in chosen) else (None, pool.PATIENCE)
 
 
@@ -143,7 +145,7 @@ def check(
         for scenario in mine:
             result.cells[scenario.name] = cell = Cell([])
             variants = scenario.variants()
-            if not facts.replay:  # one run of a scenario for replay mode is enough to say so
+            if not facts.replay:  # One run of a scenario for replay mode is enough to report "no replay".
                 variants = [settings for settings in variants if not settings.replay] or variants[:1]
             for settings in variants:
                 cell.outcomes.append(worker.run(subject, scenario.steps, settings))

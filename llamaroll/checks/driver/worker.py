@@ -27,7 +27,7 @@ _LAST_WORDS = re.compile(r"^.*(GGML_ASSERT|runtime error:|SUMMARY: |what\(\):|\.
 
 class _Child:
     def __init__(self, build: Build, parent: Connection) -> None:
-        self._pulse = memoryview(mmap.mmap(-1, 16)).cast("q")  # the step, and a count of beats
+        self._pulse = memoryview(mmap.mmap(-1, 16)).cast("q")  # The child writes its step and a count of beats here.
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         self._pipe, theirs = Pipe()
         self._pid = os.fork()

@@ -1,1 +1,1 @@
-"""Showing that each patch is needed."""
+"""Shows that each patch is needed, and that each planted fault is caught."""
