@@ -75,6 +75,7 @@ def test_a_removed_patch_selects_those_that_needed_it(script, home):
     assert planned(script, home) == [*WHOLE, "prove served --base 1.0?"]
 
 
+@pytest.mark.slow
 def test_the_command_takes_the_last_commit_when_nothing_is_uncommitted(project, home):
     edit(home / "patches/served.patch", "112", "212")
     support.git(home, "commit", "-qam", "change")

@@ -50,12 +50,13 @@ print(*set(map(os.path.dirname, files)))
 """
 
 
-@pytest.mark.parametrize("arguments", ["", "backend='cpu'", "build=sys.argv[2]"])
+@pytest.mark.parametrize("arguments", ["", "backend='cpu'", pytest.param("build=sys.argv[2]", marks=pytest.mark.slow)])
 def test_load_follows_run_unless_it_is_told_otherwise(patched, stock, arguments):
     app = (sys.executable, "-c", APP.format(arguments=arguments, then=""), support.tiny_model("qwen35"), patched.folder)
     assert support.llamaroll("run", "--stock", "--", *app).stdout == f"{(patched if arguments else stock).lib_dir}\n"
 
 
+@pytest.mark.slow
 def test_the_drop_in_takes_the_library_that_is_loaded(stock):
     app = APP.format(arguments="build=sys.argv[2]", then="import llamaroll.compat")
     assert support.python("-c", app, support.tiny_model("qwen35"), stock.folder).stdout == f"{stock.lib_dir}\n"

@@ -97,6 +97,7 @@ def test_edits_are_built_with_patch_and_without(project, commit):
     assert project.values("--without", "first", "--no-edits") == {30: 130}
 
 
+@pytest.mark.slow
 def test_edits_that_need_a_patch_are_not_dropped_with_it(project):
     project.run("source")
     project.edit(6, 106)

@@ -114,6 +114,7 @@ def test_our_faults_apply_to_the_default_series():
         assert repo.tree(planted.commit) != repo.tree(patched)
 
 
+@pytest.mark.slow
 def test_a_build_can_stop_after_a_group(project):
     (project.patches / "series").write_text("# group: fixes\nfirst\n#Group:  more things \nsecond\nolder\n")
     assert project.values("--up-to", "fixes") == {5: 105}

@@ -67,7 +67,7 @@ Context.__init__ = make
 """
 
 
-@pytest.mark.parametrize("condition", ["settings.replay", "True"])
+@pytest.mark.parametrize("condition", [pytest.param("settings.replay", marks=pytest.mark.slow), "True"])
 def test_an_abort_while_making_the_context_is_a_finding(patched, tmp_path, condition):
     (tmp_path / "sitecustomize.py").write_text(ABORTING.format(condition=condition))
     options = {"env": {"PYTHONPATH": str(tmp_path)}, "status": 1, "timeout": 120}
