@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import sys
@@ -15,6 +16,8 @@ from llamaroll._process import run
 BACKENDS = {"cpu": None, "cuda": "GGML_CUDA", "vulkan": "GGML_VULKAN", "metal": "GGML_METAL"}
 TOOLS = ("llama-server", "llama-speculative-simple", "llama-quantize", "llama-bench")
 _QUICK = Path(__file__).with_name("quick.cmake")
+_OLDEST_NODE = (22, 17)
+"""The web UI's lock file names a SvelteKit that refuses an older Node.js."""
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDACXX", "CUDAFLAGS")
 
 
@@ -55,6 +58,8 @@ class Options:
         tests = any(name.startswith("test-") for name in self.programs)
         tools = any(not name.startswith("test-") for name in self.programs)
         parts = {"COMMON": tests or tools, "TESTS": tests, "TOOLS": tools, "EXAMPLES": tools, "SERVER": tools}
+        if "llama-server" in self.programs and "CMAKE_PROJECT_INCLUDE" not in self.defines:  # A quick build has no UI.
+            parts["UI"] = _can_build_ui()
         return {f"LLAMA_BUILD_{part}": _on(wanted) for part, wanted in parts.items()} | self.library_defines()
 
     def machine(self) -> dict[str, object]:
@@ -81,6 +86,13 @@ def quick() -> dict[str, str]:
     if not script.exists():
         _files.write(script, _QUICK.read_bytes())
     return {"CMAKE_PROJECT_INCLUDE": str(script)}
+
+
+def _can_build_ui() -> bool:
+    """Returns whether this machine has a Node.js that can build the server's web UI from its pinned source."""
+    if not (shutil.which("node") and shutil.which("npm")):
+        return False
+    return tuple(map(int, re.findall(r"\d+", run("node", "--version")))) >= _OLDEST_NODE
 
 
 def _on(wanted: bool) -> str:

@@ -1,15 +1,20 @@
 """Checks that llama-server neither answers from a wrong state nor fails a request that it can serve."""
 
 import tempfile
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.client import FIRST_WORD, connected, text
+from llamaroll.checks.server.status import counters
 from llamaroll.models.architectures import VOCABULARY
 
 LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 48)
 EVERY_TOKEN = [*range(5, VOCABULARY)] * 2
 """After this prompt, LOOKUP always finds a draft."""
+_HANG = 20
+"""The seconds after which a request of a few milliseconds counts as never answered."""
 _REPEAT = {"logit_bias": [[FIRST_WORD, 100]]}
 """The model then repeats one token, so that an n-gram drafter's drafts are long and right."""
 
@@ -75,6 +80,25 @@ def _draft_cache(build: Build) -> bool:
         return all(reply["content"] == right["content"] and reply["timings"].get("draft_n") for reply in replies)
 
 
+def _deferred(build: Build) -> bool:
+    """A save and then a request wait for the only slot. The save takes its turn without occupying the slot."""
+    endless = {"prompt": text(9, 1), "ignore_eos": True, "stream": True}
+    with (
+        ThreadPoolExecutor() as threads,
+        tempfile.TemporaryDirectory() as folder,
+        connected(
+            build, "-np", 1, "--context-shift", "--metrics", "--slot-save-path", folder, architecture="mamba2"
+        ) as client,
+    ):
+        server, waiting = client.server, []
+        with server.http.stream("POST", "/completion", json=endless):
+            for path, body in (("/slots/0?action=save", {"filename": "slot"}), ("/completion", {"n_predict": 1})):
+                waiting.append(threads.submit(server.post, path, prompt=text(9, 2), **body))
+                while counters(server)["requests_deferred"] < len(waiting) and not waiting[-1].done():
+                    time.sleep(0.01)
+        return not wait(waiting, _HANG).not_done and all(each.result() for each in waiting)
+
+
 CHECKS: dict[str, Callable[[Build], bool]] = {
     "cache-reuse": _cache_reuse,
     "prompt-shifted": _shifted,
@@ -82,4 +106,5 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "draft-probs": _draft_probs,
     "draft-batch": _draft_batch,
     "draft-cache": _draft_cache,
+    "deferred-task": _deferred,
 }
