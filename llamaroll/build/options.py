@@ -1,4 +1,4 @@
-"""How to build: the user's choices, and the machine's compiler and CPU."""
+"""Describes how to build: the user's choices, and the machine's compiler and CPU."""
 
 import os
 import platform
@@ -27,10 +27,10 @@ class Options:
     defines: dict[str, str] = field(default_factory=dict)
     sanitize: bool = False
     programs: tuple[str, ...] = ()
-    """CMake targets to build besides libllama."""
+    """The CMake targets to build besides libllama."""
 
     def library_defines(self) -> dict[str, str]:
-        """The settings that shape libllama. Builds that agree on these share their object files."""
+        """Returns the settings that shape libllama. Builds that agree on these share their object files."""
         if self.backend == "metal" and sys.platform != "darwin":
             raise LlamarollError("the metal backend needs macOS. Choose another --backend.")
         origin = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
@@ -63,7 +63,7 @@ class Options:
         return {f"LLAMA_BUILD_{part}": _on(wanted) for part, wanted in parts.items()} | self.library_defines()
 
     def machine(self) -> dict[str, object]:
-        """What the machine contributes to a build."""
+        """Returns the facts about this machine that a build depends on."""
         c, cxx = self.defines.get("CMAKE_C_COMPILER"), self.defines.get("CMAKE_CXX_COMPILER")
         commands = {"c": [c] if c else compiler("CC"), "c++": [cxx] if cxx else compiler("CXX")}
         scripts = [Path(value) for value in self.defines.values() if value.endswith(".cmake")]
@@ -77,7 +77,7 @@ class Options:
 
 
 def quick() -> dict[str, str]:
-    """The CMake settings that compile everything but ggml with -O1, for a build that is only tested.
+    """Returns the CMake settings that compile everything but ggml with -O1, for a build that is only tested.
 
     They are not the default, because their precompiled headers would hide a missing #include. The script is copied
     into the cache, so that every checkout and installation names the same file and shares the same builds.
@@ -100,7 +100,7 @@ def _on(wanted: bool) -> str:
 
 
 def compiler(variable: str) -> list[str]:
-    """The command of the compiler that CMake picks for CC or CXX."""
+    """Returns the command of the compiler that CMake picks for CC or CXX."""
     language, usual = {"CC": ("C", ("cc", "gcc", "clang")), "CXX": ("C++", ("c++", "g++", "clang++"))}[variable]
     named = shlex.split(os.environ.get(variable, ""))
     for words in [named] if named else [[name] for name in usual]:
