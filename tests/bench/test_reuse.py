@@ -6,15 +6,8 @@ import support
 from llamaroll.bench.reuse import cost, counting
 from llamaroll.bench.reuse.counting import CONTROL, OUR_CONTROL, Row, Total, Way
 from llamaroll.bench.reuse.workloads import WORKLOADS
-from llamaroll.build.options import TOOLS
 from llamaroll.checks.server import models
-from llamaroll.cli.common import Choice
 from llamaroll.report import speed
-
-
-@pytest.fixture(scope="module")
-def build():
-    return Choice(define=support.QUICK).build(TOOLS)
 
 
 def row(name, control, our_control, ours):
@@ -35,8 +28,11 @@ def test_the_controls_are_the_same_only_if_every_request_is(our_control, same):
 
 
 @pytest.mark.slow
-def test_a_hybrid_without_checkpoints_decodes_the_whole_document_again(build):
-    ways = {CONTROL: Way(build, hybrid=False), "none": Way(build, hybrid=True, flags=("--ctx-checkpoints", "0"))}
+def test_a_hybrid_without_checkpoints_decodes_the_whole_document_again(server_build):
+    ways = {
+        CONTROL: Way(server_build, hybrid=False),
+        "none": Way(server_build, hybrid=True, flags=("--ctx-checkpoints", "0")),
+    }
     [found] = counting.count(ways, ["short-questions"])
     assert found.decoded["none"] == found.prompt_tokens
     assert found.decoded[CONTROL][0] == found.prompt_tokens[0] > 3000
@@ -44,16 +40,16 @@ def test_a_hybrid_without_checkpoints_decodes_the_whole_document_again(build):
 
 
 @pytest.mark.slow
-def test_the_client_sends_back_the_very_tokens_that_the_server_generated(build):
+def test_the_client_sends_back_the_very_tokens_that_the_server_generated(server_build):
     """Otherwise the control would decode the replies again too, and hide what a hybrid loses."""
-    cut, cancelled = counting.count({CONTROL: Way(build, hybrid=False)}, ["cut-reply", "cancelled-stream"])
+    cut, cancelled = counting.count({CONTROL: Way(server_build, hybrid=False)}, ["cut-reply", "cancelled-stream"])
     assert cut.decoded[CONTROL][1:] == [1, 1, 1]
     assert cancelled.decoded[CONTROL][1::2] == [1, 1]
 
 
 @pytest.mark.slow
-def test_the_cost_of_checkpoints_is_timed_in_pairs(build):
-    costs = list(cost.measure(build, models.model(build, "qwen35", "target"), threads=1, seconds=0))
+def test_the_cost_of_checkpoints_is_timed_in_pairs(server_build):
+    costs = list(cost.measure(server_build, models.model(server_build, "qwen35", "target"), threads=1, seconds=0))
     assert [(each.work, each.turns) for each in costs] == [("generation", 5), ("prefill", 5)]
     assert all(each.quartiles[0] <= each.ratio <= each.quartiles[1] for each in costs)
     assert [line.split()[:2] for line in speed.checkpoint_cost(costs)][2:] == [
@@ -77,3 +73,18 @@ def test_every_workload_is_documented():
 )
 def test_misuse(arguments, words):
     assert words in support.error("bench", *arguments)
+
+
+@pytest.mark.slow
+def test_a_hybrid_decodes_at_most_a_tenth_more_than_the_control(stock_server_build, server_build):
+    found = support.report("bench", "--reuse", "--seed", 1)
+    decoded = {workload["workload"]: workload["decoded"] for workload in found["workloads"]}
+    assert (found["format"], list(decoded)) == (1, list(WORKLOADS))
+    assert [name for name, ways in decoded.items() if ways[OUR_CONTROL] != ways[CONTROL]] == []
+    assert found["totals"]["stock"]["ratio"] > 1.5
+    for way in ("ours", "ours, replay"):
+        assert found["totals"][way]["ratio_without_gains"] <= 1.10
+        for name in ("short-questions", "long-questions", "shared-system-prompt", "clock", "infill"):
+            again = [own - control for own, control in zip(decoded[name][way], decoded[name][CONTROL], strict=True)]
+            assert max(again[2:]) <= 8, (way, name)
+    assert decoded["cut-reply"]["ours, replay"][1:3] == [1, 1]
