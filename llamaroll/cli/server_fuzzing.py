@@ -21,7 +21,8 @@ _MOST_PRINTED_REQUESTS = 6
 @click.command("fuzz-server")
 @chooses_library(foreign=False)
 @click.option("--arch", metavar="NAME", multiple=True, help="A test model.  [default: six kinds]")
-@click.option("--avoid", metavar="FEATURE", multiple=True, help="Never use this feature, such as drafts or lora.")
+@click.option("--use", metavar="FEATURE", multiple=True, help="Always use this feature, such as drafts or lora.")
+@click.option("--avoid", metavar="FEATURE", multiple=True, help="Never use this feature.")
 @click.option("--seed", type=click.IntRange(0), help="[default: a new one]")
 @click.option("--requests", type=click.IntRange(1, 10**7), default=2000, show_default=True, help="Send about so many.")
 @click.option("--findings", type=click.IntRange(1), default=5, show_default=True, help="Stop after this many failures.")
@@ -40,6 +41,7 @@ _MOST_PRINTED_REQUESTS = 6
 def fuzz_server(
     choice: Choice,
     arch: tuple[str, ...],
+    use: tuple[str, ...],
     avoid: tuple[str, ...],
     seed: int | None,
     requests: int,
@@ -56,8 +58,10 @@ def fuzz_server(
 
     if again:
         return _again(choice, again, as_json)
-    if strange := [name for name in avoid if name not in walk.FEATURES]:
+    if strange := [name for name in (*use, *avoid) if name not in walk.FEATURES]:
         raise unknown("feature", strange[0], walk.FEATURES)
+    if both := sorted(set(use) & set(avoid)):
+        raise LlamarollError(f"--use and --avoid both name {both[0]}. Leave one of them out.")
     architectures = tiny.named([name.strip() for each in arch for name in each.split(",")]) or campaign.ARCHITECTURES
     build = choice.build(TOOLS)
     seed = secrets.randbelow(1_000_000) if seed is None else seed
@@ -81,6 +85,7 @@ def fuzz_server(
             seed=seed,
             requests=requests,
             architectures=architectures,
+            use=use,
             avoid=avoid,
             most_findings=findings,
             shrinks=shrink,

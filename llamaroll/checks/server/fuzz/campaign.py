@@ -4,7 +4,7 @@ import random
 import re
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -52,6 +52,7 @@ def fuzz(
     seed: int,
     requests: int,
     architectures: Sequence[str] = ARCHITECTURES,
+    use: Collection[str] = (),
     avoid: Collection[str] = (),
     most_findings: int = 5,
     shrinks: bool = True,
@@ -62,9 +63,10 @@ def fuzz(
     """`build` needs its tools. `jobs` episodes run at once, which changes only their timing."""
     campaign, started = Campaign(), time.monotonic()
     offered = set(re.findall(r"(?<!\S)--?[a-z][\w-]*", run(build.bin_dir / "llama-server", "--help")))
+    chances = walk.FEATURES | dict.fromkeys(use, 1.0) | dict.fromkeys(avoid, 0.0)
     with closing(Stage(build)) as stage, ThreadPoolExecutor(jobs) as pool:
         waiting: deque[Future[Campaign]] = deque(
-            pool.submit(_explore, stage, seed, number, architectures[number % len(architectures)], avoid, offered)
+            pool.submit(_explore, stage, seed, number, architectures[number % len(architectures)], chances, offered)
             for number in range(-(-requests // _REQUESTS_PER_EPISODE))
         )
         try:
@@ -88,10 +90,10 @@ def again(build: Build, episode: Episode) -> Failure | None:
 
 
 def _explore(
-    stage: Stage, seed: int, number: int, architecture: str, avoid: Collection[str], offered: Collection[str]
+    stage: Stage, seed: int, number: int, architecture: str, chances: Mapping[str, float], offered: Collection[str]
 ) -> Campaign:
     generator, result = random.Random(f"{seed} {number}"), Campaign()
-    features = walk.draw_features(generator, architecture, avoid)
+    features = walk.draw_features(generator, architecture, chances)
     episode = Episode(walk.draw_settings(generator, architecture, features, offered), [])
     clients = walk.Walk(generator, episode.settings, features)
     try:

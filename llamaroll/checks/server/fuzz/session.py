@@ -1,7 +1,7 @@
 """Sends an episode's waves to a running server, and checks what comes back."""
 
 import json
-import re
+import math
 import tempfile
 import threading
 import time
@@ -21,12 +21,12 @@ from llamaroll.checks.server.fuzz import oracle
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Failure, Reply
 from llamaroll.checks.server.process import EXACT, Server, ServerError, serving
+from llamaroll.checks.server.status import counters
 
 _PATIENCE = 20
 """The seconds after which a request counts as hung."""
 _MOST_CLIENTS = 16
 _COMMON = ("-t", 1, "--threads-http", _MOST_CLIENTS + 4, "--no-warmup", *EXACT)
-_COUNTERS = re.compile(r'^llamacpp:(?:rewinds_total\{kind="(\w+)"\}|tokens_decoded_again_total) (\S+)', re.MULTILINE)
 
 
 class Stage:
@@ -91,8 +91,9 @@ class Session:
         """Checks that the server comes to rest, and reads its own counters."""
         with self._watching():
             self._await_idle()
-            for kind, value in _COUNTERS.findall(self._get("/metrics").text):
-                self.reached[f"rewinds by {kind}" if kind else "tokens decoded again"] += int(float(value))
+            for name, value in counters(self._server).items():
+                if name.startswith(("rewinds_total", "tokens_decoded_again_total")):
+                    self.reached[name] += int(value)
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -116,10 +117,8 @@ class Session:
         with self._server.http.stream("POST", request.path, json=request.body, timeout=_PATIENCE) as response:
             if response.is_error or request.path != COMPLETION:
                 response.read()
-                # A saved slot may not fit beside the others, or may belong to another scale of the adapter.
-                excused = request.path.endswith("restore") and (self._settings.tight or self._settings.lora)
-                if response.status_code == 400 and excused:
-                    return None
+                if response.status_code == 400 and request.path.endswith("restore") and self._settings.tight:
+                    return None  # the saved slot may not fit beside the others
                 response.raise_for_status()
                 return []
             replies = [Reply() for _ in range(request.body.get("n_cmpl", 1))]
@@ -150,11 +149,11 @@ class Session:
     def _check_bytes(self) -> None:
         total = self._get("/props").json()["rollback"]
         slots = [slot["rollback"] for slot in self._get("/slots").json()]
-        limit = total["checkpoint_bytes_limit"]
+        limit = math.inf if total["checkpoint_bytes_limit"] is None else total["checkpoint_bytes_limit"]
         if "--checkpoint-ram" in self._settings.flags:
             limit = min(limit, self._settings.flags["--checkpoint-ram"] * 2**20)
         used = max(each["checkpoint_bytes"] for each in [total, *slots])
-        if used > limit >= 0:
+        if used > limit:
             raise Failure("over the limit", f"checkpoints take {used} bytes, and the limit is {limit:.0f}")
         self.reached["checks of the checkpoints' bytes"] += used > 0
 

@@ -1,7 +1,7 @@
 """Chooses an episode's settings, and what its clients ask next."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +33,8 @@ _SCALES = (0.0, 0.5, 1.0)
 _SHARED_BODY = {"ignore_eos": True, "return_tokens": True, "n_probs": 4}
 
 
-def draw_features(generator: random.Random, architecture: str, avoid: Collection[str]) -> set[str]:
-    drawn = {name for name, chance in FEATURES.items() if generator.random() < chance} - set(avoid)
+def draw_features(generator: random.Random, architecture: str, chances: Mapping[str, float]) -> set[str]:
+    drawn = {name for name, chance in chances.items() if generator.random() < chance}
     # Shifting the cells of an attention model is inexact by design.
     return drawn - {"cache-reuse"} if architecture in CONTROLS else drawn
 
@@ -48,7 +48,7 @@ def draw_settings(
     flags: dict[str, Any] = {"-np": slots, "-c": _SLOT_TOKENS * (1 if tight else slots)}
     flags["--kv-unified" if tight or generator.random() < 0.5 else "--no-kv-unified"] = True
     if "small-batch" in features:
-        flags["-b"] = pick([32, 64, 256])
+        flags["-b"] = pick([32, 32, 64, 64, 256])
     if "cache-reuse" in features:
         flags["--cache-reuse"] = pick([1, 4, 32])
     optional: dict[str, Sequence[object]] = {
@@ -74,7 +74,7 @@ def draw_settings(
         if kind == "ngram-mod":
             flags |= {"--spec-ngram-mod-n-match": pick([2, 4, 24]), "--spec-ngram-mod-n-min": 1}
         elif kind.startswith("ngram"):
-            flags |= {f"--spec-{kind}-size-n": pick([1, 2, 3]), f"--spec-{kind}-size-m": pick([3, 8, 48])}
+            flags |= {f"--spec-{kind}-size-n": pick([1, 2, 3]), f"--spec-{kind}-size-m": pick([3, 8, 48, 48])}
         else:
             flags |= {"--spec-draft-n-max": pick([1, 3, 8]), "--spec-draft-p-min": 0}
             mtp = kind == "draft-mtp"
@@ -115,7 +115,7 @@ class Walk:
         if self._uses("save", 0.15):
             return [self._slot_action()]
         count = self._random.choice([1, self._random.randint(1, len(self._clients)), len(self._clients)])
-        if self._uses("stop", 0.3 if self._settings.tight else 0.03):
+        if self._uses("stop", 0.3 if self._settings.tight else 0.1 if "drafts" in self._features else 0.02):
             return self._runs(count)
         wave, room = [], self._settings.flags["-c"] - 1
         for client in self._random.sample(self._clients, count):

@@ -1,0 +1,147 @@
+"""The server fuzzer itself: it must tell wrong answers from rounding, and its failures must run again."""
+
+import copy
+import json
+import math
+import random
+
+import pytest
+import support
+
+from llamaroll.checks.server import models, process
+from llamaroll.checks.server.fuzz import campaign, episode, oracle, walk
+from llamaroll.checks.server.fuzz.episode import COMPLETION, Episode, Request, Settings
+from llamaroll.checks.server.fuzz.oracle import Failure, Reply
+from llamaroll.checks.server.fuzz.shrink import shrink
+
+BODY = {"prompt": [9], "n_predict": 2, "temperature": 0, "n_probs": 2, "ignore_eos": True, "return_tokens": True}
+TIE = {2: -9.0, 10: -1.0, 11: -1.00001, 12: -3.0}
+AFTER = {9: TIE, 10: {2: -9.0, 20: -0.5, 21: -2.0}, 11: {2: -9.0, 30: -0.7, 31: -1.5}}
+"""A toy model's log-probabilities, by the last token. Its first choice is nearly a tie."""
+
+
+def reply(*positions, listed=2):
+    """Each position is the chosen token, and the log-probabilities of all tokens."""
+    entries = []
+    for token, scores in positions:
+        likeliest = [{"id": each, "logprob": scores[each]} for each in sorted(scores, key=scores.get, reverse=True)]
+        entries.append({"id": token, "logprob": scores[token], "top_logprobs": likeliest[:listed]})
+    return Reply([token for token, _ in positions], entries, {"cache_n": 0})
+
+
+def plain(body):
+    token, positions = body["prompt"][-1], []
+    for _ in range(body["n_predict"]):
+        scores = AFTER[token]
+        positions.append((token := max(scores, key=scores.get), scores))
+    return reply(*positions, listed=body["n_probs"])
+
+
+def test_after_a_near_tie_the_comparison_follows_the_token_that_was_chosen():
+    swapped = (11, TIE | {11: -0.99999})
+    assert oracle.judge(BODY, reply(swapped, (30, AFTER[11])), plain) == pytest.approx(2e-5)
+    with pytest.raises(Failure, match="wrong answer: token 1"):
+        oracle.judge(BODY, reply(swapped, (20, AFTER[10])), plain)
+
+
+@pytest.mark.parametrize(
+    ("found", "words"),
+    [
+        (reply((10, TIE), (20, AFTER[10] | {21: -2.001})), "off by 0.001"),
+        (reply((10, TIE), (20, {20: -0.5, 22: -1.9})), "off by 0.1"),
+        (reply((10, TIE), (21, AFTER[10])), "is 21, where the plain server has 20"),
+        (reply((10, TIE), (20, AFTER[10]), listed=0), "lists 0 alternatives"),
+        (reply((10, TIE)), "1 tokens, not 2"),
+        (Reply([10, 20], [], {"cache_n": 0}), "cover 0 of"),
+    ],
+)
+def test_a_wrong_reply_is_a_failure(found, words):
+    with pytest.raises(Failure, match=words):
+        oracle.judge(BODY, found, plain)
+
+
+@pytest.mark.parametrize("places", [[0], [1], [0, 1]])
+def test_a_value_that_is_not_a_number_is_never_close(places):
+    [right] = reply((10, TIE)).probabilities
+    wrong = copy.deepcopy(right)
+    for place in places:
+        wrong["top_logprobs"][place]["logprob"] = None
+    assert oracle.distance(wrong, right) == math.inf
+
+
+def test_a_reply_must_end_at_its_stop_string():
+    with pytest.raises(Failure, match="2 tokens, not 1"):
+        oracle.judge(BODY | {"stop": [models.WORDS[10]]}, reply((10, TIE), (20, AFTER[10])), plain)
+
+
+def test_a_tight_cache_has_room_for_every_wave():
+    """Otherwise a correct server would have to refuse a request."""
+    for seed in range(30):
+        generator, features = random.Random(seed), set(walk.FEATURES)
+        settings = walk.draw_settings(generator, "qwen35", features, ())
+        clients = walk.Walk(generator, settings, features)
+        for _ in range(50):
+            wave = clients.wave()
+            bodies = [request.body for request in wave if request.path == COMPLETION]
+            lengths = [len(body["stop"][0]) if body["n_predict"] == 200 else body["n_predict"] for body in bodies]
+            cells = [(len(body["prompt"]) + n) * body.get("n_cmpl", 1) for body, n in zip(bodies, lengths, strict=True)]
+            assert sum(cells) < settings.flags["-c"]
+            clients.heard(wave, [[7] * length for length in lengths])
+
+
+def test_shrinking_keeps_only_what_the_failure_needs():
+    waves = [[Request(COMPLETION, {"prompt": [3 * i + j], "id_slot": 0}) for j in range(3)] for i in range(20)]
+
+    def fails(candidate):
+        prompts = {request.body["prompt"][0] for wave in candidate.waves for request in wave}
+        return {7, 41} <= prompts and "--cache-reuse" in candidate.settings.flags
+
+    found = shrink(Episode(Settings("lfm2", {"-np": 2, "-ub": 8, "--cache-reuse": 4}), waves), fails)
+    needed = [[Request(COMPLETION, {"prompt": [token]})] for token in (7, 41)]
+    assert found == Episode(Settings("lfm2", {"-np": 2, "--cache-reuse": 4}), needed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", campaign.ARCHITECTURES)
+def test_the_adapter_changes_the_answer(server_build, architecture):
+    path = models.model(server_build, architecture, "target")
+    with process.serving(server_build, "-m", path, "--lora", models.adapter(path), "-t", 1) as server:
+        answers = [server.complete([*range(10, 40)], 1, n_probs=4, lora=[{"id": 0, "scale": s}]) for s in (0, 0.5)]
+    assert oracle.distance(*(answer["completion_probabilities"][0] for answer in answers)) > 100 * oracle.TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "status"), [({}, 0), ({"--cache-reuse": 8}, 1)])
+def test_a_saved_episode_runs_again(tmp_path, flags, status):
+    """On an attention model, --cache-reuse gives an inexact answer by design."""
+    prompts = [[*range(10, 90)], [*range(10, 20), *range(22, 91)]]
+    saved = Episode(Settings("llama", flags), [[Request(COMPLETION, BODY | {"prompt": prompt})] for prompt in prompts])
+    (path := tmp_path / "episode.json").write_text(saved.dumps())
+    assert episode.read(path) == saved
+    found = support.report("fuzz-server", "--stock", *support.QUICKLY, "--again", path, status=status)
+    assert [finding["kind"] for finding in found["findings"]] == ["wrong answer"] * status
+
+
+@pytest.mark.slow
+def test_stocks_bug_in_cache_reuse_is_found_and_shrunk(tmp_path):
+    others = [word for name in walk.FEATURES if name != "cache-reuse" for word in ("--avoid", name)]
+    options = ["--stock", *support.QUICKLY, "--arch", "mamba2", "--seed", 1, "--findings", 1, "-o", tmp_path]
+    [finding] = support.report("fuzz-server", *options, "--use", "cache-reuse", *others, status=1)["findings"]
+    assert "--cache-reuse" in finding["settings"]
+    [path] = tmp_path.iterdir()
+    assert sum(map(len, episode.read(path).waves)) <= 5
+    again = support.llamaroll("fuzz-server", "--stock", *support.QUICKLY, "--again", path, status=1)
+    assert again.stdout.startswith(finding["kind"])
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [({"format": 2}, "too new"), ([], "not an episode"), ({"format": 1, "settings": {}}, "not an episode")],
+)
+def test_a_file_that_is_no_episode_is_refused(tmp_path, content, words):
+    (path := tmp_path / "episode.json").write_text(json.dumps(content))
+    assert words in support.error("fuzz-server", "--again", path)
+
+
+def test_an_unknown_feature_is_refused():
+    assert "unknown feature" in support.error("fuzz-server", "--avoid", "draft")
