@@ -11,7 +11,7 @@ import pytest
 import support
 import toy
 
-from llamaroll.build.options import TOOLS
+from llamaroll.build.options import TOOLS, Options, quick
 from llamaroll.cli.common import Choice
 
 
@@ -145,3 +145,14 @@ def test_a_build_with_more_programs_serves_for_one_with_fewer(project, monkeypat
         return any(project.cache.glob("work/*/build.log"))
 
     assert [compiles("one"), compiles("one", "two"), compiles("two")] == [True, True, False]
+
+
+@pytest.mark.parametrize(("node", "wanted"), [(None, "OFF"), ("v22.9.0", "OFF"), ("v22.17.0", "ON"), ("v26.1.0", "ON")])
+def test_the_web_ui_is_built_where_node_can_build_it(tmp_path, monkeypatch, node, wanted):
+    for name in ("node", "npm") if node else ():
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {node}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert Options(programs=TOOLS).all_defines()["LLAMA_BUILD_UI"] == wanted
+    assert Options(defines={"LLAMA_BUILD_UI": "OFF"}, programs=TOOLS).all_defines()["LLAMA_BUILD_UI"] == "OFF"
+    assert "LLAMA_BUILD_UI" not in Options(defines=quick(), programs=TOOLS).all_defines()

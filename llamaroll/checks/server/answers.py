@@ -99,6 +99,23 @@ def _deferred(build: Build) -> bool:
         return not wait(waiting, _HANG).not_done and all(each.result() for each in waiting)
 
 
+def _waiting_slot(build: Build) -> bool:
+    """A long prompt fills every batch, while a short one waits in a slot whose old prompt takes up the room."""
+    with connected(build, "-np", 2, "-c", 512, "--kv-unified", "-b", 32, "--cache-ram", 0) as client:
+        client.ask(text(300, 1), id_slot=1)
+        return len(client.server.post("/completion", prompt=[text(400, 2), text(2, 3)], n_predict=2)) == 2
+
+
+def _alora_reuse(build: Build) -> bool:
+    """The adapter applies from the last invocation on, so the second prompt needs the first one's end without it."""
+    invocation = [5, 6]
+    first = [*text(40, 1), *invocation, *text(30, 2)]
+    with connected(build, lora=True, invocation=invocation) as client:
+        client.ask(first)
+        client.ask([*first, *text(5, 3), *invocation, *text(5, 4)])
+    return True
+
+
 CHECKS: dict[str, Callable[[Build], bool]] = {
     "cache-reuse": _cache_reuse,
     "prompt-shifted": _shifted,
@@ -107,4 +124,6 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "draft-batch": _draft_batch,
     "draft-cache": _draft_cache,
     "deferred-task": _deferred,
+    "waiting-slot": _waiting_slot,
+    "alora-reuse": _alora_reuse,
 }

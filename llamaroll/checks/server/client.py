@@ -61,10 +61,17 @@ class Client:
 
 @contextmanager
 def connected(
-    build: Build, *arguments: object, architecture: str = "qwen35", keys: Keys | None = None, lora: bool = False
+    build: Build,
+    *arguments: object,
+    architecture: str = "qwen35",
+    keys: Keys | None = None,
+    lora: bool = False,
+    invocation: Sequence[int] = (),
 ) -> Iterator[Client]:
     """Runs a tiny model on a server with llama-server's own defaults, apart from `arguments`."""
     path = models.model(build, architecture, "target", keys)
-    both = ["-m", path, "-t", 1, "-c", 4096, *process.EXACT, *(["--lora", models.adapter(path)] if lora else [])]
+    both = ["-m", path, "-t", 1, "-c", 4096, *process.EXACT]
+    if lora:
+        both += ["--lora", models.adapter(path, invocation=invocation)]
     with process.serving(build, *both, *arguments, defaults=True) as server, process.serving(build, *both) as plain:
         yield Client(server, plain)

@@ -11,7 +11,7 @@ MARKS += ["checks of the checkpoints' bytes", *(f'rewinds_total{{kind="{kind}"}}
 
 
 def test_a_short_run_finds_nothing(server_build):
-    found = campaign.fuzz(server_build, seed=7, requests=480, avoid=["busy-save", "tight-cache"], jobs=2)
+    found = campaign.fuzz(server_build, seed=7, requests=480, jobs=2)
     assert found.findings == []
     assert [mark for mark in MARKS if not found.reached[mark]] == []
     assert set(found.requests_by_model) == set(campaign.ARCHITECTURES)

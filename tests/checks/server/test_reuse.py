@@ -1,6 +1,7 @@
 """Prompt reuse in the patched llama-server, and the checks that prove its patches."""
 
 import itertools
+import os
 import random
 import subprocess
 
@@ -80,10 +81,12 @@ def test_a_restored_slot_is_as_useful_as_it_was(server_build, tmp_path, mode):
         assert client.again(document, text(10, 5)) <= reuse.FEW
 
 
-def test_a_slot_is_not_restored_without_its_adapter(server_build, tmp_path):
+@pytest.mark.parametrize("lost", [0, 2000], ids=["whole", "truncated"])
+def test_a_slot_is_not_restored_without_its_adapter(server_build, tmp_path, lost):
     with connected(server_build, "-np", 1, "--slot-save-path", tmp_path, lora=True) as client:
         client.ask(text(30, 1))
         client.server.post("/slots/0?action=save", filename="slot")
+    os.truncate(tmp_path / "slot", (tmp_path / "slot").stat().st_size - lost)
     with connected(server_build, "-np", 1, "--slot-save-path", tmp_path) as client:
         with pytest.raises(ServerError, match="LoRA adapter that is not loaded"):
             client.server.post("/slots/0?action=restore", filename="slot")
@@ -124,6 +127,46 @@ def test_checkpoints_stay_within_their_limit_over_500_requests(server_build, mod
             client.ask(prompts[which])
             sizes.append(client.server.http.get("/props").json()["rollback"]["checkpoint_bytes"])
     assert 0.9 * 2**20 < max(sizes) <= 2**20
+
+
+@pytest.mark.slow
+def test_a_junction_outlives_long_conversations(server_build):
+    """Short requests first add several pins before the document's end, and each turn then adds more after it."""
+    system, document, again = text(100, 1), text(1500, 2), []
+    with connected(server_build, "-np", 1, "--cache-ram", 0) as client:
+        for number in range(4):
+            client.ask([*system, *document[: 12 * number], *text(9, 3 + number)])
+        for chat in range(4):
+            prompt = [*system, *document, *text(30, 10 + chat)]
+            again.append(client.again(prompt[:-30], prompt[-30:]))
+            for turn in range(10):
+                prompt += text(150, 100 * chat + turn + 20)
+                client.ask(prompt)
+    assert max(again[2:]) <= reuse.FEW
+
+
+def test_simultaneous_requests_see_their_junction(server_build):
+    document = text(1500, 1)
+    with connected(server_build, "-c", 8192, "-b", 512) as client:
+        client.server.post("/completion", prompt=[[*document, *text(200, seed)] for seed in (2, 3)], n_predict=2)
+        assert client.again(document, text(200, 4)) <= reuse.FEW
+
+
+@pytest.mark.parametrize("architecture", ["granitehybrid", "mamba2", "lfm3"])
+def test_a_context_shift_keeps_the_checkpoints_before_it(server_build, architecture):
+    system = [*text(100, 1), END_OF_TURN]
+    flags = ("-np", 1, "-c", 256, "--context-shift", "--swa-full")
+    with connected(server_build, *flags, architecture=architecture) as client:
+        assert client.server.complete([*system, *text(100, 2), END_OF_TURN], 100, n_keep=len(system))["truncated"]
+        assert client.again(system, text(20, 3)) == 0
+
+
+def test_the_byte_limit_leaves_an_attention_model_alone(server_build):
+    prompt = text(900, 1)
+    with connected(server_build, "-ub", 64, "--cache-ram", 1, architecture="gemma3") as client:
+        client.server.complete(prompt, 600)
+        assert client.again(prompt, []) == 5
+        assert client.server.http.get("/props").json()["rollback"]["checkpoint_bytes_limit"] is None
 
 
 def test_an_attention_model_counts_its_rewinds_too(server_build):
