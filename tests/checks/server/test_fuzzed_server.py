@@ -23,3 +23,12 @@ def test_a_long_run_finds_nothing(server_build, tmp_path):
     assert found["findings"] == []
     assert found["reached"]["requests"] >= 20_000
     assert [mark for mark in MARKS if found["reached"][mark] < 100] == []
+
+
+@pytest.mark.slow
+def test_the_cache_reuse_bug_is_found_unaided(tmp_path):
+    without = ("--without", "cache-reuse-recurrent", *support.QUICKLY)
+    found = support.report("fuzz-server", *without, "--seed", 1, "--findings", 1, "-o", tmp_path, status=1)
+    print(found["seconds"], found["reached"]["requests"], found["findings"])
+    [file] = tmp_path.glob("*.json")
+    assert "--cache-reuse" in file.read_text()
