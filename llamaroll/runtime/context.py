@@ -160,8 +160,7 @@ class Sequence(Closing):
         self._edits += track.version != version
         done = Rewind(next(iter(track.rewinds - rewinds), "window"), track.decoded - decoded - len(new))
         if done.decoded and len(new) < 2:  # more tokens are a prompt, which has had its junction marked
-            track.checkpoints.landmarks["junction"] = len(track.tokens)
-            self._engine.checkpoint(track, track.logits)
+            track.checkpoints.landmarks["junction"] = len(track.tokens)  # the next decode takes the checkpoint
         return done
 
     def fork(self) -> "Sequence":

@@ -99,6 +99,16 @@ def test_a_long_reply_is_cheap_to_shorten(load, architecture):
     assert_exact(model, sequence)
 
 
+def test_a_rewind_that_decoded_again_leaves_a_checkpoint_but_cannot_fail_over_it(load, monkeypatch):
+    sequence = load("rwkv7").context().sequence()
+    sequence.extend(TEXT[:30])
+    with monkeypatch.context() as patch:
+        patch.setattr(Context, "save", lambda *_, **__: pytest.fail("an error here would leave the tokens changed"))
+        assert sequence.rewind(10).decoded == 20
+    sequence.extend([1])
+    assert sequence.rewind(1) == llamaroll.Rewind("checkpoint", 0)
+
+
 def test_a_saved_sequence_keeps_its_reach(load, tmp_path):
     model = load("qwen35")
     context = model.context(precise=True)
