@@ -22,7 +22,7 @@ _REPEAT = {"logit_bias": [[FIRST_WORD, 100]]}
 def _cache_reuse(build: Build) -> bool:
     """The second prompt lacks two tokens from the middle of the first."""
     start, rest = text(10, 1), text(70, 3)
-    with connected(build, "--cache-reuse", 32, architecture="nemotron_h") as client:
+    with connected(build, "-np", 1, "--cache-reuse", 32, architecture="nemotron_h") as client:
         client.ask([*start, *text(2, 2), *rest], 1)
         client.ask([*start, *rest, FIRST_WORD])
     return True
