@@ -3,14 +3,14 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from llamaroll.bench.measure import paired
 from llamaroll.build.result import Build
 from llamaroll.checks.server import models
 from llamaroll.checks.server.process import Server, serving
@@ -20,6 +20,9 @@ SHAPE = "qwen3.5-0.8b"
 _PROMPT_TOKENS = 1100
 _REPLY_TOKENS = 128
 _TOKENS = range(5, 99)
+_LEAST_TURNS = 5
+_SLICE = 0.1
+"""In seconds."""
 
 
 @dataclass(frozen=True)
@@ -42,42 +45,59 @@ def model(build: Build) -> Path:
     return models.model(build, architecture, SHAPE, keys, q4_0=True)
 
 
-def _timed(server: Server, prompt: list[int], count: int) -> tuple[float, list[int]]:
-    """Times the whole request, because the server's own timings leave out some of its work on checkpoints."""
-    started = time.perf_counter()
-    tokens = server.complete(prompt, count)["tokens"]
-    return time.perf_counter() - started, tokens
+def _sliced(servers: Sequence[Server], prompt: list[int], count: int) -> tuple[list[float], list[int]]:
+    """Sends each server the same request. Returns the seconds that each took, and the last one's tokens.
+
+    A machine's speed drifts by more within one request than checkpoints cost. The servers therefore run in turn, for a
+    short slice each, and each is charged for its own slices. The server's own timings would leave out some of its work.
+    """
+    seconds = [0.0] * len(servers)
+    with ThreadPoolExecutor(len(servers)) as threads, ExitStack() as resume:
+        for server in servers:
+            server.pause(True)
+            resume.callback(server.pause, False)
+        replies = [threads.submit(server.complete, prompt, count) for server in servers]
+        while running := [index for index, reply in enumerate(replies) if not reply.done()]:
+            for index in running:
+                started = time.perf_counter()
+                servers[index].pause(False)
+                wait([replies[index]], _SLICE)
+                servers[index].pause(True)
+                seconds[index] += time.perf_counter() - started
+    return seconds, [reply.result() for reply in replies][-1]["tokens"]
 
 
-def _prefill(server: Server) -> Callable[[], float]:
+def _prefill(servers: Sequence[Server]) -> Iterator[list[float]]:
     """Each turn decodes a new prompt."""
     generator = random.Random(0)
-    return lambda: _timed(server, generator.choices(_TOKENS, k=_PROMPT_TOKENS), 1)[0]
+    while True:
+        yield _sliced(servers, generator.choices(_TOKENS, k=_PROMPT_TOKENS), 1)[0]
 
 
-def _generation(server: Server) -> Callable[[], float]:
+def _generation(servers: Sequence[Server]) -> Iterator[list[float]]:
     """Each turn continues one text, so that the turns together pass the places where checkpoints are taken."""
     text = [*_TOKENS[:16]]
-    text += _timed(server, text, 1)[1]
-
-    def turn() -> float:
-        seconds, tokens = _timed(server, text, _REPLY_TOKENS)
-        text.extend(tokens)
-        return seconds
-
-    return turn
+    text += _sliced(servers, text, 1)[1]
+    while True:
+        seconds, tokens = _sliced(servers, text, _REPLY_TOKENS)
+        text += tokens
+        yield seconds
 
 
 def measure(build: Build, path: Path, *, threads: int, seconds: float) -> Iterator[Cost]:
     """`seconds` is what each server gets for each kind of work."""
     with ExitStack() as stack:
-        servers = {
-            way: stack.enter_context(serving(build, "-m", path, "-t", threads, *flags, defaults=True))
-            for way, flags in {"with": (), "without": ("--ctx-checkpoints", 0)}.items()
-        }
-        for work, tokens, turn in [("generation", _REPLY_TOKENS, _generation), ("prefill", _PROMPT_TOKENS, _prefill)]:
-            times = paired({way: turn(server) for way, server in servers.items()}, seconds=seconds)
-            own, floor = times["with"], times["without"]
+        servers = [
+            stack.enter_context(serving(build, "-m", path, "-t", threads, *flags, defaults=True))
+            for flags in ((), ("--ctx-checkpoints", 0))
+        ]
+        for work, tokens, turns in [("generation", _REPLY_TOKENS, _generation), ("prefill", _PROMPT_TOKENS, _prefill)]:
+            times: list[list[float]] = []
+            for turn in turns(servers):
+                times.append(turn)
+                if len(times) >= _LEAST_TURNS and np.sum(times) >= seconds * len(servers):
+                    break
+            own, floor = zip(*times, strict=True)
             low, middle, high = map(float, np.percentile(np.divide(own, floor), [25, 50, 75]))
             speed = tokens / statistics.median(floor)
             yield Cost(work, tokens, len(own), speed, middle, (low, high), sum(own) / sum(floor))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -60,6 +61,10 @@ class Server:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         return self._process.returncode is not None
+
+    def pause(self, paused: bool) -> None:
+        """Stops the process from being scheduled, or lets it go on."""
+        self._process.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def post(self, path: str, **body: object) -> Any:
         try:
