@@ -84,7 +84,7 @@ class Server:
     def _failure(self, error: httpx2.HTTPError) -> ServerError:
         return ServerError(f"llama-server failed a request ({error}): {self.log[-500:]}")
 
-    def complete(self, prompt: str | Sequence[int], count: int, **options: object) -> Any:
+    def complete(self, prompt: str | Sequence[int] | Mapping[str, object], count: int, **options: object) -> Any:
         greedy = {"temperature": 0, "ignore_eos": True, "return_tokens": True}
         return self.post("/completion", prompt=prompt, n_predict=count, **greedy | options)
 
