@@ -1,6 +1,7 @@
 """Commands that drive a library: check, fuzz and repro."""
 
 import json
+import os
 import re
 import secrets
 import shlex
@@ -34,7 +35,8 @@ _mode_option = click.option(
 
 
 def _split(values: tuple[str, ...]) -> list[str]:
-    return [part for value in values for part in ([value] if Path(value).is_file() else value.split(",")) if part]
+    is_file = os.path.isfile  # Path.is_file raises for a list that is longer than a file name may be
+    return [part for value in values for part in ([value] if is_file(value) else value.split(",")) if part]
 
 
 def _prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> "tuple[Build, list[Model]]":
@@ -111,6 +113,7 @@ def check(
 @click.option("--seed", type=click.IntRange(0), help="[default: a new one]")
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), help="[default: 60, unless --steps is given]")
 @click.option("--steps", type=click.IntRange(1), help="Stop after this many steps.")
+@click.option("--damaged", type=click.IntRange(1), help="Restore this many damaged states, instead of walking.")
 @click.option("--findings", type=click.IntRange(1), default=5, show_default=True, help="Stop after this many failures.")
 @click.option(
     "-o", "--out", type=_FOLDER_OUT, default="llamaroll-findings", show_default=True, help="For the failures."
@@ -124,6 +127,7 @@ def fuzz(
     seed: int | None,
     seconds: float | None,
     steps: int | None,
+    damaged: int | None,
     findings: int,
     out: Path,
     as_json: bool,
@@ -158,8 +162,9 @@ def fuzz(
             build,
             chosen,
             seed=seed,
-            seconds=seconds or (None if steps else 60),
+            seconds=seconds or (None if steps or damaged else 60),
             steps=steps,
+            damaged=damaged,
             most_findings=findings,
             replay=None if mode is None else mode == "replay",
             on_finding=save,
@@ -171,7 +176,7 @@ def fuzz(
         click.echo(json.dumps({**facts, **counts, "findings": reports}, indent=2))
     else:
         click.echo("\n".join([*terminal.campaign(campaign), f"Failures found: {len(reports)}"]))
-    if not reports and not campaign.reached["rewinds accepted"] + campaign.reached["rewinds refused"]:
+    if not reports and not damaged and not campaign.reached["rewinds accepted"] + campaign.reached["rewinds refused"]:
         raise LlamarollError("the run reached no rewind, so it shows nothing. Give it more --seconds or --steps.")
     return int(bool(reports))
 
@@ -190,11 +195,14 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     """
     from llamaroll.checks.driver import lab, pool, suite
     from llamaroll.checks.repro import trial
+    from llamaroll.checks.repro.program import ADAPTER, needs_adapter, require_writable
     from llamaroll.checks.repro.program import program as c_program
     from llamaroll.checks.scenario import parse
+    from llamaroll.models import lora
     from llamaroll.report import summary
 
     script = parse.find([scenario])[0]
+    require_writable(script)
     if (out / "repro.c").exists():
         raise LlamarollError(f"{out / 'repro.c'} exists. Remove it, or choose another --out.")
     plain = Choice(base=choice.base, sdist=choice.sdist)
@@ -210,7 +218,7 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     def measure(worker: pool.Worker, tested: suite.Model) -> tuple[Path, float]:
         subject = tested.open(worker)
         assert not isinstance(subject, str)
-        return subject.path, worker.call(lab.tolerance, subject, outcome.settings.flash)
+        return subject.path, worker.call(lab.tolerance, subject, outcome.settings)
 
     patience = suite.limits(chosen)[1]
     [(source, tolerance)] = pool.spread(build, measure, [row.model], patience=patience)
@@ -218,6 +226,9 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     if not row.model.file:
         with _files.staged(out / name) as partial:
             shutil.copyfile(source, partial)
+    if needs_adapter(script):
+        with _files.staged(out / ADAPTER) as partial:
+            shutil.copyfile(lora.adapter(source), partial)
     _files.write(out / "repro.c", c_program(script, outcome, tolerance=tolerance, model=name))
     click.echo(f"Wrote {out / 'repro.c'}, for {out / name}. Its first lines say how to run it.")
     failure = trial.failure(out / "repro.c", out / name, build, patience)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaroll.native.batch import Row, process
 from llamaroll.native.library import Handle, NativeError, RefusedError
 from llamaroll.native.model import Model
 from llamaroll.native.tensors import StateTensors
@@ -45,6 +46,8 @@ class Settings:
     """Use an F16 cache and flash attention, as users do. An F32 cache without it rounds far less."""
     force_flash: bool = True
     """Without this, `flash` leaves it to llama.cpp whether the device gets flash attention."""
+    quantized: bool = False
+    """Use a Q8_0 cache. That needs flash attention, so it overrides `flash`."""
     threads: int = 1
     dirty: int | None = None
     """The byte that the recurrent cache is filled with before the first decode."""
@@ -64,8 +67,10 @@ class Context(Handle):
         params.n_threads = params.n_threads_batch = settings.threads
         params.no_perf = False
         params.kv_unified, params.swa_full = settings.unified, settings.swa_full
-        params.type_k = params.type_v = c.GGML_TYPE_F16 if settings.flash else c.GGML_TYPE_F32
-        params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_ENABLED if settings.flash else c.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        flash = settings.flash or settings.quantized
+        cache_type = c.GGML_TYPE_Q8_0 if settings.quantized else c.GGML_TYPE_F16 if flash else c.GGML_TYPE_F32
+        params.type_k = params.type_v = cache_type
+        params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else c.LLAMA_FLASH_ATTN_TYPE_DISABLED
         if settings.flash and not settings.force_flash:
             params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_AUTO
         if has_window := hasattr(params, "n_rs_seq"):
@@ -138,18 +143,35 @@ class Context(Handle):
     def graphs_reused(self) -> int:
         return int(self._c.llama_perf_context(self.pointer).n_reused)
 
-    def decode(self, tokens: Mapping[int, Sequence[int]], *, abort_after: int | None = None) -> dict[int, Logits]:
-        """Append tokens to sequences in one batch. Returns the caller's own copy of each token's logits.
+    def decode(self, tokens: Mapping[int, Sequence[int]]) -> dict[int, Logits]:
+        """Append tokens to sequences in one batch. Returns the caller's own copy of each token's logits."""
+        return {seq: view.copy() for seq, view in self.submit(tokens).items()}
 
-        `abort_after` stops the decode once that many graph nodes have run.
-        """
+    def decode_rows(self, rows: Sequence[Row], *, abort_after: int | None = None) -> Logits:
+        """Decode any batch, and return a copy of its logits. `abort_after` stops it after that many graph nodes."""
         if abort_after is None:
-            views = self.submit(tokens)
-        else:
-            nodes = itertools.count()
-            with self._aborting(lambda: next(nodes) >= abort_after):
-                views = self.submit(tokens)
-        return {seq: view.copy() for seq, view in views.items()}
+            return self._process(rows).copy()
+        nodes = itertools.count()
+        with self._aborting(lambda: next(nodes) >= abort_after):
+            return self._process(rows).copy()
+
+    def set_embeddings(self, wanted: bool) -> None:
+        """Make the following decodes put out an embedding for each token, or stop them."""
+        self._c.llama_set_embeddings(self.pointer, wanted)
+
+    def embeddings(self, count: int) -> NDArray[np.float32]:
+        """A copy of the embeddings of the last batch, which had `count` rows."""
+        size = self._c.llama_model_n_embd_out(self.model.pointer) * np.dtype(np.float32).itemsize
+        rows = [self._c.llama_get_embeddings_ith(self.pointer, i) for i in range(count)]
+        if not all(rows):
+            raise self._library.failure("the decode left no embeddings")
+        return np.array([np.frombuffer(self._ffi.buffer(row, size), np.float32) for row in rows])
+
+    def set_adapter(self, path: Path | None, scale: float) -> None:
+        """Run the following decodes with this LoRA adapter alone, or with none."""
+        adapters = [self.model.adapter(path)] if path else []
+        if self._c.llama_set_adapters_lora(self.pointer, adapters, len(adapters), [scale]):
+            raise self._library.failure("the adapter was not applied")
 
     def interruptible(self) -> AbstractContextManager[None]:
         """Let Ctrl-C, or any signal handler that raises, abort the decodes inside. Each node then calls Python."""
@@ -168,15 +190,21 @@ class Context(Handle):
         """Decode, and return the logits of each sequence's last `outputs` tokens. The next call overwrites them."""
         counts = {seq: len(new) if outputs is None else min(outputs, len(new)) for seq, new in tokens.items()}
         rows = [
-            (seq, start + i, token, i >= len(new) - counts[seq])
+            ((seq,), (start + i,), token, i >= len(new) - counts[seq])
             for seq, new in tokens.items()
             for start in [self.length(seq)]
             for i, token in enumerate(new)
         ]
+        logits = self._process(rows)
+        ends = itertools.accumulate(counts.values())
+        return {seq: logits[end - count : end] for (seq, count), end in zip(counts.items(), ends, strict=True)}
+
+    def _process(self, rows: Sequence[Row]) -> Logits:
+        """Decode, and return a view of the logits of the rows that asked for them."""
         if not 0 < len(rows) <= self.batch:
             raise ValueError(f"a batch takes 1 to {self.batch} tokens, not {len(rows)}")
         self._library.first_error = ""
-        status = self._process(rows)
+        status = process(self._library, self.pointer, rows)
         self._library.raise_deferred()
         if status == 1:
             raise FullError("the attention cache has no room for the batch")
@@ -184,33 +212,27 @@ class Context(Handle):
             raise AbortedError("the decode was aborted")
         if status:
             raise self._library.failure(f"the decode failed with status {status}")
-        size = sum(counts.values()) * self.model.vocabulary * np.dtype(np.float32).itemsize
+        size = sum(row[-1] for row in rows) * self.model.vocabulary * np.dtype(np.float32).itemsize
         flat = np.frombuffer(self._ffi.buffer(self._c.llama_get_logits(self.pointer), size), np.float32)
-        logits = flat.reshape(-1, self.model.vocabulary)
-        ends = itertools.accumulate(counts.values())
-        return {seq: logits[end - count : end] for (seq, count), end in zip(counts.items(), ends, strict=True)}
-
-    def _process(self, rows: list[tuple[int, int, int, bool]]) -> int:
-        c, context = self._c, self.pointer
-        if not self._library.has("llama_process"):
-            with self._ffi.gc(c.llama_batch_init(len(rows), 0, 1), c.llama_batch_free) as batch:
-                batch.n_tokens = len(rows)
-                for i, (seq, pos, token, output) in enumerate(rows):
-                    batch.token[i], batch.pos[i], batch.logits[i] = token, pos, output
-                    batch.n_seq_id[i], batch.seq_id[i][0] = 1, seq
-                return int(c.llama_decode(context, batch))
-        with self._ffi.gc(c.llama_batch_ext_init(context), c.llama_batch_ext_free) as batch:
-            for seq, pos, token, output in rows:
-                i = c.llama_batch_ext_add_token(batch, seq, token)
-                if i < 0 or not c.llama_batch_ext_set_pos(batch, i, [pos]):
-                    raise self._library.failure(f"token {token} was not taken into the batch")
-                c.llama_batch_ext_set_output_logits(batch, i, output)
-            return int(c.llama_process(context, c.LLAMA_PROCESS_TYPE_DECODE, batch))
+        return flat.reshape(-1, self.model.vocabulary)
 
     def truncate(self, seq: int, *, length: int) -> None:
         """Keep the first `length` tokens of a sequence, or of ALL."""
         if not self._c.llama_memory_seq_rm(self._memory, seq if seq == ALL else self._checked(seq), length or -1, -1):
             raise RefusedError(f"sequence {seq} cannot go back to {length} tokens")
+
+    def remove(self, seq: int, *, start: int, stop: int) -> None:
+        """Remove the positions from `start` up to, but not including, `stop`."""
+        if not self._c.llama_memory_seq_rm(self._memory, self._checked(seq), start, stop):
+            raise RefusedError(f"sequence {seq} cannot give up positions {start} to {stop}")
+
+    def shift(self, seq: int, *, start: int, by: int) -> None:
+        """Add `by` to the positions from `start` on."""
+        self._c.llama_memory_seq_add(self._memory, self._checked(seq), start, -1, by)
+
+    def divide(self, seq: int, *, start: int, by: int) -> None:
+        """Divide the positions from `start` on."""
+        self._c.llama_memory_seq_div(self._memory, self._checked(seq), start, -1, by)
 
     def fork(self, *, source: int, destination: int, length: int | None = None) -> None:
         """Copy a sequence, or its first `length` tokens. C reports no failure, so read the new length back."""

@@ -1,5 +1,6 @@
 """A loaded model."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ class Model(Handle):
         if not pointer:
             raise library.failure("llama.cpp cannot load the model")
         super().__init__(pointer)
-        self.library = library
+        self.library, self.path = library, path
+        self._adapters: dict[Path, Any] = {}
         self.contexts: list[Handle] = []
         self.vocabulary: int = c.llama_vocab_n_tokens(c.llama_model_get_vocab(pointer))
         self.recurrent: bool = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
@@ -40,6 +42,24 @@ class Model(Handle):
         self.sliding_window: int = c.llama_model_n_swa(pointer)
         self.trained_length: int = c.llama_model_n_ctx_train(pointer)
         self.generates: bool = not (c.llama_model_has_encoder(pointer) or c.llama_model_is_diffusion(pointer))
+
+    @functools.cached_property
+    def has_mrope(self) -> bool:
+        """Whether an input vector has a position of four numbers. Only such a model accepts gaps in its positions."""
+        c = self.library.c
+        return c.llama_model_rope_type(self.pointer) in (c.LLAMA_ROPE_TYPE_MROPE, c.LLAMA_ROPE_TYPE_IMROPE)
+
+    @functools.cached_property
+    def input_width(self) -> int:
+        return int(self.library.c.llama_model_n_embd_inp(self.pointer))
+
+    def adapter(self, path: Path) -> Any:
+        """Load a LoRA adapter, once. llama.cpp frees it with the model."""
+        if path not in self._adapters:
+            if not (pointer := self.library.c.llama_adapter_lora_init(self.pointer, bytes(path))):
+                raise self.library.failure(f"llama.cpp cannot load the adapter {path}")
+            self._adapters[path] = pointer
+        return self._adapters[path]
 
     def _free(self, pointer: Any) -> None:
         for context in list(self.contexts):

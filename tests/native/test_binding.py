@@ -47,7 +47,7 @@ def test_no_status_is_ignored(open_model):
     with pytest.raises(NativeError):
         context.decode({0: [10_000]})
     with pytest.raises(AbortedError):
-        context.decode({1: [1]}, abort_after=0)
+        context.decode_rows([((1,), (context.length(1),), 1, True)], abort_after=0)
     with pytest.raises(ValueError, match="outside"):
         context.keep(4)
     assert context.length(0) == 9

@@ -20,7 +20,7 @@ def same(stage: Stage, saves: Saves, step: steps.Same) -> None:
         other, data = saved.entries[0], saved.data
     else:
         raise SkipError
-    if not one.tokens or one.tokens != other.tokens or one.lineage != other.lineage:
+    if not one.tokens or not one.exact or one.tokens != other.tokens or one.lineage != other.lineage:
         raise SkipError
     stage.reached["byte comparisons"] += 1
     if one.logits is not None and other.logits is not None and one.logits.tobytes() != other.logits.tobytes():

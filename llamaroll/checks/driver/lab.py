@@ -13,6 +13,9 @@ from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import Library, NativeError
 from llamaroll.native.model import Model, tensors_wanted
 
+_Kind = tuple[bool, bool, int]
+"""What tells the references of one model apart: `flash`, `quantized` and the replay window."""
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -40,7 +43,8 @@ class Lab:
         self.beat = beat
         self._subject: Subject | None = None
         self._model: Model | None = None
-        self._references: dict[tuple[bool, int], Reference] = {}
+        self._references: dict[_Kind, Reference] = {}
+        self._calibrations: dict[tuple[Subject, _Kind], tuple[Calibration, Calibration]] = {}
 
     def model(self, subject: Subject) -> Model:
         if self._model is None or subject != self._subject:
@@ -50,10 +54,19 @@ class Lab:
             self._model, self._subject = Model(self.library, subject.path, gpu_layers=subject.gpu_layers), subject
         return self._model
 
-    def reference(self, subject: Subject, *, flash: bool, replay_window: int = 0) -> Reference:
-        model = self.model(subject)
-        if (key := (flash, replay_window)) not in self._references:
-            self._references[key] = Reference(model, flash=flash, threads=subject.threads, replay_window=replay_window)
+    def reference(self, subject: Subject, settings: Settings, *, replay_window: int = 0) -> Reference:
+        """The reference that has the same type of cache as `settings`."""
+        model, key = self.model(subject), (settings.flash, settings.quantized, replay_window)
+        if key not in self._references:
+            made = self._references[key] = Reference(
+                model,
+                flash=settings.flash,
+                quantized=settings.quantized,
+                threads=subject.threads,
+                replay_window=replay_window,
+                calibrations=self._calibrations.get((subject, key)),
+            )
+            self._calibrations[subject, key] = made.of_logits, made.calibration
         return self._references[key]
 
 
@@ -78,22 +91,22 @@ def has_replay(lab: Lab, subject: Subject) -> bool:
 def examine(lab: Lab, subject: Subject) -> Facts:
     with Context(lab.model(subject), Settings(sequences=1)) as context:
         window = context.window
-    calibration = lab.reference(subject, flash=False).calibration
+    calibration = lab.reference(subject, Settings()).calibration
     return Facts(context.model.recurrent, window, has_replay(lab, subject), calibration)
 
 
-def tolerance(lab: Lab, subject: Subject, flash: bool) -> float:
-    return lab.reference(subject, flash=flash).of_logits.tolerance
+def tolerance(lab: Lab, subject: Subject, settings: Settings) -> float:
+    return lab.reference(subject, settings).of_logits.tolerance
 
 
 def run(lab: Lab, subject: Subject, script: tuple[Step, ...], settings: Settings) -> Outcome:
     """Run a scenario. The outcome carries `settings` as given, although the threads or the mode may have changed."""
     used = replace(settings, threads=max(settings.threads, subject.threads))
-    reference = lab.reference(subject, flash=settings.flash)
+    reference = lab.reference(subject, settings)
     if reference.compares_states and settings.replay:
         with Context(lab.model(subject), replace(used, dirty=None)) as context:
             granted = context.window if context.replay else 0
-        reference = lab.reference(subject, flash=settings.flash, replay_window=granted)
+        reference = lab.reference(subject, settings, replay_window=granted)
     return replace(runner.run(lab.model(subject), reference, script, used, lab.beat), settings=settings)
 
 

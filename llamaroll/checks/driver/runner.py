@@ -6,6 +6,7 @@ from dataclasses import replace
 from llamaroll.checks.driver import decoding, editing, identity
 from llamaroll.checks.driver.saving import Saves
 from llamaroll.checks.driver.stage import SkipError, Stage
+from llamaroll.checks.oracle import inputs
 from llamaroll.checks.oracle.comparison import first_wrong
 from llamaroll.checks.oracle.ledger import Entry
 from llamaroll.checks.oracle.reference import Reference
@@ -46,6 +47,8 @@ def _play(stage: Stage, script: tuple[Step, ...], beat: Callable[[int], None]) -
                 _step(stage, saves, step)
                 stage.reached["steps"] += 1
                 stage.reached["steps in replay mode"] += stage.context.replay
+                stage.reached["steps with flash attention"] += stage.settings.flash or stage.settings.quantized
+                stage.reached["steps with a quantized cache"] += stage.settings.quantized
             except SkipError:
                 skipped.append(stage.index)
             stage.check_lengths()
@@ -72,6 +75,16 @@ def _step(stage: Stage, saves: Saves, step: Step) -> None:
             editing.rewind(stage, step)
         case steps.Fork():
             editing.fork(stage, step)
+        case steps.Remove():
+            editing.remove(stage, step)
+        case steps.Shift() | steps.Divide():
+            editing.shift(stage, step)
+        case steps.Misuse():
+            editing.misuse(stage, step)
+        case steps.Adapter(percent):
+            inputs.set_adapter(stage.context, percent)
+            stage.reached["adapter changes"] += percent != stage.adapter
+            stage.adapter = percent
         case steps.Keep(seq):
             stage.context.keep(seq)
             stage.entries = [entry if i == seq else Entry() for i, entry in enumerate(stage.entries)]

@@ -4,9 +4,10 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from llamaroll.checks.driver import damaged
 from llamaroll.checks.driver.stage import SkipError, Stage
 from llamaroll.checks.oracle.ledger import Entry
-from llamaroll.checks.scenario import steps
+from llamaroll.checks.scenario import damage, steps
 from llamaroll.checks.scenario.steps import ALL
 from llamaroll.native.library import NativeError
 
@@ -21,6 +22,11 @@ class Saved:
     """Whether a context in replay mode wrote it."""
     stranded: bool = False
     """Whether its tensors were on the device of a context that has since been closed."""
+
+
+def _continues(entry: Entry, saved: Entry) -> bool:
+    """Whether cutting `entry` back to the saved length leaves the saved tokens, as a partial restore requires."""
+    return entry.exact and saved.exact and entry.cut(saved.length).tokens == saved.tokens
 
 
 class Saves:
@@ -52,7 +58,12 @@ class Saves:
         if saved is None or (saved.how.seq == ALL) != (step.seq == ALL):
             raise SkipError
         how, first = saved.how, saved.entries[0]
-        if how.partial and stage.entries[step.seq].tokens[: len(first.tokens)] != first.tokens:
+        if step.damage is not None:
+            stage.allow_eviction()
+            data = damage.damaged(saved.data, step.damage)
+            damaged.restore(stage, step.seq, lambda: self._load(step.seq, how, data), len(data))
+            return
+        if how.partial and not _continues(stage.entries[step.seq], first):
             raise SkipError
         stage.allow_eviction()
         try:
@@ -74,7 +85,7 @@ class Saves:
             return
         stage.entries[step.seq] = first.restored()
         if how.partial:
-            stage.context.truncate(step.seq, length=len(first.tokens))
+            stage.context.truncate(step.seq, length=first.length)
 
     def _load(self, seq: int, how: steps.Save, data: bytes) -> None:
         if how.file:

@@ -38,6 +38,8 @@ class Stage:
         """What each sequence should hold."""
         self.index = 0
         """The number of the step that is running."""
+        self.adapter = 0
+        """The strength of the LoRA adapter, in percent."""
         self.messages = Messages()
         self.observations: list[Observation] = []
         self.reached: Counter[str] = Counter()
@@ -65,6 +67,7 @@ class Stage:
     def reopen(self, *, replay: bool | None) -> None:
         """Go on in a new context, in another mode if `replay` names one."""
         self.close()
+        self.adapter = 0
         if replay is not None:
             self.compares_states &= replay == self.settings.replay  # the reference's states are of the first mode
             self.settings = replace(self.settings, replay=replay)
@@ -79,8 +82,13 @@ class Stage:
         if not self.model.recurrent:
             self.entries = [replace(entry, reach=0) for entry in self.entries]
 
+    def next_position(self, seq: int) -> int:
+        if not (entry := self.entries[seq]).exact:
+            return max(0, self.context.length(seq))
+        return entry.tokens[-1].next_position if entry.tokens else 0
+
     def check_lengths(self) -> None:
         for seq, entry in enumerate(self.entries):
-            if (length := self.context.length(seq)) != len(entry.tokens):
-                detail = f"sequence {seq} reports {length} tokens, and should have {len(entry.tokens)}"
+            if (length := self.context.length(seq)) != entry.length and entry.exact:
+                detail = f"sequence {seq} reports {length} positions, and should have {entry.length}"
                 raise BreachError(Verdict.WRONG, "length", detail)

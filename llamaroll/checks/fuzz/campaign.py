@@ -15,7 +15,7 @@ from llamaroll.checks.driver import lab, pool, suite
 from llamaroll.checks.driver.pool import Worker
 from llamaroll.checks.driver.suite import Model
 from llamaroll.checks.fuzz.shrink import shrink
-from llamaroll.checks.fuzz.walk import walk
+from llamaroll.checks.fuzz.walk import damage_walk, walk
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.format import Scenario
 from llamaroll.checks.scenario.steps import Chunk, Decode, Step
@@ -53,12 +53,14 @@ def fuzz(
     steps: int | None,
     most_findings: int,
     replay: bool | None = None,
+    damaged: int | None = None,
     on_finding: Callable[[Finding], None] = lambda finding: None,
     progress: Callable[[float], None] = lambda share: None,
 ) -> Campaign:
     """Walk N of a seed on a model is always the same. Only how many are run depends on the machine.
 
-    `replay` limits the walks to one mode, on the models that have both.
+    `replay` limits the walks to one mode, on the models that have both. With `damaged`, the walks restore damaged
+    states, and stop after that many.
     """
     campaign = Campaign(seed)
     started, lock, turns = time.monotonic(), threading.Lock(), iter(range(1 << 62))
@@ -67,7 +69,8 @@ def fuzz(
 
     def share() -> float:
         by_time = (time.monotonic() - started) / seconds if seconds else 0
-        return max(by_time, campaign.reached["steps"] / steps if steps else 0)
+        by_damage = campaign.reached["damaged states"] / damaged if damaged else 0
+        return max(by_time, by_damage, campaign.reached["steps"] / steps if steps else 0)
 
     def over() -> bool:
         left = any(model.name not in campaign.not_checked and usable_modes.get(model.name) != () for model in chosen)
@@ -110,18 +113,22 @@ def fuzz(
                 campaign.not_checked[model.name] = subject
                 continue
             long_range = "attention.sliding_window" in KEYS.get(model.architecture, {})
+            mrope = "rope.dimension_sections" in KEYS.get(model.architecture, {})
+            make = damage_walk if damaged else functools.partial(walk, mrope=mrope)
             if not (modes := modes_of(worker, model, subject)):
                 continue
             for number in range(lap * _WALKS_PER_TURN, (lap + 1) * _WALKS_PER_TURN):
                 if over():
                     break
-                settings, script = walk(f"{seed} {model.architecture} {number}", long_range=long_range, modes=modes)
+                settings, script = make(f"{seed} {model.architecture} {number}", long_range=long_range, modes=modes)
                 outcome = worker.run(subject, script, settings)
                 with lock:
                     campaign.reached += outcome.reached + Counter(walks=1)
+                    if outcome.verdict is Verdict.INCONCLUSIVE:
+                        campaign.reached["walks with a cache too noisy to show a planted fault"] += 1
                     campaign.steps_by_model[model.name] += outcome.reached["steps"]
                 progress(min(1.0, share()))
-                if outcome.verdict is Verdict.INCONCLUSIVE:
+                if outcome.verdict is Verdict.INCONCLUSIVE and not (settings.flash or settings.quantized):
                     raise LlamarollError(f"{model.name} cannot show a fault: {outcome.detail}. Use a less noisy model.")
                 if outcome.verdict.failed:
                     script, outcome = shrink(script, outcome, functools.partial(worker.run, subject))

@@ -1,5 +1,6 @@
 """Make a failing scenario small, while it goes on failing in the same way."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -12,10 +13,12 @@ Script = tuple[Step, ...]
 
 _MOST_RUNS = 1500
 _MOST_HANGS = 3
+_MOST_LARGE_RUNS = 12
+"""For a failure that takes gigabytes of memory, and seconds to fill them."""
 
 
 def shrink(script: Script, failure: Outcome, run: Callable[[Script, Settings], Outcome]) -> tuple[Script, Outcome]:
-    runs = _MOST_HANGS if "hung" in failure.kind else _MOST_RUNS
+    runs = _MOST_HANGS if "hung" in failure.kind else _MOST_LARGE_RUNS if failure.kind == "memory" else _MOST_RUNS
     improved = True
     while improved:
         improved = False
@@ -34,6 +37,10 @@ def shrink(script: Script, failure: Outcome, run: Callable[[Script, Settings], O
 def _shorter(script: Script, failure: Outcome) -> Iterator[tuple[Script, Settings]]:
     if failure.step is not None and failure.step + 1 < len(script) and _readable(script[: failure.step + 1]):
         yield script[: failure.step + 1], failure.settings
+    if isinstance(script[-1], steps.Restore) and script[-1].damage is not None:  # only its save is likely to matter
+        setup = itertools.takewhile(lambda step: not isinstance(step, steps.Restore), script)
+        if len(shorter := (*setup, script[-1])) < len(script) and _readable(shorter):
+            yield shorter, failure.settings
     for size in (16, 8, 4, 2, 1):
         for start in range(0, len(script) - size + 1, max(1, size // 2)):
             shorter = script[:start] + script[start + size :]
@@ -55,6 +62,8 @@ def _readable(script: Script) -> bool:
 def _plainer_settings(script: Script, failure: Outcome) -> Iterator[tuple[Script, Settings]]:
     for name, value in vars(Settings()).items():
         current = getattr(failure.settings, name)
+        if name == "sequences" and any(isinstance(step, steps.Misuse) for step in script):
+            continue  # more sequences would make its bad id a good one
         if current != value and not (name in ("sequences", "length") and current > value):
             yield script, replace(failure.settings, **{name: value})
 
@@ -70,12 +79,12 @@ def _simpler(step: Step) -> Iterator[Step]:
     match step:
         case steps.Decode(chunks):
             yield replace(step, abort_after=None)
+            yield replace(step, embeddings=False)
             for i, chunk in enumerate(chunks):
                 if len(chunks) > 1:
                     yield replace(step, chunks=chunks[:i] + chunks[i + 1 :])
-                for count in sorted({1, 2, chunk.count // 2, chunk.count - 1}):
-                    if 0 < count < chunk.count:
-                        yield replace(step, chunks=(*chunks[:i], replace(chunk, count=count), *chunks[i + 1 :]))
+                for simpler in _simpler_chunks(chunk, alone=len(chunks) == 1):
+                    yield replace(step, chunks=(*chunks[:i], simpler, *chunks[i + 1 :]))
         case steps.Rewind(count=count):
             yield from (replace(step, count=fewer) for fewer in (1, max(1, count - 1)))
         case steps.Fork():
@@ -83,4 +92,24 @@ def _simpler(step: Step) -> Iterator[Step]:
         case steps.Save():
             yield from (replace(step, partial=False), replace(step, device=False), replace(step, file=False))
         case steps.Restore():
-            yield replace(step, cut=None)
+            yield replace(step, cut=None, damage=None)
+        case steps.Remove(start=start, stop=stop):
+            yield from (replace(step, start=start // 2), replace(step, stop=(start + stop + 1) // 2))
+        case steps.Shift(start=start) | steps.Divide(start=start):
+            yield from (replace(step, start=0), replace(step, start=start // 2))
+
+
+def _simpler_chunks(chunk: steps.Chunk, *, alone: bool) -> Iterator[steps.Chunk]:
+    yield replace(chunk, vectors=False, width=None, more=False)
+    yield replace(chunk, more=False)
+    yield replace(chunk, gap=None)
+    if gap := chunk.gap:
+        yield from (
+            replace(chunk, gap=simpler) for simpler in (replace(gap, size=1), replace(gap, after=gap.after // 2))
+        )
+    if alone:  # another chunk might name the sequences that are left, and a batch cannot do that twice
+        yield from (replace(chunk, others=chunk.others[:i] + chunk.others[i + 1 :]) for i in range(len(chunk.others)))
+    for count in sorted({1, 2, chunk.count // 2, chunk.count - 1}):
+        if (gap.after if gap else 0) < count < chunk.count:
+            width = chunk.width and (count if count % chunk.width else chunk.width)
+            yield replace(chunk, count=count, width=width)

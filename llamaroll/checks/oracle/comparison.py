@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llamaroll.checks.oracle.reference import Reference, State, Tokens
+from llamaroll.checks.oracle.inputs import Tokens
+from llamaroll.checks.oracle.reference import Reference, State
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.native.context import Logits, Settings
 
@@ -18,9 +19,11 @@ class Observation:
     seq: int
     tokens: Tokens
     """The whole sequence, after the decode."""
-    logits: Logits
+    outputs: Logits
     """One row for each of the new tokens."""
     state: State | None
+    embeddings: bool = False
+    """Whether the outputs are embeddings. Some models compute no logits in a decode that puts those out."""
 
 
 def first_wrong(
@@ -34,10 +37,14 @@ def first_wrong(
         longest[tokens] = current = current if current[: len(tokens)] == tokens else tokens
     for item in observations:
         beat(item.step)
-        if (far := reference.logits_error(item.tokens, item.logits, within=longest[item.tokens])).any():
-            position = len(item.tokens) - len(far) + int(np.argmax(far > 0))
-            detail = f"the logits of sequence {item.seq} are off by {far.max():.1e}, from position {position} on"
-            return Outcome(Verdict.WRONG, settings, item.step, "logits", detail)
+        if item.embeddings:
+            kind, far = "embeddings", reference.embeddings_error(item.tokens, item.outputs)
+        else:
+            kind, far = "logits", reference.logits_error(item.tokens, item.outputs, within=longest[item.tokens])
+        if far.any():
+            position = item.tokens[int(np.argmax(far > 0)) - len(far)].position
+            detail = f"the {kind} of sequence {item.seq} are off by {far.max():.1e}, from position {position} on"
+            return Outcome(Verdict.WRONG, settings, item.step, kind, detail)
         if item.state is not None and (error := reference.state_error(item.tokens, item.state)):
             detail = f"the recurrent state of sequence {item.seq} is off by {error:.1e}"
             return Outcome(Verdict.WRONG, settings, item.step, "state", detail)

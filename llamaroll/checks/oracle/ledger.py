@@ -1,8 +1,9 @@
 """What the contract says that a sequence holds, and how far it is promised to go back."""
 
+import bisect
 from dataclasses import dataclass, field, replace
 
-from llamaroll.checks.oracle.reference import Tokens
+from llamaroll.checks.oracle.inputs import Tokens
 from llamaroll.native.context import Logits
 
 
@@ -12,7 +13,7 @@ class Entry:
 
     tokens: Tokens = ()
     reach: int = 0
-    """The deepest rewind that is promised now."""
+    """The deepest rewind that is promised now, in tokens. Over an image or a gap, those differ from positions."""
     pending: bool = False
     """Whether it has been rewound, and has not decoded since."""
     lineage: object = None
@@ -22,21 +23,36 @@ class Entry:
     logits: Logits | None = field(default=None, compare=False)
     replay: bool = False
     """Whether its state has a replay log. Its reach then follows promise 4 of the contract, and otherwise promise 3."""
+    exact: bool = True
+    """False after a step that is inexact by design. `tokens` then only bounds the cells that the sequence holds."""
+
+    @property
+    def length(self) -> int:
+        """One more than its last position."""
+        return self.tokens[-1].position + 1 if self.tokens else 0
+
+    def spoiled(self, new: Tokens = ()) -> "Entry":
+        """The entry after a step that is inexact by design, and that may have added `new` tokens."""
+        return Entry(self.tokens + new, lineage=object(), exact=False)
 
     def decoded(self, new: Tokens, logits: Logits, *, window: int, replay: bool, repeatable: bool) -> "Entry":
         """The entry after a decode, which is `repeatable` if any sequence of this lineage would round the same."""
         lineage = hash((self.lineage, new)) if repeatable and not self.relocated else object()
-        inside_batch = len(new) - 1 if len(new) <= window + 1 else 0
+        consecutive = new[-1].position - new[0].position == len(new) - 1
+        inside_batch = len(new) - 1 if consecutive and len(new) <= window + 1 else 0
         reach = min(window, self.reach + len(new)) if replay else inside_batch
         return Entry(self.tokens + new, reach, False, lineage, self.relocated, logits[-1], replay)
 
     def cut(self, length: int) -> "Entry":
+        """The entry without its tokens at positions from `length` on."""
         if not length:
             return Entry()
-        if length >= len(self.tokens):
+        if not self.exact or length >= self.length:
             return self
-        reach = max(0, self.reach - (len(self.tokens) - length)) if self.replay else 0
-        return Entry(self.tokens[:length], reach, True, hash((self.lineage, length)), self.relocated, None, self.replay)
+        if not (kept := bisect.bisect_left(self.tokens, length, key=lambda token: token.position)):
+            return Entry()
+        reach = max(0, self.reach - (len(self.tokens) - kept)) if self.replay else 0
+        return Entry(self.tokens[:kept], reach, True, hash((self.lineage, kept)), self.relocated, None, self.replay)
 
     def forked(self) -> "Entry":
         """The entry of a fork's source or destination. Snapshot mode refuses to rewind a shared cell."""

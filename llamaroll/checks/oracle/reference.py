@@ -1,19 +1,22 @@
 """The right answer, from a context that decodes a sequence's tokens alone, and how near to it counts as exact."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaroll.checks.oracle import inputs
+from llamaroll.checks.oracle.inputs import Tokens
 from llamaroll.checks.scenario.steps import token
 from llamaroll.native.context import Context, Logits, Settings
 from llamaroll.native.model import Model
 
-Tokens = tuple[int, ...]
 State = NDArray[np.float32]
 
-_LEAST_TOLERANCE = {False: 1e-4, True: 4e-3}
-"""The floor without and with `flash`. F32 rounding is about 1e-6, a step of an F16 1e-3, and a bug 1e-2 or more."""
+_LEAST_TOLERANCE = {"F32": 1e-4, "F16": 4e-3, "Q8_0": 3e-2}
+"""By the type of the cache. F32 rounding is about 1e-6. The others allow four steps of their type: 1e-3 and 8e-3."""
 _NOISE_MARGIN = 3
 """The tolerance over the noise. A run compares thousands of rows, and the noise is the worst of only a hundred."""
 _MOST_LOCAL_NOISE = 10
@@ -65,17 +68,36 @@ class _Answer:
 
 
 class Reference:
-    def __init__(self, model: Model, *, flash: bool, threads: int, replay_window: int = 0) -> None:
-        """With a `replay_window`, the reference's states are those of replay mode with that window."""
+    def __init__(
+        self,
+        model: Model,
+        *,
+        flash: bool,
+        threads: int,
+        replay_window: int = 0,
+        quantized: bool = False,
+        calibrations: tuple[Calibration, Calibration] | None = None,
+    ) -> None:
+        """With a `replay_window`, the reference's states are those of replay mode with that window.
+
+        `calibrations` are those of an earlier reference with the same arguments, which saves measuring them again.
+        """
         self._model = model
         self._settings = Settings(
-            window=replay_window, replay=bool(replay_window), sequences=1, ubatch=128, flash=flash, threads=threads
+            window=replay_window,
+            replay=bool(replay_window),
+            sequences=1,
+            ubatch=128,
+            flash=flash,
+            quantized=quantized,
+            threads=threads,
         )
         self._context: Context | None = None
         self._known: dict[Tokens, _Answer] = {}
         self._known_bytes = 0
+        self._adapted = False
         self.compares_states = model.recurrent  # calibration may need them
-        self.of_logits, self.calibration = self._calibrate()
+        self.of_logits, self.calibration = calibrations or self._calibrate()
         self.compares_states = self.calibration.compared == "state"
 
     def logits_error(self, tokens: Tokens, logits: Logits, *, within: Tokens) -> NDArray[np.float64]:
@@ -90,6 +112,19 @@ class Reference:
         whole, others = self._second_opinion(tokens)
         far = distance(logits, whole.logits[rows])
         return np.where(far > self.of_logits.tolerance_at(_logit_noise(whole, others)[rows]), far, 0)
+
+    def embeddings_error(self, tokens: Tokens, embeddings: Logits) -> NDArray[np.float64]:
+        """As `logits_error`, for embeddings. Logits are a linear map of them, so the same tolerance serves."""
+        whole = self._embeddings(tokens, self._settings.batch)
+        far = distance(embeddings, whole[-len(embeddings) :])
+        if far.max() <= self.of_logits.tolerance:
+            return np.zeros_like(far)
+        noise = np.max([distance(self._embeddings(tokens, size), whole) for size in (1, 5)], axis=0)
+        return np.where(far > self.of_logits.tolerance_at(noise[-len(embeddings) :]), far, 0)
+
+    def _embeddings(self, tokens: Tokens, size: int) -> Logits:
+        context = self._cleared(len(tokens), embeddings=True)
+        return np.concatenate([context.embeddings(len(part)) for part in self._feed(context, tokens, size)])
 
     def state_error(self, tokens: Tokens, state: State) -> float:
         """The state's distance if it is wrong, else 0."""
@@ -110,35 +145,49 @@ class Reference:
     def _answer(self, tokens: Tokens) -> _Answer:
         """Decode in a cleared context, which is three times cheaper than a new one, and remember the result."""
         if tokens not in self._known:
-            if self._context is None or len(tokens) > self._settings.length:
-                if self._context:
-                    self._context.close()
-                self._settings = replace(self._settings, length=max(self._settings.length, len(tokens)))
-                self._context = Context(self._model, self._settings)
             if self._known_bytes > _CACHE_BYTES or len(self._known) > _CACHE_ENTRIES:
                 self._known, self._known_bytes = {}, 0
-            self._context.clear()
-            answer = self._known[tokens] = self._decode(self._context, tokens, self._settings.batch)
+            answer = self._known[tokens] = self._decode(self._cleared(len(tokens)), tokens, self._settings.batch)
             self._known_bytes += answer.logits.nbytes + answer.state.nbytes
         return self._known[tokens]
+
+    def _cleared(self, room: int, *, embeddings: bool = False) -> Context:
+        if self._context is None or room > self._settings.length:
+            if self._context:
+                self._context.close()
+            self._settings = replace(self._settings, length=max(self._settings.length, room))
+            self._context = Context(self._model, self._settings)
+        self._context.clear()
+        self._context.set_embeddings(embeddings)
+        return self._context
 
     def _fresh(self, tokens: Tokens, size: int, *, sequences: int = 1) -> _Answer:
         with Context(self._model, replace(self._settings, sequences=sequences)) as context:
             return self._decode(context, tokens, size)
 
     def _decode(self, context: Context, tokens: Tokens, size: int) -> _Answer:
-        rows = [context.decode({0: tokens[i : i + size]})[0] for i in range(0, len(tokens), size)]
+        rows = list(self._feed(context, tokens, size))
         return _Answer(np.concatenate(rows), state_of(context, 0) if self.compares_states else np.empty(0, np.float32))
 
+    def _feed(self, context: Context, tokens: Tokens, size: int) -> Iterator[Logits]:
+        """Decode in batches of up to `size`. A batch holds one kind of input, under one adapter."""
+        for (_, adapter), group in itertools.groupby(tokens, lambda token: (token.vector, token.adapter)):
+            self._adapted |= bool(adapter)
+            if self._adapted:  # an older library lacks the call, and serves for every scenario without an adapter
+                inputs.set_adapter(context, adapter)
+            rows = inputs.rows(self._model, (0,), tuple(group))
+            yield from (context.decode_rows(rows[i : i + size]) for i in range(0, len(rows), size))
+
     def _text(self, length: int) -> Tokens:
-        return tuple(token(0, position, self._model.vocabulary) for position in range(length))
+        return inputs.plain([token(0, position, self._model.vocabulary) for position in range(length)])
 
     def _misspelt(self, tokens: Tokens) -> Tokens:
-        return (*tokens[:-1], (tokens[-1] + self._model.vocabulary // 2) % self._model.vocabulary)
+        other = (tokens[-1].token + self._model.vocabulary // 2) % self._model.vocabulary
+        return (*tokens[:-1], tokens[-1]._replace(token=other))
 
     def _calibrate(self) -> tuple[Calibration, Calibration]:
         """Return the calibration of the logits, and the calibration that a verdict of exact rests on."""
-        least = _LEAST_TOLERANCE[self._settings.flash]
+        least = _LEAST_TOLERANCE["Q8_0" if self._settings.quantized else "F16" if self._settings.flash else "F32"]
         tokens = self._text(72 + self._settings.window)  # past 64, where attention and scan kernels change
         whole, others = self._answer(tokens), self._in_small_batches(tokens)
         *_, usual, noise = sorted(map(float, _logit_noise(whole, others)))
@@ -165,14 +214,18 @@ class Reference:
         tokens = self._text(19)
         right, after = tokens[:15], tokens[15:]  # 15 leaves DeepSeek-V4 in the middle of a block
         with Context(self._model, self._settings, watch=True) as context:
-            context.decode({0: self._misspelt(right)})
+
+            def decode(part: Tokens) -> Logits:
+                return context.decode_rows(inputs.rows(self._model, (0,), part))
+
+            decode(self._misspelt(right))
             if self._model.recurrent:
                 state = {name: context.tensors.read(name) for name in context.tensors.names if tensors in name}
                 context.clear()
-                context.decode({0: right})
+                decode(right)
                 for name, data in state.items():
                     context.tensors.write(name, data)
-            return float(distance(context.decode({0: after})[0], self._answer(tokens).logits[len(right) :]).max())
+            return float(distance(decode(after), self._answer(tokens).logits[len(right) :]).max())
 
 
 def _state_distance(state: State, reference: State) -> float:

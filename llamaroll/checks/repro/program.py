@@ -4,18 +4,47 @@ import json
 import re
 from pathlib import Path
 
+from llamaroll._errors import LlamarollError
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario import steps
 from llamaroll.checks.scenario.format import Scenario
 from llamaroll.checks.scenario.steps import Step
 
 _TEMPLATE = Path(__file__).with_name("repro.c.in")
+ADAPTER = "adapter.gguf"
+"""The file that the program reads its LoRA adapter from, if it has an `adapter` step."""
+_MEMORY = "llama_get_memory(ctx)"
+_MISUSES = {
+    "ask": "must_fail(has_positions({0}))",
+    "decode": "must_fail(decodes_into({0}))",
+    "restore": "must_fail(restores_into({0}))",
+    "save": "llama_state_seq_get_size(ctx, {0})",
+    "rewind": f"(llama_memory_seq_rm({_MEMORY}, {{0}}, 1, -1), cut_to_reported_lengths())",
+    "drop": f"(llama_memory_seq_rm({_MEMORY}, {{0}}, -1, -1), cut_to_reported_lengths())",
+    "keep": f"(llama_memory_seq_keep({_MEMORY}, {{0}}), cut_to_reported_lengths())",
+    "fork-from": f"(llama_memory_seq_cp({_MEMORY}, {{0}}, 0, -1, -1), cut_to_reported_lengths())",
+    "fork-to": f"llama_memory_seq_cp({_MEMORY}, 0, {{0}}, -1, -1)",
+    "shift": f"llama_memory_seq_add({_MEMORY}, {{0}}, -1, -1, 1)",
+    "divide": f"llama_memory_seq_div({_MEMORY}, {{0}}, -1, -1, 2)",
+}
+
+
+def needs_adapter(scenario: Scenario) -> bool:
+    return any(isinstance(step, steps.Adapter) for step in scenario.steps)
+
+
+def require_writable(scenario: Scenario) -> None:
+    if any(isinstance(step, steps.Restore) and step.damage is not None for step in scenario.steps):
+        raise LlamarollError(
+            f"{scenario.name} damages a state, which a C program cannot repeat. Report its file instead."
+        )
 
 
 def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str) -> str:
     """`outcome` is a run of the scenario: it gives the settings, and the call whose refusal broke a promise."""
     settings = {name.upper(): -1 if value is None else int(value) for name, value in vars(outcome.settings).items()}
     settings["MODES"] = int(outcome.settings.replay or steps.Reopen(replay=True) in scenario.steps)
+    settings["ADAPTER"] = int(needs_adapter(scenario))
     defines = [f"#define {name:<9} {value}" for name, value in (settings | {"TOLERANCE": f"{tolerance:.1e}"}).items()]
     names = list(dict.fromkeys(step.name for step in scenario.steps if isinstance(step, steps.Save)))
     lines = [f"static struct saved saves[{len(names)}];"] * bool(names)
@@ -34,12 +63,29 @@ def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: st
     return re.sub(r"@([A-Z_]+)@", lambda found: fields[found[1]], _TEMPLATE.read_text())
 
 
+def _chunk(chunk: steps.Chunk, index: int) -> str:
+    gap = chunk.gap or steps.Gap(0)
+    fields = {"count": chunk.count, "text": chunk.text_at(index), "n_seq": len(chunk.seqs)}
+    fields |= {"vectors": int(chunk.vectors), "width": chunk.width or 0, "gap": gap.size, "gap_at": gap.after}
+    fields["more"] = int(chunk.more)
+    given = ", ".join(f".{name} = {value}" for name, value in fields.items() if value)
+    return f"{{ .seq = {{ {', '.join(map(str, chunk.seqs))} }}, {given} }}"
+
+
 def _call(step: Step, index: int, names: list[str], promised: bool) -> str | None:
     must = str(promised).lower()
     match step:
-        case steps.Decode(chunks, after):
-            batch = ", ".join(f"{{ {chunk.seq}, {chunk.count}, {chunk.text_at(index)} }}" for chunk in chunks)
-            return f"decode({len(chunks)}, (struct chunk[]) {{ {batch} }}, {-1 if after is None else after})"
+        case steps.Decode(chunks, after, embeddings):
+            batch = f"(struct chunk[]) {{ {', '.join(_chunk(chunk, index) for chunk in chunks)} }}"
+            return f"decode({len(chunks)}, {batch}, {-1 if after is None else after}, {str(embeddings).lower()})"
+        case steps.Remove(seq, start, stop):
+            return f"remove_range({seq}, {start}, {stop})"
+        case steps.Shift(seq, start, by) | steps.Divide(seq, start, by):
+            return f"shift({seq}, {start}, {by}, {str(isinstance(step, steps.Divide)).lower()})"
+        case steps.Adapter(percent):
+            return f"set_adapter(ctx, adapter = {percent})"
+        case steps.Misuse(call, seq):
+            return _MISUSES[call].format(seq)
         case steps.Rewind(seq, count):
             return f"take_back({seq}, {count}, {must})"
         case steps.Fork(source, destination, first):

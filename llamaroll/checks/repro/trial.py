@@ -10,6 +10,7 @@ from llamaroll._errors import LlamarollError
 from llamaroll._process import raise_if_killed, run
 from llamaroll.build.options import compiler
 from llamaroll.build.result import Build
+from llamaroll.checks.repro.program import ADAPTER
 
 _MODEL_NOT_LOADED = 2
 
@@ -27,7 +28,12 @@ def failure(source: Path, model: Path, build: Build, patience: float) -> str | N
         run(*compiler("CC"), source.resolve(), *flags, "-o", program)
         try:
             done = subprocess.run(
-                [program, model.resolve()], cwd=folder, env=env, capture_output=True, errors="replace", timeout=patience
+                [program, model.resolve(), source.with_name(ADAPTER).resolve()],
+                cwd=folder,
+                env=env,
+                capture_output=True,
+                errors="replace",
+                timeout=patience,
             )
         except subprocess.TimeoutExpired:
             return f"it did not end within {patience:g} s"

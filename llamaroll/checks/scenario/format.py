@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llamaroll.checks.scenario.steps import Reopen, Step
+from llamaroll.checks.scenario.steps import Reopen, Step, format_of
 from llamaroll.native.context import Settings
 
-FORMAT = 1
+FORMAT = 2
+"""The newest version. A scenario is written in the oldest version that can say it."""
 DIRTY = 0x3E
 """As a float, 0x3e3e3e3e is a plausible 0.19."""
 NAN = 0xFF
@@ -61,7 +62,7 @@ class Scenario:
         return [f"{name.replace('_', '-')} {_word(name, value)}" for name, value in self.settings.items()]
 
     def __str__(self) -> str:
-        head = [f"format {FORMAT}"]
+        head = [f"format {max([1 + ('quantized' in self.settings), *map(format_of, self.steps)])}"]
         head += [f"about {self.about}"] * bool(self.about) + [f"only {' '.join(self.only)}"] * bool(self.only)
         return "\n".join([*head, *self.setting_lines(), "", *map(str, self.steps)]) + "\n"
 
@@ -75,4 +76,5 @@ def _word(name: str, value: int | None) -> str:
 def describe(settings: Settings) -> str:
     cache = "clean" if settings.dirty is None else "dirty"
     mode = f"{'portable ' * settings.portable}replay, " * settings.replay
-    return f"{mode}{cache}, {'unified' if settings.unified else 'per-sequence'}{', F16 and flash' * settings.flash}"
+    precision = ", Q8_0 and flash" if settings.quantized else ", F16 and flash" * settings.flash
+    return f"{mode}{cache}, {'unified' if settings.unified else 'per-sequence'}{precision}"

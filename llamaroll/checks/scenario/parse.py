@@ -27,11 +27,14 @@ _RANGES = {
     "ubatch": (1, 2048),
     "threads": (1, 64),
 }
-_SWITCHES = ("replay", "portable", "unified", "swa_full", "flash")
+_SWITCHES = ("replay", "portable", "unified", "swa_full", "flash", "quantized")
 _BOOLEANS = {"": True, "on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
 _N, _NAME = r"(\d{1,9})", r"([a-z_][\w-]*)"
-_CHUNK = re.compile(rf"{_N}:{_N}(?:@{_N})?")
-_BATCH = r"((?: \d{1,9}:\d{1,9}(?:@\d{1,9})?)+)"
+_CHUNK = re.compile(rf" (\d{{1,9}}(?:\+\d{{1,9}})*):{_N}(?:x{_N}|(v))?(?:@{_N})?(?: gap {_N}(?: at {_N})?| (more))?")
+_BATCH = "((?:" + re.sub(r"\((?!\?)", "(?:", _CHUNK.pattern) + ")+)( embeddings)?"
+_SIGNED = r"([-+]?\d{1,9})"
+_FARTHEST = 1_000_000
+"""The largest gap or shift. Two thousand of them still fit a position into 32 bits."""
 # word: (what follows it, how that is written in a message)
 _FORMS = {
     "decode": (_BATCH, "SEQ:COUNT ..."),
@@ -45,10 +48,18 @@ _FORMS = {
         rf" (\d{{1,9}}|all)(?: as {_NAME})?((?: partial| device| file)*)",
         "SEQ|all [as NAME] [partial] [device] [file]",
     ),
-    "restore": (rf"(?: {_NAME})? into (\d{{1,9}}|all)(?: cut (\d\d?)%?)?", "[NAME] into SEQ|all [cut PERCENT]"),
+    "restore": (
+        rf"(?: {_NAME})? into (\d{{1,9}}|all)(?: cut (\d\d?)%?| damage {_N})?",
+        "[NAME] into SEQ|all [cut PERCENT|damage NUMBER]",
+    ),
     "reopen": (r"(?: (replay|snapshots))?", "[replay|snapshots]"),
     "same": (rf" {_N} (\d{{1,9}}|[a-z_][\w-]*)", "SEQ SEQ|NAME"),
     "warned": ("", ""),
+    "remove": (rf" {_N} from {_N} to {_N}", "SEQ from POSITION to POSITION"),
+    "shift": (rf" {_N} from {_N} by {_SIGNED}", "SEQ from POSITION by DISTANCE"),
+    "divide": (rf" {_N} from {_N} by {_N}", "SEQ from POSITION by DIVISOR"),
+    "adapter": (r" (100|\d\d?)%?", "PERCENT"),
+    "misuse": (rf" ({'|'.join(steps.MISUSES)}) {_SIGNED}", f"{'|'.join(steps.MISUSES)} ID"),
 }
 
 
@@ -108,13 +119,14 @@ class _Reader:
         self.about = ""
         self.only: tuple[str, ...] = ()
         self._saves: dict[str, steps.Save] = {}
+        self._format = FORMAT
 
     def read(self, line: str) -> None:
         if about := re.fullmatch(r"about\b:?\s*(.*)", line, re.IGNORECASE):
             self.about = f"{self.about} {about[1]}".strip()
             return
-        for statement in line.lower().replace(",", " ").split(";"):
-            if words := re.sub(r"(?<=\d)\s*([:@])\s*", r"\1", re.sub(r"(?<=[a-z])\s*[:=]", " ", statement)).split():
+        for statement in line.lower().replace(",", " ").replace("\N{MULTIPLICATION SIGN}", "x").split(";"):
+            if words := re.sub(r"(?<=\d)\s*([:@+x])\s*", r"\1", re.sub(r"(?<=[a-z])\s*[:=]", " ", statement)).split():
                 self._statement(words[0], words[1:])
 
     def _statement(self, word: str, rest: list[str]) -> None:
@@ -128,20 +140,27 @@ class _Reader:
             if len(self.steps) == MOST_STEPS:
                 raise _MistakeError(f"a scenario may have {MOST_STEPS} steps. Split it.")
             self.steps.append(self._step(word, found.groups()))
+            self._require_format(steps.format_of(self.steps[-1]))
         elif word == "format":
-            if rest != [str(FORMAT)]:
-                raise _MistakeError(f"this llamaroll reads format {FORMAT} only. Upgrade it.")
+            if rest not in (["1"], ["2"]):
+                raise _MistakeError(f"this llamaroll reads formats 1 to {FORMAT}. Upgrade it.")
+            self._format = int(rest[0])
         elif word == "only":
             self.only += tuple(tiny.named(rest))
         elif name in (*_RANGES, *_SWITCHES, "dirty"):
             if self.steps or name in self.settings:
                 raise _MistakeError(f"set {word} once, before the first step.")
+            self._require_format(2 if name == "quantized" else 1)
             self.settings[name] = _setting(name, " ".join(rest))
         else:
             switches = [switch.replace("_", "-") for switch in _SWITCHES]
             nearest = difflib.get_close_matches(word, [*_FORMS, *_RANGES, *switches, "dirty"], 1)
             hint = f"Did you mean {nearest[0]}?" if nearest else f"The steps are: {', '.join(_FORMS)}."
             raise _MistakeError(f"unknown word {word[:30]!r}. {hint}")
+
+    def _require_format(self, version: int) -> None:
+        if version > self._format:
+            raise _MistakeError(f"format {self._format} cannot say this. Write `format {version}` at the top.")
 
     def _seq(self, word: str) -> int:
         sequences = Settings(**self.settings).sequences
@@ -152,7 +171,7 @@ class _Reader:
     def _step(self, word: str, parts: tuple[Any, ...]) -> Step:
         match word:
             case "decode" | "abort":
-                return steps.Decode(self._chunks(parts[0]), int(parts[1]) if word == "abort" else None)
+                return steps.Decode(self._chunks(parts[0]), int(parts[2]) if word == "abort" else None, bool(parts[1]))
             case "rewind":
                 return steps.Rewind(self._seq(parts[0]), _count(parts[1]))
             case "fork":
@@ -170,9 +189,11 @@ class _Reader:
                 self._saves[save.name] = save
                 return save
             case "restore":
-                restore = steps.Restore(self._seq(parts[1]), parts[0] or UNNAMED, parts[2] and int(parts[2]))
+                restore = steps.Restore(self._seq(parts[1]), parts[0] or UNNAMED, *(p and int(p) for p in parts[2:]))
                 if (self._saved(restore.name).seq == ALL) != (restore.seq == ALL):
                     raise _MistakeError("restore a sequence into a sequence, and `all` into `all`.")
+                if restore.damage is not None and self._saved(restore.name).device:
+                    raise _MistakeError("a save on the device has no bytes to damage. Leave out `device`.")
                 return restore
             case "same":
                 if parts[1].isdigit():
@@ -182,6 +203,20 @@ class _Reader:
                 return steps.Same(self._seq(parts[0]), parts[1])
             case "reopen":
                 return steps.Reopen(parts[0] and parts[0] == "replay")
+            case "remove":
+                if int(parts[1]) >= int(parts[2]):
+                    raise _MistakeError("a range must end after its start.")
+                return steps.Remove(self._seq(parts[0]), int(parts[1]), int(parts[2]))
+            case "shift":
+                return steps.Shift(self._seq(parts[0]), int(parts[1]), _distance(parts[2]))
+            case "divide":
+                return steps.Divide(self._seq(parts[0]), int(parts[1]), _count(parts[2]))
+            case "adapter":
+                return steps.Adapter(int(parts[0]))
+            case "misuse":
+                if ALL <= int(parts[1]) < Settings(**self.settings).sequences:
+                    raise _MistakeError(f"{parts[1]} is a valid id. Take one below -1, or from `sequences` on.")
+                return steps.Misuse(parts[0], int(parts[1]))
         return steps.Warned()
 
     def _saved(self, name: str) -> steps.Save:
@@ -191,15 +226,46 @@ class _Reader:
         return self._saves[name]
 
     def _chunks(self, batch: str) -> tuple[Chunk, ...]:
-        chunks = [Chunk(self._seq(s), _count(n), int(text) if text else None) for s, n, text in _CHUNK.findall(batch)]
-        if len({chunk.seq for chunk in chunks}) < len(chunks):
-            raise _MistakeError("a batch names a sequence twice. Add up its counts.")
+        chunks = [self._chunk(*parts) for parts in _CHUNK.findall(batch)]
         settings = Settings(**self.settings)
         if sum(chunk.count for chunk in chunks) > settings.batch:
             raise _MistakeError(f"a batch holds {settings.batch} tokens. Split it, or raise `batch`.")
+        # Sequences may share the first tokens of a batch and then part, but llama.cpp does not let them join.
+        groups: dict[int, set[int]] = {}
+        for chunk in chunks:
+            group = set(chunk.seqs)
+            if len(group) < len(chunk.seqs) or any(seq in groups and not group < groups[seq] for seq in group):
+                raise _MistakeError("a batch names a sequence twice. Add up its counts, and put shared tokens first.")
+            groups |= dict.fromkeys(group, group)
         if max(chunk.count for chunk in chunks) >= settings.length:
             raise _MistakeError(f"a sequence holds fewer than {settings.length} tokens. Raise `length`.")
         return tuple(chunks)
+
+    def _chunk(
+        self, seqs: str, size: str, height: str, vectors: str, text: str, gap: str, after: str, more: str
+    ) -> Chunk:
+        seq, *others = map(self._seq, seqs.split("+"))
+        count = _count(size) * _count(height or "1")
+        if gap and (height or int(after or 0) >= count):
+            raise _MistakeError("a gap comes before one of its chunk's tokens, and an image cannot have one.")
+        if more and not height:
+            raise _MistakeError("`more` continues an image. Write WIDTHxHEIGHT before it.")
+        return Chunk(
+            seq,
+            count,
+            int(text) if text else None,
+            tuple(others),
+            vectors=bool(height or vectors),
+            width=int(size) if height else None,
+            gap=steps.Gap(_distance(gap), int(after or 0)) if gap else None,
+            more=bool(more),
+        )
+
+
+def _distance(word: str) -> int:
+    if not 0 < abs(int(word)) <= _FARTHEST:
+        raise _MistakeError(f"a gap or a shift takes 1 to {_FARTHEST} positions.")
+    return int(word)
 
 
 def _count(word: str) -> int:

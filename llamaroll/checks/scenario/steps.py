@@ -19,28 +19,59 @@ def _sequence(seq: int) -> str:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """Positions that a chunk leaves out."""
+
+    size: int
+    after: int = 0
+    """The number of the chunk's tokens that come before the gap."""
+
+
+@dataclass(frozen=True)
 class Chunk:
-    """One sequence's share of a batch."""
+    """The share of a batch that goes to one sequence, or to several at once."""
 
     seq: int
     count: int
     text: int | None = None
+    others: tuple[int, ...] = ()
+    """The further sequences that its tokens belong to."""
+    vectors: bool = False
+    """Whether it holds input vectors instead of tokens."""
+    width: int | None = None
+    """The vectors in one line, if they are an image."""
+    gap: Gap | None = None
+    more: bool = False
+    """Whether its lines continue the image that the sequence ends in, as when an image is larger than a batch."""
+
+    @property
+    def seqs(self) -> tuple[int, ...]:
+        return (self.seq, *self.others)
 
     def text_at(self, step: int) -> int:
         """The number of the text to read. By default each step has its own, so other tokens follow a rewind."""
         return 1000 + 16 * step + self.seq if self.text is None else self.text
 
     def __str__(self) -> str:
-        return f"{self.seq}:{self.count}" + ("" if self.text is None else f"@{self.text}")
+        size = f"{self.width}x{self.count // self.width}" if self.width else f"{self.count}{'v' * self.vectors}"
+        gap = f" gap {self.gap.size}" + f" at {self.gap.after}" * bool(self.gap.after) if self.gap else ""
+        return (
+            f"{'+'.join(map(str, self.seqs))}:{size}"
+            + ("" if self.text is None else f"@{self.text}")
+            + gap
+            + " more" * self.more
+        )
 
 
 @dataclass(frozen=True)
 class Decode:
     chunks: tuple[Chunk, ...]
     abort_after: int | None = None
+    embeddings: bool = False
+    """Whether it puts out embeddings, which are then compared instead of the logits."""
 
     def __str__(self) -> str:
-        batch = " ".join(map(str, self.chunks))
+        batch = " ".join(map(str, self.chunks)) + " embeddings" * self.embeddings
         return f"decode {batch}" if self.abort_after is None else f"abort {batch} after {self.abort_after}"
 
 
@@ -108,10 +139,13 @@ class Restore:
     name: str = UNNAMED
     cut: int | None = None
     """Offer only this percentage of the bytes."""
+    damage: int | None = None
+    """Damage the bytes first, in the way that this number decides."""
 
     def __str__(self) -> str:
         name = f" {self.name}" * (self.name != UNNAMED)
-        return f"restore{name} into {_sequence(self.seq)}" + ("" if self.cut is None else f" cut {self.cut}")
+        harm = f" cut {self.cut}" * (self.cut is not None) + f" damage {self.damage}" * (self.damage is not None)
+        return f"restore{name} into {_sequence(self.seq)}{harm}"
 
 
 @dataclass(frozen=True)
@@ -139,4 +173,65 @@ class Warned:
         return "warned"
 
 
-Step = Decode | Rewind | Fork | Keep | Drop | Clear | Save | Restore | Reopen | Same | Warned
+@dataclass(frozen=True)
+class Remove:
+    seq: int
+    start: int
+    stop: int
+
+    def __str__(self) -> str:
+        return f"remove {self.seq} from {self.start} to {self.stop}"
+
+
+@dataclass(frozen=True)
+class Shift:
+    seq: int
+    start: int
+    by: int
+
+    def __str__(self) -> str:
+        return f"shift {self.seq} from {self.start} by {self.by}"
+
+
+@dataclass(frozen=True)
+class Divide:
+    seq: int
+    start: int
+    by: int
+
+    def __str__(self) -> str:
+        return f"divide {self.seq} from {self.start} by {self.by}"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    percent: int
+    """The strength of the model's random LoRA adapter from here on."""
+
+    def __str__(self) -> str:
+        return f"adapter {self.percent}"
+
+
+MISUSES = ("ask", "decode", "rewind", "drop", "fork-from", "fork-to", "keep", "shift", "divide", "save", "restore")
+
+
+@dataclass(frozen=True)
+class Misuse:
+    """A call on a sequence that the context does not have."""
+
+    call: str
+    seq: int
+
+    def __str__(self) -> str:
+        return f"misuse {self.call} {self.seq}"
+
+
+_NewInFormat2 = Remove | Shift | Divide | Adapter | Misuse
+Step = Decode | Rewind | Fork | Keep | Drop | Clear | Save | Restore | Reopen | Same | Warned | _NewInFormat2
+
+
+def format_of(step: Step) -> int:
+    """The first version of the file format that can say this step."""
+    if isinstance(step, Decode):
+        return 2 if step.embeddings or any(chunk.others or chunk.vectors or chunk.gap for chunk in step.chunks) else 1
+    return 2 if isinstance(step, _NewInFormat2) or (isinstance(step, Restore) and step.damage is not None) else 1

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from llamaroll._errors import LlamarollError
-from llamaroll.checks.driver import lab, runner, suite
+from llamaroll.checks.driver import damaged, lab, runner, suite
 from llamaroll.checks.driver.pool import CrashError, Worker
+from llamaroll.checks.oracle import inputs
 from llamaroll.checks.oracle.reference import Reference, distance
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.scenario import parse
 from llamaroll.native.context import Context, Settings
-from llamaroll.native.library import RefusedError
+from llamaroll.native.library import NativeError, RefusedError
 
 
 @pytest.fixture
@@ -87,6 +88,81 @@ def test_where_noise_drowns_a_wrong_state_the_state_is_compared(open_model, monk
     for text, kind in (("decode 0:5; rewind 0 2", ""), ("decode 0:5; keep 0", "state")):
         script = parse.parse(text, Path("test")).steps
         assert runner.run(model, reference, script, Settings(dirty=0), lambda step: None).kind == kind
+
+
+def test_a_format_1_scenario_decodes_the_tokens_that_it_always_did(run, monkeypatch):
+    seen, decode = [], Context.decode_rows
+    monkeypatch.setattr(
+        Context, "decode_rows", lambda self, rows, **how: seen.append(rows) or decode(self, rows, **how)
+    )
+    run("format 1; decode 0:3@7; rewind 0 1; decode 0:2@7")
+    assert [[(row[1], row[2]) for row in rows] for rows in seen[:2]] == [
+        [((0,), 95), ((1,), 105), ((2,), 108)],
+        [((2,), 108), ((3,), 58)],
+    ]
+
+
+def test_an_image_has_the_positions_that_libmtmd_gives_it(open_model):
+    model, chunk = open_model("qwen35"), parse.parse("decode 0:3x2", Path("test")).steps[0].chunks[0]
+    image = inputs.of_chunk(model, chunk, before=(), text=0, position=9, adapter=0)
+    assert [row[1] for row in inputs.rows(model, (0,), image)] == [(9, y, x, 0) for y in (9, 10) for x in (9, 10, 11)]
+    assert image[-1].next_position == 12
+
+
+@pytest.mark.parametrize(
+    ("text", "feature"),
+    [
+        ("decode 0:9; decode 0:2x2; rewind 0 1; decode 0:1", "rewinds over an image or a gap accepted"),
+        ("decode 0:3v", "embedding inputs"),
+        ("decode 0+1:3 1:2", "shared tokens"),
+        ("decode 0:3 gap 2 at 1", "gaps"),
+        ("decode 0:3 embeddings", "embedding outputs"),
+        ("decode 0:3; adapter 100; decode 0:2; rewind 0 3", "adapter changes"),
+        ("decode 0:9; remove 0 from 7 to 20", "closed ranges"),
+        ("decode 0:9; shift 0 from 2 by 1", "shifts refused"),
+    ],
+)
+def test_each_operation_of_format_2_is_exact_and_counted(run, text, feature):
+    outcome = run(text, replay=True, unified=True)
+    assert (outcome.verdict, outcome.reached[feature]) == (Verdict.EXACT, 1)
+
+
+def test_only_plain_text_must_be_accepted(open_model, monkeypatch):
+    model = open_model("qwen35")
+    reference = Reference(model, flash=False, threads=1)
+    monkeypatch.setattr(Context, "decode_rows", Mock(side_effect=NativeError))
+    image, text = (
+        runner.run(model, reference, parse.parse(text, Path("test")).steps, Settings(), lambda step: None)
+        for text in ("decode 0:2x2", "decode 0:4")
+    )
+    assert (image.verdict, image.reached["images refused"], text.verdict) == (Verdict.EXACT, 1, Verdict.REFUSED)
+
+
+def test_an_adapter_that_is_not_applied_is_wrong(run, monkeypatch):
+    apply = Context.set_adapter
+    monkeypatch.setattr(Context, "set_adapter", lambda self, *how: self.window or apply(self, *how))  # reference only
+    assert run("adapter 50; decode 0:3").kind == "logits"
+
+
+def test_embeddings_in_another_order_are_wrong(run, monkeypatch):
+    read = Context.embeddings
+    monkeypatch.setattr(Context, "embeddings", lambda self, count: read(self, count)[:: -1 if self.window else 1])
+    assert run("decode 0:3 embeddings").kind == "embeddings"
+
+
+def test_an_inexact_step_excuses_its_own_sequence_alone(run, monkeypatch):
+    remove = Context.remove
+    assert run("decode 0:9 1:9; remove 0 from 2 to 5; decode 0:1 1:1").verdict is Verdict.EXACT
+    monkeypatch.setattr(Context, "remove", lambda self, seq, **span: [remove(self, each, **span) for each in (0, 1)])
+    assert "sequence 1" in run("decode 0:9 1:9; remove 0 from 2 to 5; decode 0:1 1:1").detail
+
+
+def test_a_damaged_state_must_not_take_much_memory(run, monkeypatch):
+    text = "decode 0:3; save 0; restore into 1 damage 1"
+    assert run(text).reached["damaged states"] == 1
+    monkeypatch.setattr(damaged, "_SPARE_MEMORY", 32 << 20)
+    monkeypatch.setattr(Context, "restore", lambda *_, **__: b"x" * (64 << 20))
+    assert run(text).kind == "memory"
 
 
 def test_an_empty_fork_must_log_an_error(run, monkeypatch):
@@ -168,7 +244,7 @@ def unsteady(open_model, monkeypatch):
     fresh = Reference._fresh
     monkeypatch.setattr(Reference, "_fresh", noisy)
     monkeypatch.setattr(Reference, "planted", lambda self: 0.79)
-    reference, tokens = Reference(open_model("llama"), flash=False, threads=1), (5, 6, 7, 8)
+    reference, tokens = Reference(open_model("llama"), flash=False, threads=1), inputs.plain((5, 6, 7, 8))
     assert reference.calibration.conclusive
     right = fresh(reference, tokens, len(tokens)).logits
     return lambda by: list(np.flatnonzero(reference.logits_error(tokens, moved(right, by), within=tokens)))

@@ -22,6 +22,21 @@ REACHED = [
     "steps in replay mode",
     "whole-context restores",
 ]
+WIDER = [
+    "adapter changes",
+    "bad sequence ids",
+    "closed ranges",
+    "decodes of inexact sequences",
+    "embedding inputs",
+    "embedding outputs",
+    "gaps",
+    "images",
+    "shared tokens",
+    "shifts",
+    "steps with a quantized cache",
+    "steps with flash attention",
+]
+"""The operations beyond plain text. These counts leave out the refusals."""
 
 
 @pytest.fixture
@@ -37,7 +52,7 @@ def fuzz(tmp_path):
 def test_a_seeded_run_reaches_everything_and_finds_nothing(fuzz):
     found = fuzz("--seed", 1, "--steps", 20_000)
     assert found["steps_by_model"].keys() == KEYS.keys()
-    assert [what for what in REACHED if found["reached"].get(what, 0) < 20] == []
+    assert [what for what in REACHED + WIDER if found["reached"].get(what, 0) < 20] == []
 
 
 @pytest.mark.slow
@@ -106,3 +121,20 @@ def test_a_long_run_finds_nothing(fuzz, choice, steps):
     assert found["reached"]["steps"] >= steps
     assert choice or found["reached"]["steps in replay mode"] >= 500_000
     assert found["not_checked"] == {}
+    assert choice or [what for what in WIDER if found["reached"].get(what, 0) < 1000] == []
+
+
+@pytest.mark.parametrize(
+    ("choice", "count"),
+    [
+        (("--arch", "qwen35,deepseek4,lfm3"), 900),
+        pytest.param((), 100_000, marks=pytest.mark.slow),
+        pytest.param(("--sanitize",), 10_000, marks=pytest.mark.slow),
+    ],
+    ids=["short", "long", "sanitized"],
+)
+def test_damaged_states_do_no_harm(fuzz, choice, count):
+    reached = fuzz(*choice, "--seed", 2026, "--damaged", count)["reached"]
+    assert reached["damaged states"] >= count
+    assert reached["damaged states refused"] > count / 2
+    assert reached["damaged states accepted"] > 0

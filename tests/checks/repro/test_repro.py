@@ -20,7 +20,18 @@ def run_repro(folder, build):
         "fork-pending",
         *(
             pytest.param(name, marks=pytest.mark.slow)
-            for name in ("moved-cell", "drop-all", "restore-truncated", "aborted", "fork-range")
+            for name in (
+                "moved-cell",
+                "drop-all",
+                "restore-truncated",
+                "aborted",
+                "fork-range",
+                "image-rewind",
+                "shared-pending",
+                "shared-then-apart",
+                "shift-unsupported",
+                "bad-ids",
+            )
         ),
     ],
 )
@@ -36,6 +47,14 @@ def test_a_repro_can_say_every_step(tmp_path, patched):
     support.llamaroll("repro", support.ROOT / "tests/data/scenario-format-1.txt", "--no-edits", "--out", tmp_path)
     assert run_repro(tmp_path, patched).stdout.endswith("exact\n")
     assert "exists" in support.error("repro", "fork-pending", "--out", tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", pytest.param("nemotron_h", marks=pytest.mark.slow)])
+def test_a_repro_can_say_every_step_of_format_2(tmp_path, patched, architecture):
+    scenario = support.ROOT / "tests/data/scenario-format-2.txt"
+    support.llamaroll("repro", scenario, "--arch", architecture, "--no-edits", "--out", tmp_path)
+    assert run_repro(tmp_path, patched).stdout.endswith("exact\n")
+    assert "damages a state" in support.error("repro", "damaged-cells", "--out", tmp_path / "other")
 
 
 @pytest.mark.slow

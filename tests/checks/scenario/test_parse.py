@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamaroll._errors import LlamarollError
-from llamaroll.checks.fuzz.walk import walk
+from llamaroll.checks.fuzz.walk import damage_walk, walk
 from llamaroll.checks.scenario import parse, steps
 from llamaroll.checks.scenario.format import Scenario
 
@@ -46,7 +46,19 @@ def test_files_as_people_type_them(tmp_path, data):
         ("decode 0:1; restore into 1", "nothing has been saved"),
         ("decode 0:1; save all; restore into 1", "`all` into `all`"),
         ("only qwen53", "line 1: unknown architecture"),
-        ("format 2", "Upgrade"),
+        ("format 3", "Upgrade"),
+        ("format 1; decode 0:2x2", "Write `format 2`"),
+        ("format 1; quantized on", "Write `format 2`"),
+        ("decode 0+0:1", "twice"),
+        ("decode 0:1 0+1:1", "put shared tokens first"),
+        ("decode 0:2 gap 1 at 2", "a gap comes before"),
+        ("decode 0:2x2 gap 1", "an image cannot have one"),
+        ("decode 0:20x20", "Raise `length`"),
+        ("decode 0:1; shift 0 from 0 by 999999999", "1 to 1000000 positions"),
+        ("decode 0:1; divide 0 from 0 by 0", "1 or more"),
+        ("decode 0:1; remove 0 from 3 to 3", "end after its start"),
+        ("decode 0:1; misuse ask 3", "3 is a valid id"),
+        ("decode 0:1; save 0 device; restore into 1 damage 1", "no bytes to damage"),
         ("# nothing", "decodes nothing"),
         ("clear\n" * 2001, "line 2001: a scenario may have 2000 steps"),
     ],
@@ -62,9 +74,9 @@ def test_an_endless_file_is_refused_at_once():
         parse.load(Path("/dev/zero"))
 
 
-@given(st.integers())
-def test_what_the_fuzzer_writes_reads_back(seed):
-    settings, script = walk(str(seed), long_range=True)
+@given(st.integers(), st.sampled_from([walk, walk, damage_walk]))
+def test_what_the_fuzzer_writes_reads_back(seed, make):
+    settings, script = make(str(seed), long_range=True)
     read = parse.parse(str(Scenario("s", (*script, steps.Decode((steps.Chunk(0, 1),)))).fixed(settings)), Path("s"))
     assert (read.steps[:-1], read.variants()) == (script, [settings])
 
@@ -98,6 +110,13 @@ WORDS = [
 def test_any_text_is_read_or_refused(words):
     with contextlib.suppress(LlamarollError):
         assert parse.parse(" ".join(words), Path("s")).steps
+
+
+def test_format_2_still_reads_the_same():
+    scenario = parse.load(support.ROOT / "tests/data/scenario-format-2.txt")
+    assert str(scenario) == Path(scenario.path).read_text()
+    typed = parse.parse("Decode 0 + 1 : 4 \N{MULTIPLICATION SIGN} 3, 2:5V", Path("s"))
+    assert str(typed.steps[0]) == "decode 0+1:4x3 2:5v"
 
 
 def test_format_1_still_reads_the_same():
