@@ -41,7 +41,7 @@ class NoFreeSequenceError(LlamarollError):
 
 
 class ConcurrentUseError(LlamarollError):
-    """A second thread used a context while the first was in it, or a sequence changed under its open generation."""
+    """A second thread entered a context, or a sequence or conversation changed under its open generation."""
 
 
 class SavedSequenceError(LlamarollError):

@@ -14,9 +14,12 @@ from llamaroll._errors import (
 from llamaroll.native.library import ClosedError
 from llamaroll.native.model import OffloadError
 from llamaroll.runtime.context import Context, Rewind, Sequence
+from llamaroll.runtime.conversation import Conversation
 from llamaroll.runtime.drafters import Drafter, PromptLookup
 from llamaroll.runtime.generation import Generation
+from llamaroll.runtime.logprobs import Logprob
 from llamaroll.runtime.model import DraftModel, Model, load
+from llamaroll.runtime.reply import Reply, ToolCall
 from llamaroll.runtime.statistics import Statistics
 
 __all__ = [
@@ -25,20 +28,24 @@ __all__ = [
     "ConcurrentUseError",
     "Context",
     "ContextFullError",
+    "Conversation",
     "DraftModel",
     "Drafter",
     "Generation",
     "LlamarollError",
+    "Logprob",
     "Model",
     "NoFreeSequenceError",
     "OffloadError",
     "PromptLookup",
+    "Reply",
     "Rewind",
     "RewindError",
     "SavedSequenceError",
     "Sequence",
     "Statistics",
     "TokenError",
+    "ToolCall",
     "VocabularyError",
     "load",
 ]

@@ -1,8 +1,10 @@
 """Checks of callers' arguments, so that no invalid value reaches C."""
 
+import json
 import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from llamaroll._errors import ArgumentError, TokenError
 
@@ -40,3 +42,13 @@ def strings(name: str, value: str | Iterable[str]) -> list[str]:
     if not all(isinstance(each, str) and each for each in found):
         raise ArgumentError(f"{name} takes strings that are not empty.")
     return found
+
+
+def json_object(name: str, value: object) -> dict[str, Any]:
+    """Return a copy that is made of plain JSON values."""
+    if not isinstance(value, Mapping):
+        raise ArgumentError(f"{name} is a {type(value).__name__}. Pass a dict.")
+    try:
+        return dict(json.loads(json.dumps(dict(value), allow_nan=False)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"{name} cannot be written as JSON ({error}).") from None

@@ -69,6 +69,14 @@ class Checkpoints:
         if parted:
             self.landmarks["junction"] = start
 
+    def note_question(self) -> None:
+        """Keep the last prompt's end as a landmark through the tool calls that follow.
+
+        Many templates strip the reasoning from all of those replies at the next question, which parts the prompts here.
+        """
+        ends = {name: self.landmarks[name] for name in ("turn end", "prompt") if name in self.landmarks}
+        self.landmarks |= {f"question's {name}": position for name, position in ends.items()}
+
     def note_cut(self, length: int) -> None:
         """Forget the landmarks in tokens that were taken back."""
         self.landmarks = {name: position for name, position in self.landmarks.items() if position <= length}

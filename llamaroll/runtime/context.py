@@ -10,11 +10,12 @@ from typing import Literal, Self, Unpack
 from llamaroll._errors import ArgumentError, ConcurrentUseError, RewindError
 from llamaroll.native.context import Logits
 from llamaroll.native.library import ClosedError
-from llamaroll.runtime import arguments, saved
+from llamaroll.runtime import arguments, logprobs, saved
 from llamaroll.runtime.checkpoints import How
 from llamaroll.runtime.engine import Engine, require_room
 from llamaroll.runtime.generation import Generation
 from llamaroll.runtime.loaded import Loaded
+from llamaroll.runtime.logprobs import Logprob
 from llamaroll.runtime.options import Options, Plan
 from llamaroll.runtime.run import Run
 from llamaroll.runtime.track import Image, Track, common_prefix
@@ -139,6 +140,19 @@ class Sequence(Closing):
     def extend(self, tokens: Iterable[int]) -> Logits:
         """Append tokens, and return the logits for the token after them."""
         return self._context.extend({self: tokens})[self]
+
+    def score(self, tokens: Iterable[int], *, top: int = 0) -> list[Logprob]:
+        """Return how likely each token is, if they followed the sequence. The sequence stays as it is."""
+        top, checked = arguments.whole("top", top, 0, logprobs.MAX_TOP), self._context._checked_tokens(tokens)
+        found: list[Logprob] = []
+        with self._locked() as track:
+            if not track.tokens:
+                raise ArgumentError("an empty sequence has no logits. Extend it by the text's first token.")
+            if checked:
+                self._engine.look_ahead(
+                    track, checked, lambda row: found.append(logprobs.of(row, checked[len(found)], top))
+                )
+        return found
 
     def rewind(self, count: int) -> Rewind:
         """Take back the last `count` tokens, exactly, in the cheapest way."""

@@ -1,7 +1,7 @@
 """Keeps the memory of a libllama context in step with the tokens of its tracks."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 from llamaroll._errors import ContextFullError, NoFreeSequenceError
@@ -11,6 +11,8 @@ from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
 from llamaroll.runtime.guard import Guard
 from llamaroll.runtime.track import Image, Slot, Track
 
+_ROWS_AT_ONCE = 128
+"""When every token needs its logits, a batch has at most this many. A row can take a megabyte."""
 _LONG_BATCH = 32
 """A batch of at least this many tokens can be interrupted. In a shorter one, the callbacks would slow it down."""
 
@@ -134,6 +136,20 @@ class Engine:
             if draft:
                 self.checkpoint_for_draft(track, len(draft), stepwise=False)
         return self._submit({track: [track.tokens[-1], *draft] for track, draft in drafts.items()}, outputs=None)
+
+    def look_ahead(self, track: Track, tokens: list[int], read: Callable[[Logits], None]) -> None:
+        """Call `read` with the logits before each of `tokens`, as if they were appended to the track."""
+        require_room(len(track.tokens) + len(tokens), self.length)
+        logits = self.logits(track)
+        self.catch_up(track)
+        read(logits)
+        if len(tokens) > 1:
+            self.checkpoint_for_draft(track, len(tokens) - 1, stepwise=True)
+        for start in range(0, len(tokens) - 1, _ROWS_AT_ONCE):
+            for row in self._submit({track: tokens[start : min(start + _ROWS_AT_ONCE, len(tokens) - 1)]}, outputs=None)[
+                track
+            ]:
+                read(row)
 
     def _settle(self, track: Track, limit: int) -> None:
         """Shorten the memory to a prefix of the track's tokens that is at most `limit` long."""

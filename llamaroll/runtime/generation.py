@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llamaroll.runtime import rounds
+from llamaroll.runtime.logprobs import Logprob
 from llamaroll.runtime.run import Finish, Run
 
 
@@ -20,6 +21,11 @@ class Generation(Iterator[str]):
     @property
     def tokens(self) -> list[int]:
         return self._run.tokens[self._run.start :]
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        """One for each of `tokens`, if the option `logprobs` was given."""
+        return list(self._run.logprobs)
 
     def read(self) -> str:
         """Run to the end, and return the whole text."""

@@ -1,12 +1,14 @@
 """What a model, its contexts and its prompt cache share."""
 
+import functools
 import threading
 import weakref
 from pathlib import Path
 from typing import Literal
 
-from llamaroll._errors import LlamarollError
+from llamaroll._errors import LlamarollError, VocabularyError
 from llamaroll.native import context as native_context
+from llamaroll.native.common import CommonError, Templates
 from llamaroll.native.model import Model
 from llamaroll.native.vocabulary import Vocabulary
 from llamaroll.runtime import checkpoints, saved
@@ -28,6 +30,15 @@ class Loaded:
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
         self._lock = threading.RLock()
         weakref.finalize(self, native.close).atexit = False
+
+    @functools.cached_property
+    def templates(self) -> Templates:
+        if not (self.vocabulary.chat_template() and self.vocabulary.has_text):
+            raise VocabularyError("this model has no chat template. Write the prompt yourself, and call generate.")
+        try:
+            return Templates(self.native)
+        except CommonError as error:
+            raise VocabularyError(f"llama.cpp cannot read this model's chat template ({error}).") from None
 
     def engine(
         self,

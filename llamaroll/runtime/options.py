@@ -1,10 +1,12 @@
 """The options of a generation, and their checks."""
 
-from collections.abc import Sequence
-from typing import TypedDict
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
 
 from llamaroll._errors import ArgumentError
-from llamaroll.runtime import arguments
+from llamaroll.native.context import Logits
+from llamaroll.runtime import arguments, logprobs
 from llamaroll.runtime.drafters import Drafter
 from llamaroll.runtime.sampling import Sampler
 
@@ -23,6 +25,15 @@ class Options(TypedDict, total=False):
     seed: int | None
     draft: Drafter | None
     depth: int | None
+    repeat_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    penalty_window: int
+    logit_bias: Mapping[int, float] | None
+    logits_hook: Callable[[Sequence[int], Logits], Logits | None] | None
+    logprobs: int | None
+    grammar: str | None
+    schema: Mapping[str, Any] | None
 
 
 class Plan:
@@ -44,3 +55,35 @@ class Plan:
         if self.drafter is not None and not isinstance(self.drafter, Drafter):
             raise ArgumentError("draft takes PromptLookup(), DraftModel(model), or an object with a `draft` method.")
         self.depth = None if (depth := options.get("depth")) is None else arguments.whole("depth", depth, 0, MAX_DEPTH)
+        self._read_adjustments(options)
+        top = options.get("logprobs")
+        self.logprobs = None if top is None else arguments.whole("logprobs", top, 0, logprobs.MAX_TOP)
+        self.grammar, schema = options.get("grammar"), options.get("schema")
+        self.schema = None if schema is None else arguments.json_object("schema", schema)
+        if self.grammar is not None and not (
+            isinstance(self.grammar, str) and self.grammar and "\0" not in self.grammar
+        ):
+            raise ArgumentError("grammar takes the text of a GBNF grammar.")
+        if self.grammar and self.schema is not None:
+            raise ArgumentError("grammar and schema both describe the whole text. Pass only one of them.")
+        self.constrained = bool(self.grammar) or self.schema is not None
+
+    def _read_adjustments(self, options: Options) -> None:
+        penalties = (
+            arguments.real("repeat_penalty", options.get("repeat_penalty", 1), 0.01, 100),
+            arguments.real("frequency_penalty", options.get("frequency_penalty", 0), -100, 100),
+            arguments.real("presence_penalty", options.get("presence_penalty", 0), -100, 100),
+        )
+        self.penalties = None if penalties == (1, 0, 0) else penalties
+        self.penalty_window = arguments.whole("penalty_window", options.get("penalty_window", 64), 1)
+        if not isinstance(biases := options.get("logit_bias") or {}, Mapping):
+            raise ArgumentError("logit_bias takes a dict from tokens to numbers.")
+        self.logit_bias = {
+            arguments.whole("a token in logit_bias", token, 0): arguments.real(
+                f"logit_bias[{token}]", bias, -math.inf, 1e6
+            )
+            for token, bias in biases.items()
+        }
+        self.logits_hook = options.get("logits_hook")
+        if self.logits_hook is not None and not callable(self.logits_hook):
+            raise ArgumentError("logits_hook takes a function of the tokens and the logits.")

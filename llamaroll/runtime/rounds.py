@@ -15,4 +15,5 @@ def advance(run: Run) -> None:
             draft = run.propose(engine)
             started = time.perf_counter()
             rows = engine.verify({track: draft})[track]
+            rows = rows.copy() if run.calls_back else rows
             run.accept(engine, track, rows, draft, time.perf_counter() - started)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 from typing import Literal
 
-from llamaroll._errors import ArgumentError
+from llamaroll._errors import ArgumentError, ConcurrentUseError
+from llamaroll.native.common import Grammar
 from llamaroll.native.context import Logits
-from llamaroll.runtime import accepting
+from llamaroll.runtime import accepting, choosing, logprobs
 from llamaroll.runtime.engine import Engine
 from llamaroll.runtime.loaded import Loaded
 from llamaroll.runtime.options import Plan
@@ -24,14 +25,31 @@ class Run:
     """A run keeps its own list of tokens, so it can go on after something else has used its track."""
 
     def __init__(
-        self, loaded: Loaded, enter: Enter, prompt: list[int], plan: Plan, *, visible: Container[int] = ()
+        self,
+        loaded: Loaded,
+        enter: Enter,
+        prompt: list[int],
+        plan: Plan,
+        *,
+        visible: Container[int] = (),
+        grammar: Grammar | None = None,
+        question: bool = False,
     ) -> None:
-        """Control tokens have no text, except for the `visible` ones."""
+        """Control tokens have no text, except for the `visible` ones. `grammar` replaces that of the plan.
+
+        A prompt is a `question` if it ends with a user's message.
+        """
         if not prompt:
             raise ArgumentError("there is nothing to continue. Pass a prompt of at least one token.")
         if check := getattr(plan.drafter, "_require_vocabulary", None):
             check(loaded.vocabulary, loaded.native.vocabulary)
-        self._loaded, self._plan, self._visible = loaded, plan, visible
+        self._loaded, self._plan, self._question = loaded, plan, question
+        # A grammar reads a control token as its text, so the text must show it.
+        self._visible = range(loaded.native.vocabulary) if plan.constrained else visible
+        self._chooser = choosing.Chooser(loaded, plan, grammar or choosing.grammar_of(loaded, plan), len(prompt))
+        self.logprobs: list[logprobs.Logprob] = []
+        self.calls_back = plan.logits_hook is not None
+        """Whether choosing a token runs the caller's code, which may decode something else in the same context."""
         self.enter, self.tokens, self.start = enter, list(prompt), len(prompt)
         self.text, self.statistics = Text(plan.stops), Statistics()
         self.finish: Finish | None = None
@@ -51,6 +69,8 @@ class Run:
             if self._version != track.version:
                 kept = common_prefix(track.tokens, self.tokens)
                 engine.assign(track, kept, self.tokens[kept:], prompt=first)
+                if first and self._question:
+                    track.checkpoints.note_question()
                 self._version, self._caught_up = track.version, False
             if not engine.catch_up_a_batch(track):
                 return
@@ -72,27 +92,37 @@ class Run:
 
     def _extend(self, engine: Engine, track: Track, rows: Logits, draft: list[int]) -> list[int]:
         """Choose tokens until one differs from the draft or ends the text, and return them."""
-        self._version, length, chosen = None, len(self.tokens), []
-        for token in accepting.accept(rows, draft, self._plan.sampler):
+        self._version, length, version = None, len(self.tokens), track.version
+        chosen: list[int] = []
+        for token in accepting.accept(rows, draft, self._choose):
+            self._write(token, rows[len(chosen)])
             chosen.append(token)
-            self._write(token)
             self._finish_if_out_of_room(engine)
             if self.finish:
                 break
+        if track.version != version:
+            raise ConcurrentUseError("a callback changed the sequence that was generating. Give it a fork instead.")
         new = self.tokens[length:]
         track.append(new, decoded=min(len(new), len(chosen) - 1))
         self._version, self._caught_up = track.version, True
         return chosen
 
-    def _write(self, token: int) -> None:
+    def _choose(self, row: Logits) -> int:
+        if (token := self._chooser.choose(row, self.tokens)) is None:
+            raise ArgumentError("logit_bias, logits_hook and the grammar together rule out every token. Allow one.")
+        return token
+
+    def _write(self, token: int, row: Logits) -> None:
         vocabulary = self._loaded.vocabulary
         if token in vocabulary.ends:
             self.finish = "end"
             return
         self.text.write(vocabulary.piece(token, special=token in self._visible) if vocabulary.has_text else b"")
         self.tokens.append(token)
+        if self._plan.logprobs is not None:
+            self.logprobs.append(logprobs.of(row, token, self._plan.logprobs))
         self.statistics.tokens = len(self.tokens) - self.start
-        if self.text.stopped:
+        if self.text.stopped_by:
             self.finish = "stop"
 
     def _room(self, engine: Engine) -> int:

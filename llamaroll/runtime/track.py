@@ -8,6 +8,7 @@ import itertools
 import operator
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from llamaroll.native.context import Context, Logits
 from llamaroll.native.library import NativeError, RefusedError
@@ -57,6 +58,8 @@ class Image:
     state: bytes
     """llama.cpp's state, attention cells included, of a prefix of the tokens."""
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    conversation: dict[str, Any] | None = None
+    """The messages, tools and variables, if the track is a conversation's."""
 
 
 @dataclass(eq=False)

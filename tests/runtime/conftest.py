@@ -1,8 +1,15 @@
+import functools
+
 import pytest
 
 import llamaroll
 from llamaroll.checks.server import models
 from llamaroll.models import tiny
+from llamaroll.source import recipe
+
+CONTROL = [f"<|{name}|>" for name in ("end_of_msg", "im_start", "im_end", "open", "close", "sep")]
+TAGS = [f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")]
+CONTROL += [f"<|tool_call_{name}|>" for name in ("start", "end")]
 
 
 @pytest.fixture
@@ -19,3 +26,29 @@ def load(library):
     yield load
     for model in opened:
         model.close()
+
+
+@pytest.fixture(scope="session")
+def template():
+    """Gives a real model's chat template, from llama.cpp's tree."""
+    repo, commit = recipe.of_series().pristine()
+    return functools.cache(lambda name: repo.raw("show", f"{commit}:models/templates/{name}.jinja"))
+
+
+@pytest.fixture
+def chatting(load, template, server_build):
+    """Loads a test model with a real template, its special tokens, and a token for each character or byte.
+
+    The server's build lends its libllama-common, so that no other build is needed.
+    """
+
+    def chatting(name="Qwen3.5-4B", architecture="qwen35"):
+        plain = ["\u2581", *map(chr, range(33, 127))]
+        kinds = {2: ["<unk>"], 3: ["<s>", *CONTROL], 4: TAGS, 6: [f"<0x{i:02X}>" for i in range(256)], 1: plain}
+        types = {word: kind for kind, words in kinds.items() for word in words}
+        keys = {"tokens": list(types), "token_type": list(types.values()), "add_space_prefix": False}
+        keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+        keys |= {"tokenizer.chat_template": template(name), "vocab_size": len(types), "context_length": 32768}
+        return load(architecture, text=True, **keys)
+
+    return chatting

@@ -193,9 +193,9 @@ def test_prompt_lookup(tokens, draft):
 )
 def test_text_comes_in_whole_characters_and_ends_before_a_stop(stop, text):
     stream, pieces = Text([stop] if isinstance(stop, str) else stop), []
-    for byte in itertools.takewhile(lambda _: not stream.stopped, "añb€ab!".encode()):
+    for byte in itertools.takewhile(lambda _: not stream.stopped_by, "añb€ab!".encode()):
         stream.write(bytes([byte]))
-        pieces.append(stream.show(final=stream.stopped))
+        pieces.append(stream.show(final=bool(stream.stopped_by)))
     assert "".join(pieces) + stream.show(final=True) == text
 
 

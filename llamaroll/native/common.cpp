@@ -1,0 +1,266 @@
+// Implements common.h beside this file. No exception may leave these functions, because cffi cannot catch one.
+
+#include "common/chat.h"
+#include "common/json-schema-to-grammar.h"
+#include "common/log.h"
+#include "common/reasoning-budget.h"
+
+#include <climits>
+
+extern "C" {
+#include "common.h"
+}
+
+namespace {
+
+using json = common_json;
+
+thread_local std::string last_text;
+
+const char * text(std::string value) {
+    last_text = std::move(value);
+    return last_text.c_str();
+}
+
+template <typename F> auto guarded(F && function) -> decltype(function()) {
+    try {
+        return function();
+    } catch (const std::exception & error) {
+        text(error.what());
+        return {};
+    }
+}
+
+// libllama-common would otherwise print to the program's standard output and error.
+const bool silenced = (common_log_set_verbosity_thold(-1), true);
+
+const llama_vocab * vocab_of(void * model) {
+    return llama_model_get_vocab(static_cast<llama_model *>(model));
+}
+
+json describe(const common_chat_msg & message) {
+    json calls = json::array();
+    for (const auto & call : message.tool_calls) {
+        calls.push_back(json::object({ { "id", call.id }, { "name", call.name }, { "arguments", call.arguments } }));
+    }
+    return json::object({ { "content", message.content }, { "reasoning", message.reasoning_content }, { "calls", calls } });
+}
+
+common_params_sampling sampling_of(void * session) {
+    common_params_sampling sampling;
+    static_cast<common_chat_session *>(session)->apply_sampling(sampling);
+    return sampling;
+}
+
+// common_sampler can only sample from a context's latest logits, so the grammar is driven from here.
+struct grammar {
+    llama_sampler_ptr rules;
+    llama_sampler_ptr reasoning; // if present, it tells when the model is thinking, and the rules rest meanwhile
+
+    bool thinking() const {
+        return reasoning && common_reasoning_budget_get_state(reasoning.get()) == REASONING_BUDGET_COUNTING;
+    }
+
+    void accept(llama_token token) {
+        const bool was_thinking = thinking();
+        if (reasoning) {
+            llama_sampler_accept(reasoning.get(), token);
+        }
+        if (!was_thinking) {
+            llama_sampler_accept(rules.get(), token);
+        } else if (const llama_tokens * ending = common_reasoning_budget_get_end_match(reasoning.get())) {
+            for (const llama_token each : *ending) { // the words that end thinking may begin a tool call
+                llama_sampler_accept(rules.get(), each);
+            }
+        }
+    }
+};
+
+std::unique_ptr<grammar> grammar_with(llama_sampler * rules) {
+    if (!rules) {
+        throw std::invalid_argument("llama.cpp cannot parse the grammar");
+    }
+    return std::make_unique<grammar>(grammar{ llama_sampler_ptr(rules), nullptr });
+}
+
+llama_sampler * lazy_rules(const llama_vocab * vocab, const common_params_sampling & sampling) {
+    llama_tokens             tokens;
+    std::vector<std::string> patterns;
+    for (const auto & trigger : sampling.grammar_triggers) {
+        switch (trigger.type) {
+            case COMMON_GRAMMAR_TRIGGER_TYPE_TOKEN:        tokens.push_back(trigger.token);                  break;
+            case COMMON_GRAMMAR_TRIGGER_TYPE_WORD:         patterns.push_back(regex_escape(trigger.value));  break;
+            case COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN:      patterns.push_back(trigger.value);                break;
+            case COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN_FULL: patterns.push_back("^(?:" + trigger.value + ")$"); break;
+        }
+    }
+    std::vector<const char *> pointers;
+    for (const auto & pattern : patterns) {
+        pointers.push_back(pattern.c_str());
+    }
+    return llama_sampler_init_grammar_lazy_patterns(vocab, common_grammar_value(sampling.grammar).c_str(), "root",
+                                                    pointers.data(), pointers.size(), tokens.data(), tokens.size());
+}
+
+// The tokens of the reply's beginning, which the template has already put in the prompt.
+llama_tokens opening_of(const llama_vocab * vocab, const std::string & opening) {
+    llama_tokens tokens = common_tokenize(vocab, opening, false, true);
+    if (!tokens.empty() && opening[0] != ' ' && common_token_to_piece(vocab, tokens[0], true) == " ") {
+        tokens.erase(tokens.begin()); // the tokenizer added this space
+    }
+    return tokens;
+}
+
+} // namespace
+
+const char * llamaroll_error(void) {
+    return last_text.c_str();
+}
+
+void * llamaroll_templates_init(void * model) {
+    return guarded([&] { return common_chat_templates_init(static_cast<llama_model *>(model), "").release(); });
+}
+
+const char * llamaroll_templates_capabilities(void * templates) {
+    return guarded([&] { return text(common_chat_templates_get_caps(static_cast<common_chat_templates *>(templates)).dump()); });
+}
+
+void llamaroll_templates_free(void * templates) {
+    common_chat_templates_free(static_cast<common_chat_templates *>(templates));
+}
+
+void * llamaroll_session_init(void * model, void * templates, const char * request) {
+    return guarded([&] {
+        const json fields = json::parse(request);
+
+        common_chat_templates_inputs inputs;
+        inputs.messages            = common_chat_msgs_parse_oaicompat(fields.at("messages"));
+        inputs.tools               = common_chat_tools_parse_oaicompat(fields.at("tools"));
+        inputs.tool_choice         = common_chat_tool_choice_parse_oaicompat(fields.at("tool_choice"));
+        inputs.parallel_tool_calls = fields.at("parallel_tool_calls").get<bool>();
+        inputs.json_schema         = fields.at("schema").get<std::string>();
+        inputs.reasoning_format    = COMMON_REASONING_FORMAT_DEEPSEEK;
+        inputs.enable_thinking     = fields.at("variables").value("enable_thinking", true);
+        if (fields.at("resume").get<bool>()) {
+            inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
+            inputs.add_generation_prompt  = false;
+        }
+        for (const auto & variable : fields.at("variables").items()) {
+            inputs.chat_template_kwargs[variable.key()] = variable.value().dump();
+        }
+        return new common_chat_session(static_cast<common_chat_templates *>(templates), vocab_of(model), inputs);
+    });
+}
+
+const char * llamaroll_session_describe(void * session) {
+    return guarded([&] {
+        const auto & chat     = *static_cast<common_chat_session *>(session);
+        const auto   sampling = sampling_of(session);
+
+        json prompt = json::array();
+        for (const auto & part : chat.prompt().parts) {
+            prompt.push_back(json::array({ part.text, part.is_input }));
+        }
+        json preserved = json::array();
+        for (const llama_token token : sampling.preserved_tokens) {
+            preserved.push_back(token);
+        }
+        return text(json::object({
+            { "prompt",      prompt                  },
+            { "stops",       chat.additional_stops() },
+            { "preserved",   preserved               },
+            { "has_grammar", !chat.grammar().empty() },
+            { "message",     describe(chat.msg())    },
+        }).dump_safe());
+    });
+}
+
+const char * llamaroll_session_feed(void * session, const char * pieces, bool last) {
+    return guarded([&] {
+        common_chat_input input;
+        for (const auto & piece : json::parse(pieces)) {
+            input.append(piece.at("text").get<std::string>(), piece.at("token").get<int>());
+        }
+        auto & chat = *static_cast<common_chat_session *>(session);
+        return text(describe(last ? chat.finish(input) : chat.feed(input)).dump_safe());
+    });
+}
+
+void llamaroll_session_free(void * session) {
+    delete static_cast<common_chat_session *>(session);
+}
+
+const char * llamaroll_schema_to_gbnf(const char * schema) {
+    return guarded([&] { return text(json_schema_to_grammar(json::parse(schema), true)); });
+}
+
+void * llamaroll_grammar_init(void * model, const char * gbnf) {
+    return guarded([&] { return grammar_with(llama_sampler_init_grammar(vocab_of(model), gbnf, "root")).release(); });
+}
+
+void * llamaroll_grammar_of_session(void * model, void * session) {
+    return guarded([&] {
+        const auto & chat     = *static_cast<common_chat_session *>(session);
+        const auto * vocab    = vocab_of(model);
+        const auto   sampling = sampling_of(session);
+
+        auto made = grammar_with(sampling.grammar_lazy ? lazy_rules(vocab, sampling)
+                                                       : llama_sampler_init_grammar(vocab, chat.grammar().c_str(), "root"));
+        if (sampling.grammar_lazy && !chat.thinking_start_tag().empty() && !chat.thinking_end_tags().empty()) {
+            std::vector<llama_tokens> endings;
+            for (const auto & tag : chat.thinking_end_tags()) {
+                endings.push_back(common_tokenize(vocab, tag, false, true));
+            }
+            const llama_tokens start = common_tokenize(vocab, chat.thinking_start_tag(), false, true);
+            made->reasoning.reset(common_reasoning_budget_init(vocab, { start }, endings, {}, INT_MAX));
+        }
+        // Lazy rules wait for their trigger. Other rules describe the whole reply, its opening included.
+        if (llama_sampler * reader = sampling.grammar_lazy ? made->reasoning.get() : made->rules.get()) {
+            for (const llama_token token : opening_of(vocab, chat.generation_prompt())) {
+                llama_sampler_accept(reader, token);
+            }
+        }
+        return made.release();
+    });
+}
+
+void * llamaroll_grammar_clone(void * source) {
+    return guarded([&] {
+        const auto & original = *static_cast<grammar *>(source);
+
+        auto made = grammar_with(llama_sampler_clone(original.rules.get()));
+        if (original.reasoning) {
+            made->reasoning.reset(llama_sampler_clone(original.reasoning.get()));
+        }
+        return made.release();
+    });
+}
+
+bool llamaroll_grammar_mask(void * state, const int32_t * tokens, float * logits, int32_t count) {
+    return guarded([&] {
+        const auto & current = *static_cast<grammar *>(state);
+        if (!current.thinking()) {
+            std::vector<llama_token_data> candidates(count);
+            for (int32_t i = 0; i < count; ++i) {
+                candidates[i] = { tokens[i], logits[i], 0.0f };
+            }
+            llama_token_data_array array = { candidates.data(), candidates.size(), -1, false };
+            llama_sampler_apply(current.rules.get(), &array);
+            for (int32_t i = 0; i < count; ++i) {
+                logits[i] = candidates[i].logit;
+            }
+        }
+        return true;
+    });
+}
+
+bool llamaroll_grammar_accept(void * state, int32_t token) {
+    return guarded([&] {
+        static_cast<grammar *>(state)->accept(token);
+        return true;
+    });
+}
+
+void llamaroll_grammar_free(void * state) {
+    delete static_cast<grammar *>(state);
+}

@@ -1,0 +1,77 @@
+"""Gets libllama-common for a build that lacks it, and compiles common.cpp against it.
+
+A plain build leaves libllama-common out, because it takes minutes to compile and most programs never need it. Any build
+of the same source tree can lend its copy: that binds to the libllama which the process has already loaded.
+"""
+
+import tarfile
+import tempfile
+from pathlib import Path
+
+from llamaroll import _files, _places
+from llamaroll._errors import LlamarollError
+from llamaroll._process import run
+from llamaroll.build import builder
+from llamaroll.build.choice import compile_
+from llamaroll.build.options import Options, compiler
+from llamaroll.build.result import Build
+from llamaroll.source import recipe
+from llamaroll.source.git import Tree
+
+HEADER, _SOURCE = Path(__file__).with_name("common.h"), Path(__file__).with_name("common.cpp")
+
+
+def _library_in(build: Build) -> Path | None:
+    return next(
+        (path for name in ("so", "dylib") if (path := build.lib_dir / f"libllama-common.{name}").exists()), None
+    )
+
+
+def _identity(build: Build) -> list[object]:
+    """Return what two builds must share for one's libllama-common to work with the other's libllama."""
+    options = build.manifest.get("options", {})
+    shared = [build.manifest.get(key) for key in ("tree", "compiler", "flags", "platform", "cpu_features")]
+    return [*shared, options.get("backend"), options.get("sanitize")]
+
+
+def _recipe_of(build: Build) -> recipe.Recipe:
+    if build.base:
+        usual = recipe.choose(base=build.base)
+        tree, wanted = usual.tree(quiet=True), build.manifest["tree"]
+        if tree.id == wanted:
+            return usual
+        if tree.repo.ask("cat-file", "-t", wanted):
+            return recipe.Recipe(usual.base, edits=Tree(tree.repo, wanted))
+    raise LlamarollError(
+        f"this needs libllama-common, and the source of {build.title} is not at hand. Use a default build."
+    )
+
+
+def prepare(build: Build) -> tuple[Path, Path]:
+    """Return libllama-common and the library of common.h, in the order in which they must be loaded."""
+    key = _files.digest([_identity(build), _files.sha256(HEADER), _files.sha256(_SOURCE)])
+    shim = _places.cache() / "declarations" / f"common-{key}.so"
+    lenders = (each for each in (build, *builder.cached()) if _identity(each) == _identity(build) and _library_in(each))
+    lender = next(lenders, None)
+    if not (lender and shim.exists()):
+        source = _recipe_of(build)
+        tree = source.tree(quiet=True)
+        if "class common_chat_session" not in tree.repo("show", f"{tree.id}:common/chat.h"):
+            raise LlamarollError(f"the libllama-common of base {build.base} is too old for this. Use the default base.")
+        options = build.manifest["options"]
+        wanted = Options(options["backend"], sanitize=options["sanitize"], programs=("llama-common",))
+        lender = lender or compile_(source, wanted, quiet=True)
+        _compile_shim(tree, lender, shim)
+    library = _library_in(lender)
+    assert library
+    return library, shim
+
+
+def _compile_shim(tree: Tree, lender: Build, shim: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder, _files.staged(shim) as partial:
+        tree.repo("archive", f"--output={folder}/headers.tar", tree.id, "common/*.h")
+        with tarfile.open(f"{folder}/headers.tar") as archive:
+            archive.extractall(folder)
+        includes = [f"-I{each}" for each in (folder, f"{folder}/common", *lender.include_dirs)]
+        libraries = f"-L{lender.lib_dir}", "-lllama-common", "-lllama"
+        run(*compiler("CXX"), "-std=c++17", "-shared", "-fPIC", *includes, _SOURCE, *libraries, "-o", partial)

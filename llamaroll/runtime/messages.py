@@ -1,0 +1,97 @@
+"""Checks OpenAI-style messages and tools, and makes plain copies of them. Each error names its field."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from llamaroll._errors import ArgumentError
+from llamaroll.runtime import arguments
+
+Message = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def _object(field: str, value: object) -> dict[str, Any]:
+    """Return a copy without the keys that are None, which clients write for what is absent."""
+    if not isinstance(value, Mapping):
+        raise ArgumentError(f"{field} is a {type(value).__name__}. Pass a dict.")
+    return {key: each for key, each in value.items() if each is not None}
+
+
+def _list(field: str, value: object) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise ArgumentError(f"{field} is a {type(value).__name__}. Pass a list.")
+    return list(value)
+
+
+def _require_text(field: str, owner: Mapping[str, object], key: str, *, optional: bool = False) -> None:
+    if not isinstance(owner.get(key, "" if optional else None), str):
+        raise ArgumentError(
+            f"{field}.{key} is {f'a {type(owner[key]).__name__}' if key in owner else 'missing'}. Pass a str."
+        )
+
+
+def _function(field: str, value: object) -> dict[str, Any]:
+    """Check the part that a tool and a call of it have in common."""
+    entry: dict[str, Any] = {"type": "function"} | _object(field, value)
+    if entry["type"] != "function":
+        raise ArgumentError(f'{field}.type is {entry["type"]!r}. Pass "function".')
+    if "function" not in entry:
+        raise ArgumentError(f"{field}.function is missing. Pass a dict with the function's name.")
+    entry["function"] = _object(f"{field}.function", entry["function"])
+    _require_text(f"{field}.function", entry["function"], "name")
+    if not entry["function"]["name"]:
+        raise ArgumentError(f"{field}.function.name is empty. Pass the function's name.")
+    return entry
+
+
+def _call(field: str, value: object) -> dict[str, Any]:
+    call = _function(field, value)
+    _require_text(field, call, "id", optional=True)
+    given, field = call["function"].get("arguments") or "{}", f"{field}.function.arguments"
+    try:
+        parsed = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{field} is not JSON ({error}).") from None
+    parsed = arguments.json_object(field, parsed)
+    call["function"]["arguments"] = given if isinstance(given, str) else json.dumps(parsed, ensure_ascii=False)
+    return call
+
+
+def message(index: int, value: object) -> Message:
+    """A str stands for a user's message."""
+    field = f"messages[{index}]"
+    found: Message = {"role": "user", "content": value} if isinstance(value, str) else _object(field, value)
+    if found.get("role") not in _ROLES:
+        raise ArgumentError(f"{field}.role is {found.get('role')!r}. Pass one of: {', '.join(_ROLES)}.")
+    if found["role"] == "assistant":
+        found.setdefault("content", "")
+    if isinstance(found.get("content"), list | tuple):
+        for i, part in enumerate(found["content"]):
+            if (kind := _object(f"{field}.content[{i}]", part).get("type")) != "text":
+                raise ArgumentError(f'{field}.content[{i}].type is {kind!r}. Only "text" is supported.')
+            _require_text(f"{field}.content[{i}]", part, "text")
+    else:
+        _require_text(field, found, "content")
+    for key in ("reasoning_content", "name", "tool_call_id"):
+        _require_text(field, found, key, optional=True)
+    if calls := _list(f"{field}.tool_calls", found.pop("tool_calls", ())):
+        found["tool_calls"] = [_call(f"{field}.tool_calls[{i}]", call) for i, call in enumerate(calls)]
+    return arguments.json_object(field, found)
+
+
+def messages(values: object, start: int = 0) -> list[Message]:
+    return [message(i, value) for i, value in enumerate(_list("messages", values), start)]
+
+
+def tools(values: object) -> list[dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for i, value in enumerate(_list("tools", values)):
+        function = (tool := _function(f"tools[{i}]", value))["function"]
+        _require_text(f"tools[{i}].function", function, "description", optional=True)
+        arguments.json_object(f"tools[{i}].function.parameters", function.get("parameters", {}))
+        if function["name"] in found:
+            raise ArgumentError(f"tools[{i}].function.name repeats {function['name']!r}. Give each tool its own name.")
+        found[function["name"]] = arguments.json_object(f"tools[{i}]", tool)
+    return list(found.values())

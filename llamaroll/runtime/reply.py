@@ -1,0 +1,75 @@
+"""A reply in a conversation, parsed into its answer, its reasoning and its tool calls."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llamaroll._errors import LlamarollError
+from llamaroll.native.common import CommonError, Session
+from llamaroll.runtime.generation import Generation
+from llamaroll.runtime.messages import Message
+from llamaroll.runtime.run import Run
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class Reply(Generation):
+    """A generation whose pieces and `text` are the answer alone."""
+
+    def __init__(self, run: Run, session: Session, first_call: int, finished: Callable[[Message], None]) -> None:
+        """Calls are numbered from `first_call`. `finished` gets the message once it is complete."""
+        super().__init__(run)
+        self._session, self._first_call, self._finished = session, first_call, finished
+        self._earlier: str = session.message["content"]
+        """The part of the answer that a resumed message already had."""
+        self.tool_calls: list[ToolCall] = []
+        """They appear when the model has ended its reply. A reply that was cut short has none."""
+
+    @property
+    def reasoning(self) -> str:
+        return str(self._session.message["reasoning"])
+
+    @property
+    def message(self) -> Message:
+        """The reply so far, as an OpenAI-style message."""
+        message: Message = {"role": "assistant", "content": self._session.message["content"]}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+            message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        return message
+
+    def _collect(self) -> str:
+        run, last = self._run, bool(self._run.finish)
+        pieces = [
+            (text, None if i is None else run.tokens[run.start + i]) for text, i in run.text.show_by_token(final=last)
+        ]
+        if not (pieces or last):
+            return ""
+        try:
+            self.finish = run.finish  # the parser takes its last text only once
+            self._session.feed(pieces, last=last)
+            if run.finish == "end" or run.text.stopped_by in self._session.stops:
+                self.tool_calls = [self._call(i, call) for i, call in enumerate(self._session.message["calls"])]
+        except (CommonError, ValueError) as error:
+            if last:
+                raise LlamarollError(f"the reply does not have its template's format ({error}). Ask again.") from None
+        answer: str = self._session.message["content"][len(self._earlier) :]
+        # The parser may yet drop white space at the end, as it does before a tool call.
+        piece = (answer if last else answer.rstrip())[len(self.text) :]
+        self.text += piece
+        if last:
+            self._finished(self.message)
+        return piece
+
+    def _call(self, index: int, parsed: dict[str, str]) -> ToolCall:
+        # Some templates insist on ids of nine letters and digits.
+        name = parsed["id"] or f"call{self._first_call + index:05}"
+        return ToolCall(name, parsed["name"], json.loads(parsed["arguments"] or "{}"))
