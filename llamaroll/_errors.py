@@ -33,7 +33,7 @@ class VocabularyError(LlamarollError):
 
 
 class ContextFullError(LlamarollError):
-    """A sequence would grow longer than its context holds."""
+    """A sequence would grow longer than its context holds, or pinned checkpoints would exceed their budget."""
 
 
 class NoFreeSequenceError(LlamarollError):

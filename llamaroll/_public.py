@@ -13,6 +13,7 @@ from llamaroll._errors import (
 )
 from llamaroll.native.library import ClosedError
 from llamaroll.native.model import OffloadError
+from llamaroll.runtime.batch import Batch
 from llamaroll.runtime.context import Context, Rewind, Sequence
 from llamaroll.runtime.conversation import Conversation
 from llamaroll.runtime.drafters import Drafter, PromptLookup
@@ -24,6 +25,7 @@ from llamaroll.runtime.statistics import Statistics
 
 __all__ = [
     "ArgumentError",
+    "Batch",
     "ClosedError",
     "ConcurrentUseError",
     "Context",

@@ -17,7 +17,7 @@ from llamaroll.runtime.guard import Guard
 from llamaroll.runtime.loaded import DEFAULT_LENGTH, Loaded
 from llamaroll.runtime.track import Image, Track, common_prefix
 
-_MAX_LANES = 4
+MAX_LANES = 4
 _MAX_PARKED = 8
 _PARKED_BYTES = 1 << 30
 _WORTH_A_COPY = 32
@@ -74,7 +74,7 @@ class PromptCache:
     def _take(self, tokens: list[int], length: int) -> _Lane:
         free = [each for each in self._lanes if not each.open_user]
         if not free:
-            free = [self._open(length) if len(self._lanes) < _MAX_LANES else self._lanes[0]]
+            free = [self._open(length) if len(self._lanes) < MAX_LANES else self._lanes[0]]
         sources: list[Track | Image] = [*(each.track for each in self._lanes), *self._parked]
         reusable = {source: self._reusable(source, tokens) for source in sources}
         lane, best = max(free, key=lambda each: reusable[each.track]), max(sources, key=reusable.__getitem__)

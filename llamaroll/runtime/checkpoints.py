@@ -23,6 +23,7 @@ _REPLY_STRIDE = 48
 """The distance between checkpoints where tokens come a few at a time. With a draft on top, it stays under 64."""
 _NEAR = 64
 """This is added to a checkpoint's distance from the end, so that the last few do not outweigh all the others."""
+_PINNED = 3
 
 
 class Memory(Protocol):
@@ -56,10 +57,12 @@ class Checkpoints:
     kept: list[Checkpoint] = field(default_factory=list)
     landmarks: dict[str, int] = field(default_factory=dict)
     """Positions by the name of their landmark. Their checkpoints are kept for as long as possible."""
+    pins: frozenset[int] = frozenset()
+    """The positions whose checkpoints the caller wants kept. No limit drops them."""
     _temporary: Checkpoint | None = None
 
     def copy(self) -> "Checkpoints":
-        return Checkpoints(list(self.kept), dict(self.landmarks), self._temporary)
+        return Checkpoints(list(self.kept), dict(self.landmarks), self.pins, self._temporary)
 
     def note_prompt(self, new: Sequence[int], start: int, ends: Container[int], *, parted: bool) -> None:
         """Set the landmarks of a prompt whose `new` tokens begin at `start`. `ends` are the end-of-turn tokens."""
@@ -78,8 +81,9 @@ class Checkpoints:
         self.landmarks |= {f"question's {name}": position for name, position in ends.items()}
 
     def note_cut(self, length: int) -> None:
-        """Forget the landmarks in tokens that were taken back."""
+        """Forget the landmarks and pins in tokens that were taken back."""
         self.landmarks = {name: position for name, position in self.landmarks.items() if position <= length}
+        self.pins = frozenset(position for position in self.pins if position <= length)
 
     def stops(self, start: int, end: int) -> set[int]:
         """Return the positions at which to end a batch and take a checkpoint, while decoding from `start` to `end`."""
@@ -88,7 +92,7 @@ class Checkpoints:
         return {
             *regular,
             *(position for position in near_end if position >= start + _REPLY_STRIDE),
-            *(position for position in self.landmarks.values() if start < position <= end),
+            *(position for position in (*self.landmarks.values(), *self.pins) if start < position <= end),
         }
 
     def due(self, length: int) -> bool:
@@ -107,10 +111,13 @@ class Checkpoints:
             self._drop(self._temporary)
             self._temporary = checkpoint
         bisect.insort(self.kept, checkpoint, key=lambda each: each.length)
-        self.thin_to(MAX_PER_SEQUENCE)
+        self.thin_to(MAX_PER_SEQUENCE + len(self.pins))
 
     def at(self, length: int) -> Checkpoint | None:
         return next((each for each in self.kept if each.length == length), None)
+
+    def pinned(self) -> list[Checkpoint]:
+        return [each for each in self.kept if each.length in self.pins]
 
     def forget_after(self, length: int) -> None:
         while self.kept and self.kept[-1].length > length:
@@ -124,13 +131,14 @@ class Checkpoints:
     def worth(self) -> dict[Checkpoint, tuple[int, float]]:
         """Return what the loss of each checkpoint would cost, as a rank and then a number.
 
-        The newest ranks highest, and landmarks next. The number is the gap that the loss would leave, divided by the
-        gap's distance from the end, because going far back is rare and discards many tokens anyway.
+        Pins rank highest, then the newest, and then landmarks. The number is the gap that the loss would leave, divided
+        by the gap's distance from the end, because going far back is rare and discards many tokens anyway.
         """
         positions = [0, *(each.length for each in self.kept)]
-        end, landmarks = positions[-1], self.landmarks.values()
+        end = positions[-1]
+        ranks = dict.fromkeys(self.landmarks.values(), 1) | {end: 2} | dict.fromkeys(self.pins, _PINNED)
         return {
-            each: (2 if each.length == end else int(each.length in landmarks), (after - before) / (end - after + _NEAR))
+            each: (ranks.get(each.length, 0), (after - before) / (end - after + _NEAR))
             for each, before, after in zip(self.kept, positions, [*positions[2:], end], strict=False)
         }
 
@@ -176,5 +184,7 @@ def evict_to_budget(owners: Sequence[Checkpoints], budget: int) -> None:
             for each, value in owner.worth().items():
                 worth[each] = max(worth.get(each, value), value)
         least = min(worth, key=worth.__getitem__)
+        if worth[least][0] == _PINNED:
+            return
         for owner in owners:
             owner._drop(least)

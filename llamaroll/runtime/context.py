@@ -17,7 +17,7 @@ from llamaroll.runtime.generation import Generation
 from llamaroll.runtime.loaded import Loaded
 from llamaroll.runtime.logprobs import Logprob
 from llamaroll.runtime.options import Options, Plan
-from llamaroll.runtime.run import Run
+from llamaroll.runtime.run import Home, Run
 from llamaroll.runtime.track import Image, Track, common_prefix
 
 
@@ -177,6 +177,17 @@ class Sequence(Closing):
             track.checkpoints.landmarks["junction"] = len(track.tokens)  # the next decode takes the checkpoint
         return done
 
+    def pin(self) -> int:
+        """Keep a checkpoint at the current length, so that going back there decodes nothing. Return that length."""
+        with self._locked() as track:
+            self._engine.pin(track)
+            return len(track.tokens)
+
+    def unpin(self, length: int) -> None:
+        """Let the checkpoint that `pin` took be dropped like any other. Going back before it also unpins it."""
+        with self._locked() as track:
+            track.checkpoints.pins -= {arguments.whole("length", length, 0)}
+
     def fork(self) -> "Sequence":
         """Return an independent copy, which can be rewound as cheaply as this sequence."""
         with self._locked() as track:
@@ -197,7 +208,7 @@ class Sequence(Closing):
                 edits = self._edits
                 yield self._engine, track
 
-        return Generation(Run(self._context._loaded, enter, self.tokens, Plan(options)))
+        return Generation(Run(self._context._loaded, Home(self._engine.guard, enter, self), self.tokens, Plan(options)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens, the memory and the checkpoints. The file appears whole, or not at all."""

@@ -18,7 +18,7 @@ from llamaroll.runtime.engine import Engine, require_room
 from llamaroll.runtime.messages import Message
 from llamaroll.runtime.options import Options, Plan
 from llamaroll.runtime.reply import Reply
-from llamaroll.runtime.run import Run
+from llamaroll.runtime.run import Home, Run
 from llamaroll.runtime.track import Track
 
 ToolChoice = Literal["auto", "required", "none"]
@@ -203,6 +203,7 @@ class Conversation(Closing):
             self._set([*history, message])
 
         question = history[-1]["role"] == "user" and not begun
-        run = Run(loaded, enter, prompt, plan, visible=session.preserved, grammar=grammar, question=question)
+        home = Home(sequence._engine.guard, enter, sequence)
+        run = Run(loaded, home, prompt, plan, visible=session.preserved, grammar=grammar, question=question)
         self._version = version
         return Reply(run, session, sum(len(each.get("tool_calls", ())) for each in history), finished)

@@ -94,14 +94,16 @@ class Engine:
 
     @contextmanager
     def _undoing_on_error(self, kept: Mapping[Track, int]) -> Iterator[None]:
-        before = {track: (track.tokens[length:], track.logits) for track, length in kept.items()}
+        before = {
+            track: (track.tokens[length:], track.logits, track.checkpoints.pins) for track, length in kept.items()
+        }
         try:
             yield
         except BaseException:
-            for track, (tail, logits) in before.items():
+            for track, (tail, logits, pins) in before.items():
                 track.cut(kept[track])
                 track.append(tail)
-                track.logits = logits
+                track.logits, track.checkpoints.pins = logits, pins
             raise
 
     # Decoding
@@ -135,7 +137,10 @@ class Engine:
             self._checkpoint_if_due(track)
             if draft:
                 self.checkpoint_for_draft(track, len(draft), stepwise=False)
-        return self._submit({track: [track.tokens[-1], *draft] for track, draft in drafts.items()}, outputs=None)
+        rows = self._submit({track: [track.tokens[-1], *draft] for track, draft in drafts.items()}, outputs=None)
+        for track, draft in drafts.items():
+            track.draft = draft
+        return rows
 
     def look_ahead(self, track: Track, tokens: list[int], read: Callable[[Logits], None]) -> None:
         """Call `read` with the logits before each of `tokens`, as if they were appended to the track."""
@@ -187,6 +192,8 @@ class Engine:
         return batch
 
     def _submit(self, batch: Mapping[Track, list[int]], *, outputs: int | None) -> dict[Track, Logits]:
+        for track in batch:
+            track.draft = []
         # llama.cpp puts sequences in one micro-batch only if their ids follow each other.
         by_id = dict(sorted((track.slot.id, tokens) for track, tokens in batch.items()))
         with self.native.interruptible() if sum(map(len, batch.values())) >= _LONG_BATCH else nullcontext():
@@ -201,6 +208,20 @@ class Engine:
         if self._checkpointing:
             track.checkpoints.add(Checkpoint(track.slot.length(), track.slot.save(), logits), temporary=temporary)
             self._evict()
+
+    def pin(self, track: Track) -> None:
+        """Take a checkpoint after the track's last token, and keep it whatever the limits."""
+        if track.tokens and self.native.model.recurrent and len(track.tokens) not in track.checkpoints.pins:
+            logits = self.logits(track)
+            self.catch_up(track)
+            checkpoint = Checkpoint(len(track.tokens), track.slot.save(), logits)
+            others = {each for other in self._tracks.values() for each in other.checkpoints.pinned()}
+            if checkpoint.size + sum(each.size for each in others) > self._budget:
+                raise ContextFullError("the pinned checkpoints would not fit. Unpin one, or raise `checkpoint_bytes`.")
+            track.checkpoints.pins |= {checkpoint.length}
+            track.checkpoints.add(checkpoint)
+            self._evict()
+        track.checkpoints.pins |= {len(track.tokens)}
 
     def checkpoint_for_draft(self, track: Track, count: int, *, stepwise: bool) -> None:
         """Take a temporary checkpoint if the window could not take back the next `count` tokens."""

@@ -1,14 +1,14 @@
 """A generation as its caller sees it."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
-from llamaroll.runtime import rounds
+from llamaroll.runtime import rounds, scheduling
 from llamaroll.runtime.logprobs import Logprob
 from llamaroll.runtime.run import Finish, Run
 
 
-class Generation(Iterator[str]):
-    """An iterator over pieces of text. Each piece is generated when it is asked for."""
+class Generation(Iterator[str], AsyncIterator[str]):
+    """An iterator over pieces of text. Each piece is generated when `for` or `async for` asks for it."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -16,7 +16,7 @@ class Generation(Iterator[str]):
         """The text of all the pieces so far."""
         self.statistics = run.statistics
         self.finish: Finish | None = None
-        """Why the text ended: the model's end token, a stop string, `max_tokens`, or a full context."""
+        """Why the text ended, or None while it goes on. docs/python.md explains the values."""
 
     @property
     def tokens(self) -> list[int]:
@@ -35,11 +35,30 @@ class Generation(Iterator[str]):
 
     def __next__(self) -> str:
         while not self.finish:
-            if not self._run.finish:
-                rounds.advance(self._run)
+            if not self._run.finish and (failures := rounds.advance([self._run])):
+                raise failures.pop(self._run)
             if piece := self._collect():
                 return piece
         raise StopIteration
+
+    async def aread(self) -> str:
+        """Do `read` without blocking the event loop."""
+        async for _ in self:
+            pass
+        return self.text
+
+    async def __anext__(self) -> str:
+        while not self.finish:
+            if not self._run.finish:
+                await scheduling.advance(self._run)
+            if not self.finish and (piece := self._collect()):  # another task may have cancelled it meanwhile
+                return piece
+        raise StopAsyncIteration
+
+    def cancel(self) -> None:
+        """End the text where it is."""
+        if not self.finish:
+            self._run.cancelled, self.finish = True, "cancelled"
 
     def _collect(self) -> str:
         """Return the text that the last round made ready to be shown."""

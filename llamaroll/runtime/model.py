@@ -22,7 +22,7 @@ from llamaroll.runtime.generation import Generation
 from llamaroll.runtime.guard import Guard
 from llamaroll.runtime.loaded import DEFAULT_LENGTH, DEFAULT_WINDOW, Loaded
 from llamaroll.runtime.options import MAX_DEPTH, Options, Plan
-from llamaroll.runtime.run import Run
+from llamaroll.runtime.run import Home, Run
 from llamaroll.runtime.track import common_prefix
 
 
@@ -117,9 +117,8 @@ class Model(Closing):
         self._loaded.native.pointer  # noqa: B018 (this raises if the model is closed)
         require_room(len(prompt), self._loaded.trained_length)
         cache, length = self._cache, len(prompt) + plan.max_tokens
-        return Generation(
-            Run(self._loaded, lambda run: cache.lane(run.tokens, length, run), prompt, plan, visible=visible)
-        )
+        home = Home(cache.guard, lambda run: cache.lane(run.tokens, length, run), None)
+        return Generation(Run(self._loaded, home, prompt, plan, visible=visible))
 
     def close(self) -> None:
         with self._cache.guard.exclusive():

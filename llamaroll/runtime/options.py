@@ -34,6 +34,8 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     grammar: str | None
     schema: Mapping[str, Any] | None
+    ban: str | Sequence[str]
+    reject: Callable[[str], int | None] | None
 
 
 class Plan:
@@ -56,6 +58,9 @@ class Plan:
             raise ArgumentError("draft takes PromptLookup(), DraftModel(model), or an object with a `draft` method.")
         self.depth = None if (depth := options.get("depth")) is None else arguments.whole("depth", depth, 0, MAX_DEPTH)
         self._read_adjustments(options)
+        self.bans, self.reject = arguments.strings("ban", options.get("ban") or ()), options.get("reject")
+        if self.reject is not None and not callable(self.reject):
+            raise ArgumentError("reject takes a function of the text, which returns how many characters to take back.")
         top = options.get("logprobs")
         self.logprobs = None if top is None else arguments.whole("logprobs", top, 0, logprobs.MAX_TOP)
         self.grammar, schema = options.get("grammar"), options.get("schema")

@@ -34,7 +34,7 @@ class Proposer:
             pacer.drafted(len(self._guess), time.perf_counter() - started, probe=self._probing)
         return self._guess[:depth]
 
-    def learn(self, chosen: list[int], seconds: float) -> None:
+    def learn(self, chosen: list[int | None], seconds: float) -> None:
         """Note the tokens that the target chose in this round, and how long verifying took."""
         accepted = int(chosen[:1] == self._guess) if self._probing else len(chosen) - 1
         self._pacer.verified(0 if self._probing else len(self._guess), seconds)

@@ -39,6 +39,7 @@ def write(path: Path, model: bytes, image: Image) -> None:
         states += [each.state, b"" if each.logits is None else each.logits.astype("<f4").tobytes()]
         listed.append({"position": each.length, "state": len(states[-2]), "logits": len(states[-1])})
     index = {"state": len(image.state), "checkpoints": listed, "landmarks": image.checkpoints.landmarks}
+    index["pins"] = sorted(image.checkpoints.pins)
     if image.conversation is not None:
         index["conversation"] = image.conversation
     text, tokens = json.dumps(index).encode(), np.array(image.tokens, "<i4").tobytes()
@@ -86,6 +87,7 @@ def read(path: Path, model: bytes) -> Image:
 def _read_indexed(tokens: list[int], body: io.BytesIO) -> Image:
     index = json.loads(body.read(*_SIZE.unpack(body.read(_SIZE.size))))
     image = Image(tokens, body.read(index["state"]), Checkpoints(landmarks=dict(index["landmarks"])))
+    image.checkpoints.pins = frozenset(index.get("pins", ()))
     image.conversation = index.get("conversation")
     for each in index["checkpoints"]:
         state, logits = body.read(each["state"]), np.frombuffer(body.read(each["logits"]), "<f4")

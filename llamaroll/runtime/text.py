@@ -1,4 +1,4 @@
-"""Turns the bytes of generated tokens into text, and ends it at a stop string."""
+"""Turns the bytes of generated tokens into text, finds stop strings and banned phrases, and can take tokens back."""
 
 import bisect
 import codecs
@@ -19,29 +19,75 @@ def _unfinished(strings: Sequence[str], text: str) -> int:
 
 
 class Text:
-    """The text of one generation. It holds back an incomplete character, and what may begin a stop string."""
+    """The text of one generation. Its settled part is final and can be shown, and the rest may still change.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    The text settles after each token, and not when it is shown, so that drafts do not change how far it can go back.
+    """
+
+    def __init__(self, stops: Sequence[str], bans: Sequence[str] = (), *, hold_all: bool = False) -> None:
+        self._stops, self._bans, self._hold_all = stops, bans, hold_all
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._written, self._shown = "", 0
+        self._written, self._settled, self._shown = "", 0, 0
         self._starts: list[int] = []
         """Where each token's text begins."""
-        self.stopped_by: str | None = None
+        self._states: list[tuple[bytes, int]] = []
+        """The decoder's state before each token."""
+        self._stop: tuple[int, str] | None = None
+
+    @property
+    def written(self) -> str:
+        """The text up to a stop string, whether it has settled or not."""
+        return self._written[: max(self._stop[0], self._settled)] if self._stop else self._written
+
+    @property
+    def stopped_by(self) -> str | None:
+        return self._stop[1] if self._stop else None
+
+    @property
+    def grew(self) -> bool:
+        """Whether the last token completed a character."""
+        return len(self._written) > self._starts[-1]
+
+    @property
+    def tokens_settled(self) -> int:
+        """The number of tokens that have settled, at least in part."""
+        return bisect.bisect_left(self._starts, self._settled)
 
     def write(self, data: bytes) -> None:
         """Append the bytes of one token."""
         self._starts.append(len(self._written))
+        self._states.append(self._decoder.getstate())
         self._written += self._decoder.decode(data)
-        if stop := _find(self._stops, self._written, self._starts[-1]):
-            self._written, self.stopped_by = self._written[: stop[0]], stop[1]
+        self._stop = _find(self._stops, self._written, self._starts[-1])
+
+    def banned_at(self) -> int | None:
+        """Return where a banned phrase begins that the last token has completed."""
+        found = _find(self._bans, self.written, self._starts[-1])
+        return found[0] if found else None
+
+    def token_at(self, position: int) -> int:
+        """Return the index of the token that completed the character at a position."""
+        return bisect.bisect_right(self._starts, position) - 1
+
+    def take_back(self, index: int) -> None:
+        """Remove the token at an index and those after it. None of them may have settled."""
+        self._written, self._stop = self._written[: self._starts[index]], None
+        self._decoder.setstate(self._states[index])
+        del self._starts[index:], self._states[index:]
 
     def show(self, *, final: bool) -> str:
-        """Return the text that has become certain since the last call."""
-        if final and not self.stopped_by:
+        """Return the text that has settled since the last call."""
+        if final and not self._stop:
             self._written += self._decoder.decode(b"", final=True)
-        start, self._shown = self._shown, len(self._written) if final else _unfinished(self._stops, self._written)
+        start, self._shown = self._shown, len(self.written) if final else self._settled
         return self._written[start : self._shown]
+
+    def settle(self) -> None:
+        """Make the text final, up to what may begin a stop string, or the token that may begin a banned phrase."""
+        if not (self._hold_all or self._stop):
+            end, ban = _unfinished(self._stops, self._written), _unfinished(self._bans, self._written)
+            end = min(end, self._starts[self.token_at(ban)]) if ban < len(self._written) else end
+            self._settled = max(self._settled, end)
 
     def show_by_token(self, *, final: bool) -> list[tuple[str, int | None]]:
         """Do `show`, and split the text by token. A part that begins a token comes with that token's index."""

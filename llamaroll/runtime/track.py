@@ -72,6 +72,8 @@ class Track:
     """Before this position, whatever the memory holds agrees with `tokens`."""
     logits: Logits | None = None
     """The logits after the last token, if they are known."""
+    draft: list[int] = field(default_factory=list)
+    """The draft that the memory holds after the last token, from `Engine.verify` until the next decode."""
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     rewinds: Counter[How] = field(default_factory=Counter)
     decoded: int = 0
@@ -81,14 +83,16 @@ class Track:
         if length < len(self.tokens):
             self.agreed, self.logits, self.version = min(self.agreed, length), None, next(_versions)
             del self.tokens[length:]
+            self.draft = []
             self.checkpoints.note_cut(length)
             if length == self.agreed and (found := self.checkpoints.at(length)):
                 self.logits = found.logits
 
-    def append(self, tokens: list[int], *, decoded: int = 0) -> None:
-        """Append tokens, of which the memory already holds the first `decoded`."""
+    def append(self, tokens: list[int], *, verified: bool = False) -> None:
+        """Append tokens. If they were `verified`, the memory keeps the part of the draft that they begin with."""
         if tokens:
             length, self.logits, self.version = len(self.tokens), None, next(_versions)
+            draft, self.draft = self.draft, []
             self.tokens += tokens
-            if decoded:
-                self.agreed = length + decoded
+            if verified and draft:
+                self.agreed = length + common_prefix(draft, tokens)

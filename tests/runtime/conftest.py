@@ -5,6 +5,7 @@ import pytest
 import llamaroll
 from llamaroll.checks.server import models
 from llamaroll.models import tiny
+from llamaroll.native.context import Context
 from llamaroll.source import recipe
 
 CONTROL = [f"<|{name}|>" for name in ("end_of_msg", "im_start", "im_end", "open", "close", "sep")]
@@ -52,3 +53,16 @@ def chatting(load, template, server_build):
         return load(architecture, text=True, **keys)
 
     return chatting
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The size of each batch that reaches llama.cpp, whatever the statistics say."""
+    sizes, submit = [], Context.submit
+
+    def counting(self, tokens, **options):
+        sizes.append(sum(map(len, tokens.values())))
+        return submit(self, tokens, **options)
+
+    monkeypatch.setattr(Context, "submit", counting)
+    return sizes

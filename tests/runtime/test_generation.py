@@ -194,7 +194,7 @@ def test_prompt_lookup(tokens, draft):
 def test_text_comes_in_whole_characters_and_ends_before_a_stop(stop, text):
     stream, pieces = Text([stop] if isinstance(stop, str) else stop), []
     for byte in itertools.takewhile(lambda _: not stream.stopped_by, "añb€ab!".encode()):
-        stream.write(bytes([byte]))
+        stream.write(bytes([byte])), stream.settle()
         pieces.append(stream.show(final=bool(stream.stopped_by)))
     assert "".join(pieces) + stream.show(final=True) == text
 

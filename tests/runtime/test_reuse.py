@@ -15,19 +15,6 @@ OTHER = [7, *TEXT[::-1]]
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:"
 
 
-@pytest.fixture
-def decoded(monkeypatch):
-    """The size of each batch that reaches llama.cpp, whatever the statistics say."""
-    sizes, submit = [], Context.submit
-
-    def counting(self, tokens, **options):
-        sizes.append(sum(map(len, tokens.values())))
-        return submit(self, tokens, **options)
-
-    monkeypatch.setattr(Context, "submit", counting)
-    return sizes
-
-
 def finished(reply):
     reply.read()
     return reply

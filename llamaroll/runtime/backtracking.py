@@ -1,0 +1,39 @@
+"""Decides when a generation goes back to sample again, and remembers which tokens it has ruled out."""
+
+from collections.abc import Collection
+
+from llamaroll.runtime import arguments
+from llamaroll.runtime.options import Plan
+from llamaroll.runtime.text import Text
+
+_PATIENCE = 256
+"""A generation gives up after going back this often without getting further than it had been."""
+
+
+class Backtracker:
+    """Indices count the generated tokens."""
+
+    def __init__(self, plan: Plan, text: Text) -> None:
+        self._reject, self._text = plan.reject, text
+        self._ruled_out: dict[int, set[int]] = {}
+        self._furthest = self._setbacks = 0
+
+    def ruled_out(self, index: int) -> Collection[int]:
+        return self._ruled_out.get(index, ())
+
+    def objection(self) -> int | None:
+        """Return the index of the first token to take back, if the last one has made the text unacceptable."""
+        position = self._text.banned_at()
+        if position is None and self._reject and self._text.grew:
+            text = self._text.written
+            if count := arguments.whole("the result of reject", self._reject(text) or 0, 0):
+                position = max(0, len(text) - count)
+        return None if position is None else max(self._text.token_at(position), self._text.tokens_settled)
+
+    def rule_out(self, tokens: list[int], index: int) -> bool:
+        """Note that the text goes back to before `tokens[index]`. Return whether it is worth trying again."""
+        self._ruled_out = {at: each for at, each in self._ruled_out.items() if at <= index}
+        self._ruled_out.setdefault(index, set()).add(tokens[index])
+        self._setbacks = 1 if len(self._text.written) > self._furthest else self._setbacks + 1
+        self._furthest = max(self._furthest, len(self._text.written))
+        return self._setbacks < _PATIENCE

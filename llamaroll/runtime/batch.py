@@ -1,0 +1,52 @@
+"""Many generations in shared batches."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from llamaroll._errors import ArgumentError
+from llamaroll.runtime import rounds
+from llamaroll.runtime.generation import Generation
+
+
+class Batch(Iterable[tuple[Generation, str]]):
+    """Generations of one context that decode together. It yields each piece of text with its generation."""
+
+    def __init__(self, generations: Iterable[Generation] = ()) -> None:
+        self._open: list[Generation] = []
+        self._unread: deque[Generation] = deque()
+        """The generations that have had a round since their text was last collected."""
+        for generation in generations:
+            self.add(generation)
+
+    def add(self, generation: Generation) -> None:
+        """Let a generation join, which it may do at any time. It leaves when it finishes, is cancelled or fails."""
+        if not isinstance(generation, Generation) or (home := generation._run.home).sequence is None:
+            raise ArgumentError("a batch takes the generations of sequences, and the replies of conversations.")
+        others = [each._run.home for each in self._open if not each.finish]
+        if any(each.guard is not home.guard for each in others):
+            raise ArgumentError("the generations of a batch must be in one context. Open it with more `sequences`.")
+        if any(each.sequence is home.sequence for each in others):
+            raise ArgumentError("the batch already has a generation of this sequence. Fork the sequence for another.")
+        self._open.append(generation)
+
+    def read(self) -> None:
+        """Run every generation to its end."""
+        for _ in self:
+            pass
+
+    def __iter__(self) -> Iterator[tuple[Generation, str]]:
+        """A generation's last piece comes with its `finish` set, and may be empty. A cancelled one just ends."""
+        while True:
+            while self._unread:
+                generation = self._unread.popleft()
+                if not generation.finish and ((piece := generation._collect()) or generation.finish):
+                    yield generation, piece
+            self._open = [each for each in self._open if not each.finish]
+            if not self._open:
+                return
+            failures = rounds.advance([each._run for each in self._open if not each._run.finish])
+            failed = next((each for each in self._open if each._run in failures), None)
+            self._open = [each for each in self._open if each is not failed]
+            self._unread += self._open
+            if failed:
+                raise failures.pop(failed._run)

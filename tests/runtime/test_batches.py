@@ -1,0 +1,141 @@
+import asyncio
+import threading
+
+import pytest
+from scripted import saying
+
+import llamaroll
+
+TEXT = [5 + (i * i + 3 * i) % 120 for i in range(3000)]
+SAMPLED = {"temperature": 1, "max_tokens": 20, "logit_bias": {2: -100}}
+
+
+def root_of(model, length=30, sequences=9):
+    root = model.context(sequences=sequences, precise=True).sequence()
+    root.extend(TEXT[:length])
+    return root
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7", "llama"])
+def test_best_of_8_decodes_the_prompt_once_and_shares_every_batch(load, decoded, architecture):
+    root = root_of(load(architecture, text=True), 1000)
+    tries = [root.fork().generate(seed=seed, **SAMPLED) for seed in range(8)]
+    llamaroll.Batch(tries).read()
+    assert (sum(decoded), decoded[-19:]) == (1000 + 8 * 19, [8] * 19)
+    texts, tries = [each.text for each in tries], None
+    assert texts == [root.fork().generate(seed=seed, **SAMPLED).read() for seed in range(8)]
+    assert len(set(texts)) == 8
+
+
+def test_generations_join_leave_and_fail_without_disturbing_the_others(load):
+    root = root_of(load("qwen35", text=True))
+    drafting = {"draft": llamaroll.PromptLookup(shortest=1), "depth": 12}
+    alone = [root.fork().generate(seed=seed, **SAMPLED).read() for seed in range(3)]
+    first, leaving, late = (root.fork().generate(seed=seed, **SAMPLED | drafting) for seed in range(3))
+    failing = root.fork().generate(logits_hook=lambda tokens, logits: logits if len(tokens) < 33 else 1 / 0)
+    batch, pieces, ended = llamaroll.Batch([failing, first, leaving]), {}, []
+
+    def read():
+        for generation, piece in batch:
+            pieces.setdefault(generation, []).append(piece)
+            ended.extend([generation] * bool(generation.finish))
+            if generation is leaving and len(pieces[leaving]) == 6:
+                leaving.cancel(), batch.add(late)
+
+    with pytest.raises(ZeroDivisionError):
+        read()
+    read()
+    assert ["".join(pieces[each]) for each in (first, late)] == [alone[0], alone[2]]
+    assert (ended, leaving.finish) == ([first, late], "cancelled")
+    assert alone[1].startswith(leaving.text) and leaving.text != alone[1]
+
+
+def test_more_drafts_than_a_batch_holds(load):
+    root = root_of(load("mamba2", text=True), sequences=11)
+    drafter = type("Long", (), {"draft": lambda _, tokens, count: [7] * count * (count == 64)})()
+    options = SAMPLED | {"max_tokens": 66}
+    tries = [root.fork().generate(seed=seed, draft=drafter, depth=64, **options) for seed in range(9)]
+    llamaroll.Batch(tries).read()
+    assert tries[0].text == root.fork().generate(seed=0, **options).read()
+
+
+def test_what_a_batch_refuses(load):
+    model = load("qwen35")
+    root = root_of(model)
+    batch = llamaroll.Batch([root.generate()])
+    for generation, words in [
+        (root.generate(), "Fork"),
+        (root_of(model).generate(), "one context"),
+        (model.generate([1]), "takes"),
+    ]:
+        with pytest.raises(llamaroll.ArgumentError, match=words):
+            batch.add(generation)
+
+
+def test_conversations_share_a_batch_and_a_cancelled_reply_is_not_kept(chatting):
+    model = chatting()
+    context = model.context(sequences=3)
+    chats = [llamaroll.Conversation(context, [word * 300]) for word in ("a", "bb", "ccc")]
+    replies = [chat.reply(**saying(model, f"Hm.\n</think>\n\nAnswer {i}")) for i, chat in enumerate(chats)]
+    for reply, _ in llamaroll.Batch(replies):
+        if reply is replies[0]:
+            reply.cancel()
+    assert [chat.messages[-1]["content"] for chat in chats] == ["a" * 300, "Answer 1", "Answer 2"]
+
+
+def test_tasks_share_batches_and_can_join_from_the_event_loop(load, decoded):
+    root = root_of(load("qwen35", text=True))
+    alone = [root.fork().generate(seed=seed, **SAMPLED).read() for seed in range(5)]
+
+    async def main():
+        tasks = [asyncio.create_task(root.fork().generate(seed=seed, **SAMPLED).aread()) for seed in range(3)]
+        async for _ in (fourth := root.fork().generate(seed=3, **SAMPLED)):
+            await asyncio.sleep(0), await asyncio.sleep(0)  # the worker is now in the context
+            if len(tasks) == 3:
+                tasks.append(asyncio.create_task(root.fork().generate(seed=4, **SAMPLED).aread()))
+        texts = await asyncio.gather(*tasks)
+        return [*texts[:3], fourth.text, texts[3]]
+
+    decoded.clear()
+    assert asyncio.run(main()) == alone
+    assert (sum(decoded), max(decoded) >= 4) == (5 * 19, True)
+
+
+def test_a_cancelled_task_leaves_its_sequence_at_rest_and_its_generation_open(load):
+    root, inside, leave = root_of(load("qwen35", text=True)), threading.Event(), threading.Event()
+    alone = root.fork().generate(seed=1, **SAMPLED).read()
+
+    def hook(tokens, _):
+        if len(tokens) == 35:
+            inside.set(), leave.wait()
+
+    reply = root.generate(seed=1, logits_hook=hook, **SAMPLED)
+
+    async def main():
+        task = asyncio.create_task(reply.aread())
+        await asyncio.to_thread(inside.wait)
+        try:
+            with pytest.raises(llamaroll.ConcurrentUseError, match="another task"):
+                await reply.aread()
+            task.cancel()
+            for _ in range(5):
+                await asyncio.sleep(0)
+            assert not task.done()
+        finally:
+            leave.set()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert len(root) == 36
+
+    asyncio.run(main())
+    assert asyncio.run(reply.aread()) == alone
+
+
+def test_many_tasks_on_the_prompt_cache_decode_each_prompt_once(load, decoded):
+    model = load("mamba2", text=True)
+
+    async def main():
+        return await asyncio.gather(*(model.generate([9 + i, *TEXT[:599]], **SAMPLED).aread() for i in range(7)))
+
+    assert all(asyncio.run(main()))
+    assert sum(decoded) == 7 * (600 + 19)
