@@ -2,13 +2,54 @@
 
 import json
 import sys
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from llamaroll._errors import LlamarollError
-from llamaroll.cli.common import Choice, chooses_library, json_option
+from llamaroll.cli.common import FILE, Choice, chooses_library, json_option
+
+if TYPE_CHECKING:
+    import llamaroll
+
+_MTP_DEPTH = 3
+_TEMPLATE_ROOM = 2048
+"""A conversation's context has this many tokens for the template's own words."""
+
+
+def _json_file(_: click.Context, __: click.Parameter, path: Path | None) -> object:
+    try:
+        return json.loads(path.read_bytes()) if path else None
+    except (ValueError, RecursionError) as error:
+        raise LlamarollError(f"{path} is not JSON ({error}). Mend the file.") from None
+
+
+def _text_file(_: click.Context, __: click.Parameter, path: Path | None) -> str | None:
+    try:
+        return path.read_text(encoding="utf-8-sig") if path else None
+    except UnicodeDecodeError:
+        raise LlamarollError(f"{path} is not UTF-8. Save it in that encoding.") from None
+
+
+def _biases(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[int, float]:
+    try:
+        return {int(token): float(bias) for token, bias in (pair.split("=") for pair in pairs)}
+    except ValueError:
+        raise LlamarollError("--logit-bias takes a token and a number. Write it like 15=-2.5.") from None
+
+
+def _variables(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for name, equals, value in (pair.partition("=") for pair in pairs):
+        if not (name and equals):
+            raise LlamarollError("--variable takes a name and a value. Write it like enable_thinking=false.")
+        found[name] = value
+        with suppress(ValueError):
+            found[name] = json.loads(value)
+    return found
 
 
 @click.command()
@@ -17,14 +58,34 @@ from llamaroll.cli.common import Choice, chooses_library, json_option
 @chooses_library(foreign=False)
 @click.option("--file", help="The GGUF in MODEL, if that is a Hugging Face repository.")
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the model's template.")
-@click.option("--draft", metavar="lookup|FILE", help="Draft by prompt lookup, or with a small model.")
+@click.option("--tools", type=FILE, callback=_json_file, help="With --chat, a JSON list of tools in OpenAI's format.")
+@click.option(
+    "--variable",
+    "variables",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_variables,
+    help="With --chat, a variable of the template. VALUE is JSON, or else text.",
+)
+@click.option("--schema", type=FILE, callback=_json_file, help="A JSON schema that the text must follow.")
+@click.option("--grammar", type=FILE, callback=_text_file, help="A GBNF grammar that the text must follow.")
+@click.option(
+    "--draft", metavar="lookup|mtp|FILE", help="Draft by prompt lookup, the model's MTP head, or a small model."
+)
 @click.option("--depth", type=int, help="Tokens per draft.  [default: what pays]")
 @click.option("-n", "--max-tokens", type=int, default=256, show_default=True)
 @click.option("--stop", multiple=True, help="End before this text.")
+@click.option("--ban", multiple=True, help="Go back and sample again when this text appears.")
 @click.option("--temperature", type=float, default=0.0, show_default=True, help="0 is greedy.")
 @click.option("--top-k", type=int, default=0, help="[default: all]")
 @click.option("--top-p", type=float, default=1.0, show_default=True)
 @click.option("--min-p", type=float, default=0.0, show_default=True)
+@click.option("--repeat-penalty", type=float, default=1.0, show_default=True)
+@click.option("--frequency-penalty", type=float, default=0.0, show_default=True)
+@click.option("--presence-penalty", type=float, default=0.0, show_default=True)
+@click.option("--penalty-window", type=int, default=64, show_default=True, help="How many last tokens are penalized.")
+@click.option("--logit-bias", metavar="TOKEN=NUMBER", multiple=True, callback=_biases, help="Add to a token's logit.")
+@click.option("--logprobs", type=int, metavar="N", help="With --json, give log-probabilities and N alternatives.")
 @click.option("--seed", type=int)
 @click.option("--threads", type=int, help="[default: all cores]")
 @click.option("--gpu-layers", type=int, help="[default: 0, or all with a GPU backend]")
@@ -35,20 +96,25 @@ def generate(
     prompt: str,
     file: str | None,
     chat: bool,
+    tools: Any,
+    variables: dict[str, object],
     draft: str | None,
     threads: int | None,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Continue PROMPT with MODEL, a GGUF. A PROMPT of - is read from standard input."""
-    from contextlib import ExitStack
-
     import llamaroll
     from llamaroll.models import header
     from llamaroll.runtime.options import Options, Plan
 
     Plan(Options(**options))  # type: ignore[typeddict-item]
-    if draft and draft.lower() != "lookup":
+    if (tools is not None or variables) and not chat:
+        raise LlamarollError("--tools and --variable are for the model's template. Add --chat.")
+    if options["logprobs"] is not None and not as_json:
+        raise LlamarollError("--logprobs are printed as JSON. Add --json.")
+    kind = (draft or "").lower()
+    if draft and kind not in ("lookup", "mtp"):
         header.architecture_of(Path(draft))
     if not file:
         header.architecture_of(Path(model))
@@ -57,28 +123,47 @@ def generate(
     how: dict[str, Any] = {"build": choice.build().folder, "gpu_layers": choice.layers, "threads": threads}
     prompt = sys.stdin.read() if prompt == "-" else prompt
     with ExitStack() as stack:
-        target = stack.enter_context(llamaroll.load(model, file, **how))
-        if draft and draft.lower() == "lookup":
+        mtp = (options["depth"] or _MTP_DEPTH) if kind == "mtp" else 0
+        target = stack.enter_context(llamaroll.load(model, file, mtp=mtp, **how))
+        if kind == "mtp":
+            options["draft"] = kind
+        elif kind == "lookup":
             options["draft"] = llamaroll.PromptLookup()
         elif draft:
             options["draft"] = llamaroll.DraftModel(stack.enter_context(llamaroll.load(draft, **how)))
-        reply = (
-            target.chat([{"role": "user", "content": prompt}], **options)
-            if chat
-            else target.generate(prompt, **options)
-        )
+        if chat and (tools is not None or variables or options["grammar"] or options["schema"] is not None):
+            length = 2 * len(target.tokenize(json.dumps(tools))) + len(target.tokenize(prompt)) + _TEMPLATE_ROOM
+            context = target.context(length=min(length + options["max_tokens"], target._loaded.trained_length))
+            conversation = llamaroll.Conversation(context, tools=() if tools is None else tools, variables=variables)
+            reply: llamaroll.Generation = conversation.reply(prompt, **options)
+        elif chat:
+            reply = target.chat([{"role": "user", "content": prompt}], **options)
+        else:
+            reply = target.generate(prompt, **options)
         for piece in reply:
             if not as_json:
                 click.echo(piece, nl=False)
+    _report(reply, as_json=as_json, drafted=bool(draft), logprobs=options["logprobs"] is not None)
+
+
+def _report(reply: "llamaroll.Generation", *, as_json: bool, drafted: bool, logprobs: bool) -> None:
+    from llamaroll import Reply
+
     counts = reply.statistics
+    calls = [asdict(call) for call in reply.tool_calls] if isinstance(reply, Reply) else []
     if as_json:
-        statistics = vars(counts) | {"tokens_per_second": counts.tokens_per_second}
-        click.echo(
-            json.dumps({"format": 1, "text": reply.text, "finish": reply.finish, "statistics": statistics}, indent=2)
-        )
+        found: dict[str, object] = {"format": 1, "text": reply.text, "finish": reply.finish}
+        found["statistics"] = vars(counts) | {"tokens_per_second": counts.tokens_per_second}
+        if isinstance(reply, Reply):
+            found |= {"reasoning": reply.reasoning, "tool_calls": calls}
+        if logprobs:
+            found["logprobs"] = [asdict(each) for each in reply.logprobs]
+        click.echo(json.dumps(found, indent=2))
     else:
-        drafts = f", {counts.accepted} of {counts.drafted} drafted tokens accepted" * bool(draft)
         click.echo()
+        for call in calls:
+            click.echo(json.dumps(call, ensure_ascii=False))
+        drafts = f", {counts.accepted} of {counts.drafted} drafted tokens accepted" * drafted
         click.echo(f"{counts.tokens} tokens, {counts.tokens_per_second:.1f} a second{drafts}", err=True)
 
 

@@ -4,6 +4,7 @@
 #include "common/json-schema-to-grammar.h"
 #include "common/log.h"
 #include "common/reasoning-budget.h"
+#include "common/speculative.h"
 
 #include <climits>
 
@@ -110,6 +111,24 @@ llama_tokens opening_of(const llama_vocab * vocab, const std::string & opening) 
     }
     return tokens;
 }
+
+struct head {
+    llama_context_ptr      context;
+    common_speculative_ptr drafter; // it uses the context, so it is declared last and destroyed first
+    std::vector<uint8_t>   no_hidden_state;
+    std::vector<bool>      has_drafted;
+
+    // Makes `position` the sequence's next. A head that cannot get there forgets the sequence, and drafts less well.
+    void go_back(llama_seq_id seq, llama_pos position) {
+        llama_memory_t memory = llama_get_memory(context.get());
+        if (!llama_memory_seq_rm(memory, seq, position, -1) || llama_memory_seq_pos_max(memory, seq) != position - 1) {
+            llama_memory_seq_rm(memory, seq, -1, -1);
+        }
+        if (position == 0) {
+            common_speculative_set_state(drafter.get(), seq, no_hidden_state);
+        }
+    }
+};
 
 } // namespace
 
@@ -263,4 +282,122 @@ bool llamaroll_grammar_accept(void * state, int32_t token) {
 
 void llamaroll_grammar_free(void * state) {
     delete static_cast<grammar *>(state);
+}
+
+void * llamaroll_head_init(void * context, int32_t depth) {
+    return guarded([&] {
+        auto * target = static_cast<llama_context *>(context);
+
+        auto params            = llama_context_default_params();
+        params.ctx_type        = LLAMA_CONTEXT_TYPE_MTP;
+        params.ctx_other       = target;
+        params.n_seq_max       = llama_n_seq_max(target);
+        params.n_ctx           = (llama_n_ctx_seq(target) + depth) * params.n_seq_max;
+        params.n_batch         = llama_n_batch(target);
+        params.n_ubatch        = llama_n_ubatch(target);
+        params.n_threads       = llama_n_threads(target);
+        params.n_threads_batch = llama_n_threads_batch(target);
+        params.kv_unified      = false;
+
+        auto made = std::make_unique<head>();
+        made->context.reset(llama_init_from_model(const_cast<llama_model *>(llama_get_model(target)), params));
+        if (!made->context) {
+            throw std::runtime_error("llama.cpp cannot make a context for this model's MTP head");
+        }
+
+        common_params_speculative speculative;
+        speculative.types                  = { COMMON_SPECULATIVE_TYPE_DRAFT_MTP };
+        speculative.draft.ctx_tgt          = target;
+        speculative.draft.ctx_dft          = made->context.get();
+        speculative.draft.n_max            = depth;
+        speculative.draft.backend_sampling = false;
+        made->drafter.reset(common_speculative_init(speculative, params.n_seq_max));
+        if (!made->drafter || !common_speculative_get_state(made->drafter.get(), 0, made->no_hidden_state)) {
+            throw std::runtime_error("llama.cpp cannot draft with this model's MTP head");
+        }
+        made->has_drafted.resize(params.n_seq_max);
+        return made.release();
+    });
+}
+
+bool llamaroll_head_follow(void * state, const int32_t * rows, int32_t count) {
+    return guarded([&] {
+        auto &       current = *static_cast<head *>(state);
+        common_batch batch; // the drafter reads only the list of tokens
+        for (const int32_t * row = rows; row < rows + 3 * count; row += 3) {
+            if (row == rows || row[0] != row[-3]) {
+                current.go_back(row[0], row[1]);
+            }
+            batch.add(row[2], row[1], row[0], false);
+        }
+        if (!common_speculative_process(current.drafter.get(), batch)) {
+            throw std::runtime_error("the MTP head's decode failed");
+        }
+        return true;
+    });
+}
+
+bool llamaroll_head_draft(void * state, int32_t seq, int32_t position, int32_t token, int32_t * draft, int32_t * count) {
+    return guarded([&] {
+        auto & current = *static_cast<head *>(state);
+        current.go_back(seq, position);
+
+        llama_tokens no_prompt, result;
+        auto & request   = common_speculative_get_draft_params(current.drafter.get(), seq);
+        request.drafting = true;
+        request.pos0     = position;
+        request.id_last  = token;
+        request.prompt   = &no_prompt;
+        request.result   = &result;
+        common_speculative_draft(current.drafter.get());
+
+        current.has_drafted[seq] = !result.empty();
+        *count = std::copy(result.begin(), result.end(), draft) - draft;
+        return true;
+    });
+}
+
+bool llamaroll_head_accept(void * state, int32_t seq, int32_t count) {
+    return guarded([&] {
+        auto & current = *static_cast<head *>(state);
+        if (current.has_drafted[seq]) { // llama.cpp asserts this
+            common_speculative_accept(current.drafter.get(), seq, count);
+        }
+        return true;
+    });
+}
+
+// The state is the target's last hidden state, followed by the memory of the head's context.
+bool llamaroll_head_save(void * state, int32_t seq, const char ** data, size_t * size) {
+    return guarded([&] {
+        auto & current = *static_cast<head *>(state);
+
+        std::vector<uint8_t> bytes;
+        common_speculative_get_state(current.drafter.get(), seq, bytes);
+        const size_t start = bytes.size();
+        bytes.resize(start + llama_state_seq_get_size(current.context.get(), seq));
+        llama_state_seq_get_data(current.context.get(), bytes.data() + start, bytes.size() - start, seq);
+
+        *data = text(std::string(bytes.begin(), bytes.end()));
+        *size = bytes.size();
+        return true;
+    });
+}
+
+bool llamaroll_head_restore(void * state, int32_t seq, const char * data, size_t size) {
+    return guarded([&] {
+        auto &       current = *static_cast<head *>(state);
+        const auto * bytes   = reinterpret_cast<const uint8_t *>(data);
+        const size_t start   = current.no_hidden_state.size();
+
+        current.go_back(seq, 0);
+        if (size > start && llama_state_seq_set_data(current.context.get(), bytes + start, size - start, seq)) {
+            common_speculative_set_state(current.drafter.get(), seq, std::vector<uint8_t>(bytes, bytes + start));
+        }
+        return true;
+    });
+}
+
+void llamaroll_head_free(void * state) {
+    delete static_cast<head *>(state);
 }

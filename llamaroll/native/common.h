@@ -25,3 +25,12 @@ void *       llamaroll_grammar_clone(void * grammar);
 bool         llamaroll_grammar_mask(void * grammar, const int32_t * tokens, float * logits, int32_t count);
 bool         llamaroll_grammar_accept(void * grammar, int32_t token);
 void         llamaroll_grammar_free(void * grammar);
+
+// A context's MTP head. `follow` takes the sequence, position and token of each row that the context has just decoded.
+void *       llamaroll_head_init(void * context, int32_t depth);
+bool         llamaroll_head_follow(void * head, const int32_t * rows, int32_t count);
+bool         llamaroll_head_draft(void * head, int32_t seq, int32_t position, int32_t token, int32_t * draft, int32_t * count);
+bool         llamaroll_head_accept(void * head, int32_t seq, int32_t count);
+bool         llamaroll_head_save(void * head, int32_t seq, const char ** data, size_t * size);
+bool         llamaroll_head_restore(void * head, int32_t seq, const char * data, size_t size);
+void         llamaroll_head_free(void * head);

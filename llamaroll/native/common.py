@@ -1,4 +1,4 @@
-"""Chat templates, reply parsers and grammars, from llama.cpp's libllama-common by way of common.h."""
+"""Chat templates, reply parsers and grammars. They come from llama.cpp's libllama-common by way of common.h."""
 
 import functools
 import json

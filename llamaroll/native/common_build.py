@@ -4,7 +4,7 @@ A plain build leaves libllama-common out, because it takes minutes to compile an
 of the same source tree can lend its copy: that binds to the libllama which the process has already loaded.
 """
 
-import tarfile
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -69,9 +69,8 @@ def prepare(build: Build) -> tuple[Path, Path]:
 
 def _compile_shim(tree: Tree, lender: Build, shim: Path) -> None:
     with tempfile.TemporaryDirectory() as folder, _files.staged(shim) as partial:
-        tree.repo("archive", f"--output={folder}/headers.tar", tree.id, "common/*.h")
-        with tarfile.open(f"{folder}/headers.tar") as archive:
-            archive.extractall(folder)
+        tree.repo("archive", f"--output={folder}/headers.zip", tree.id, "common/*.h")
+        shutil.unpack_archive(f"{folder}/headers.zip", folder)
         includes = [f"-I{each}" for each in (folder, f"{folder}/common", *lender.include_dirs)]
         libraries = f"-L{lender.lib_dir}", "-lllama-common", "-lllama"
         run(*compiler("CXX"), "-std=c++17", "-shared", "-fPIC", *includes, _SOURCE, *libraries, "-o", partial)

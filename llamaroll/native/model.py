@@ -13,10 +13,12 @@ class OffloadError(LlamarollError):
 
 
 class Model(Handle):
-    def __init__(self, library: Library, path: Path, *, gpu_layers: int = 0) -> None:
+    def __init__(self, library: Library, path: Path, *, gpu_layers: int = 0, mtp: bool = False) -> None:
         c, ffi = library.c, library.ffi
         params = c.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
+        if mtp and hasattr(params, "load_mtp"):
+            params.load_mtp = True
         no_devices = ffi.new("ggml_backend_dev_t[1]")
         if not gpu_layers:
             params.devices = no_devices

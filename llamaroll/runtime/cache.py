@@ -120,5 +120,5 @@ class PromptCache:
             del self._parked[0]
 
     def _parked_bytes(self) -> int:
-        states = sum(len(each.state) for each in self._parked)
+        states = sum(len(each.state) + len(each.head) for each in self._parked)
         return states + checkpoints.size(each.checkpoints for each in self._parked)

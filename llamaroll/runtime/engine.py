@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 from llamaroll._errors import ContextFullError, NoFreeSequenceError
 from llamaroll.native.context import Context, Logits
+from llamaroll.native.mtp import ContextWithHead
 from llamaroll.runtime import checkpoints
 from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
 from llamaroll.runtime.guard import Guard
@@ -59,7 +60,8 @@ class Engine:
 
     def image(self, track: Track) -> Image:
         self._settle(track, len(track.tokens))
-        return Image(list(track.tokens), track.slot.save(partial=False), track.checkpoints.copy())
+        head = self.native.save_head(track.slot.id) if isinstance(self.native, ContextWithHead) else b""
+        return Image(list(track.tokens), track.slot.save(partial=False), track.checkpoints.copy(), head)
 
     def adopt(self, track: Track, image: Image) -> None:
         """Replace a track's contents. If this context cannot read the state, the tokens are decoded when needed."""
@@ -68,6 +70,8 @@ class Engine:
         track.checkpoints = Checkpoints()
         track.slot.truncate(0)
         track.append(list(image.tokens))
+        if isinstance(self.native, ContextWithHead):
+            self.native.restore_head(track.slot.id, image.head)
         if track.slot.restore(image.state, partial=False) and track.slot.length() <= len(image.tokens):
             track.agreed, track.checkpoints = len(image.tokens), image.checkpoints.copy()
             track.logits = found.logits if (found := track.checkpoints.at(len(image.tokens))) else None

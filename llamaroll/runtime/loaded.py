@@ -10,6 +10,7 @@ from llamaroll._errors import LlamarollError, VocabularyError
 from llamaroll.native import context as native_context
 from llamaroll.native.common import CommonError, Templates
 from llamaroll.native.model import Model
+from llamaroll.native.mtp import ContextWithHead
 from llamaroll.native.vocabulary import Vocabulary
 from llamaroll.runtime import checkpoints, saved
 from llamaroll.runtime.engine import Engine
@@ -23,9 +24,11 @@ _MIN_CELLS = 256
 class Loaded:
     """The weights are freed when nothing refers to this object any more."""
 
-    def __init__(self, native: Model, path: Path, threads: int, *, on_cpu: bool) -> None:
+    def __init__(self, native: Model, path: Path, threads: int, *, on_cpu: bool, mtp: int) -> None:
         self.native, self.vocabulary, self.fingerprint = native, Vocabulary(native), saved.fingerprint(path)
         self.trained_length = native.trained_length or DEFAULT_LENGTH
+        self.mtp = mtp
+        """How many tokens the model's MTP head drafts in a round, or 0 if contexts have no head."""
         self._threads, self._on_cpu = threads, on_cpu
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -63,7 +66,11 @@ class Loaded:
             threads=self._threads,
         )
         with self._lock:
-            native = native_context.Context(self.native, settings)
+            native = (
+                ContextWithHead(self.native, settings, self.mtp)
+                if self.mtp
+                else native_context.Context(self.native, settings)
+            )
             if not (self.native.generates and native.has_memory):
                 native.close()
                 raise LlamarollError("this model does not generate text token by token. Load a causal language model.")

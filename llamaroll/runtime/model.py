@@ -35,23 +35,28 @@ def load(
     base: str | None = None,
     build: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    mtp: int = 0,
 ) -> "Model":
     """Load a GGUF from a path, or `file` from a Hugging Face repository. The library is built on first use.
 
     A `gpu_layers` of -1 offloads every layer. `build` names a folder that `llamaroll build` made, and replaces
     `backend` and `base`. A process holds one build, so without those three a later call uses the loaded one,
     and the first call uses the one that `llamaroll run` or `llamaroll env` chose, if any.
+    With `mtp`, the MTP head is loaded too, and `draft="mtp"` drafts that many tokens with it.
     """
     gpu_layers = arguments.whole("gpu_layers", gpu_layers, -1)
     threads = cores() if threads is None else arguments.whole("threads", threads, 1, 512)
+    mtp = arguments.whole("mtp", mtp, 0, MAX_DEPTH)
     if build and (backend or base):
         raise ArgumentError("`build` takes a build as it is. Leave out `backend` and `base`.")
     path = hub.download(os.fspath(model), file) if file else Path(model)
     header.architecture_of(path)
     loaded = Library.load(library.choose(folder=build, base=base, backend=backend))
     with ExitStack() as unless_returned:
-        native = unless_returned.enter_context(native_model.Model(loaded, path, gpu_layers=gpu_layers))
-        made = Model(Loaded(native, path, threads, on_cpu=not gpu_layers))
+        native = unless_returned.enter_context(native_model.Model(loaded, path, gpu_layers=gpu_layers, mtp=mtp > 0))
+        if mtp and not loaded.c.llama_model_n_layer_nextn(native.pointer):
+            raise ArgumentError("this model has no MTP head. Leave out `mtp`, and use another drafter.")
+        made = Model(Loaded(native, path, threads, on_cpu=not gpu_layers, mtp=mtp))
         loaded.raise_deferred()
         unless_returned.pop_all()
     return made

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from llamaroll._errors import ArgumentError
 from llamaroll.native.context import Logits
@@ -23,7 +23,7 @@ class Options(TypedDict, total=False):
     top_p: float
     min_p: float
     seed: int | None
-    draft: Drafter | None
+    draft: Drafter | Literal["mtp"] | None
     depth: int | None
     repeat_penalty: float
     frequency_penalty: float
@@ -54,8 +54,10 @@ class Plan:
             seed=options.get("seed"),
         )
         self.drafter = options.get("draft")
-        if self.drafter is not None and not isinstance(self.drafter, Drafter):
-            raise ArgumentError("draft takes PromptLookup(), DraftModel(model), or an object with a `draft` method.")
+        if self.drafter not in (None, "mtp") and not isinstance(self.drafter, Drafter):
+            raise ArgumentError(
+                'draft takes PromptLookup(), DraftModel(model), "mtp", or an object with a `draft` method.'
+            )
         self.depth = None if (depth := options.get("depth")) is None else arguments.whole("depth", depth, 0, MAX_DEPTH)
         self._read_adjustments(options)
         self.bans, self.reject = arguments.strings("ban", options.get("ban") or ()), options.get("reject")

@@ -23,7 +23,7 @@ def advance(runs: Iterable[Run]) -> Failures:
                 engine, track = stack.enter_context(run.home.enter(run))
                 if run.is_ready(track):
                     stack.enter_context(counting(run.statistics, track))
-                    proposals.append((run, track, run.propose(engine)))
+                    proposals.append((run, track, run.propose(engine, track)))
                 else:
                     run.catch_up(engine, track)
         while proposals:

@@ -58,6 +58,8 @@ class Run:
             raise ArgumentError("there is nothing to continue. Pass a prompt of at least one token.")
         if (plan.bans or plan.reject) and not loaded.vocabulary.has_text:
             raise VocabularyError("this model has no tokenizer, so there is no text for `ban` or `reject` to judge.")
+        if plan.drafter == "mtp" and not loaded.mtp:
+            raise ArgumentError('draft is "mtp", but the head is not loaded. Pass mtp=3 to llamaroll.load.')
         if check := getattr(plan.drafter, "_require_vocabulary", None):
             check(loaded.vocabulary, loaded.native.vocabulary)
         self._loaded, self._plan, self._question = loaded, plan, question
@@ -101,15 +103,15 @@ class Run:
             if not self.finish:
                 self._extend(engine, track, engine.logits(track)[None], [])
 
-    def propose(self, engine: Engine) -> list[int]:
+    def propose(self, engine: Engine, track: Track) -> list[int]:
         self._proposer = self._proposer or Proposer(engine, self._plan.drafter, self._plan.depth)
-        return self._proposer.propose(self.tokens, self._room(engine) - 1)
+        return self._proposer.propose(track, self._room(engine) - 1)
 
     def accept(self, engine: Engine, track: Track, rows: Logits, draft: list[int], seconds: float) -> None:
         """Take tokens from the logits that verifying the draft gave, which took `seconds`."""
         assert self._proposer
         chosen = self._extend(engine, track, rows, draft)
-        self._proposer.learn(chosen, seconds)
+        self._proposer.learn(track, chosen, seconds)
         self.statistics.drafted += len(draft)
         self.statistics.accepted += len(chosen) - 1
 

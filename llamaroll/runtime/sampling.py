@@ -17,16 +17,20 @@ class Sampler:
     def __call__(self, logits: Logits) -> int:
         if not self._temperature:
             return int(logits.argmax())
-        tokens = np.arange(len(logits))
+        tokens = None
         if 0 < self._top_k < len(logits):
             tokens = np.sort(np.argpartition(logits, -self._top_k)[-self._top_k :])
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / self._temperature)
+        weights = (logits if tokens is None else logits[tokens]).astype(np.float64)
+        with np.errstate(over="ignore"):  # these work in place, because a vocabulary can be large
+            weights -= logits.max()
+            weights /= self._temperature
+            np.exp(weights, out=weights)
         least = self._min_p
         if self._top_p < 1:
             # The tokens below this floor weigh less than 1 - top_p together, so they need not be sorted.
             heavy = np.sort(weights[weights >= min(1, (1 - self._top_p) * weights.sum() / len(weights))])[::-1]
             last = np.searchsorted(heavy.cumsum(), self._top_p * weights.sum())
             least = max(least, heavy[min(last, len(heavy) - 1)])
-        sums = np.where(weights >= least, weights, 0).cumsum()
-        return int(tokens[np.searchsorted(sums, self._random.random() * sums[-1], side="right")])
+        sums = (np.where(weights >= least, weights, 0) if least else weights).cumsum()
+        index = np.searchsorted(sums, self._random.random() * sums[-1], side="right")
+        return int(index if tokens is None else tokens[index])

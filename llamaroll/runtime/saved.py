@@ -39,6 +39,8 @@ def write(path: Path, model: bytes, image: Image) -> None:
         states += [each.state, b"" if each.logits is None else each.logits.astype("<f4").tobytes()]
         listed.append({"position": each.length, "state": len(states[-2]), "logits": len(states[-1])})
     index = {"state": len(image.state), "checkpoints": listed, "landmarks": image.checkpoints.landmarks}
+    states.append(image.head)
+    index["head"] = len(image.head)
     index["pins"] = sorted(image.checkpoints.pins)
     if image.conversation is not None:
         index["conversation"] = image.conversation
@@ -92,4 +94,5 @@ def _read_indexed(tokens: list[int], body: io.BytesIO) -> Image:
     for each in index["checkpoints"]:
         state, logits = body.read(each["state"]), np.frombuffer(body.read(each["logits"]), "<f4")
         image.checkpoints.kept.append(Checkpoint(each["position"], state, logits if logits.size else None))
+    image.head = body.read(index.get("head", 0))
     return image

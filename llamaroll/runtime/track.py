@@ -58,6 +58,8 @@ class Image:
     state: bytes
     """llama.cpp's state, attention cells included, of a prefix of the tokens."""
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    head: bytes = b""
+    """What the model's MTP head remembers of the tokens, if the context has one."""
     conversation: dict[str, Any] | None = None
     """The messages, tools and variables, if the track is a conversation's."""
 

@@ -18,10 +18,11 @@ def load(library):
     """Loads test models: plain ones, or with `text` a tokenizer of single characters."""
     opened = []
 
-    def load(architecture, *, text=False, **keys):
+    def load(architecture, *, text=False, mtp=0, **keys):
         build = library.build
         path = models.model(build, architecture, "test", keys) if text else tiny.candidates(architecture, build.base)[0]
-        opened.append(llamaroll.load(path, threads=1))
+        opened.append(llamaroll.load(path, threads=1, mtp=mtp))
+        opened[-1].path = path
         return opened[-1]
 
     yield load

@@ -91,7 +91,8 @@ def test_scores_are_the_logprobs_of_generating_and_leave_the_sequence_alone(load
     model = load(architecture)
     reply = generate(model, max_tokens=150, temperature=2, top_k=5, seed=1, logprobs=3)
     sequence = model.context(precise=True).sequence()
-    before = log_softmax(sequence.extend(PROMPT))
+    sequence.extend(PROMPT[:-1])
+    before = log_softmax(sequence.extend(PROMPT[-1:]))  # a single token gets no checkpoint
     scores = sequence.score(reply.tokens, top=3)
     assert [each.token for each in scores] == [each.token for each in reply.logprobs] == reply.tokens
     assert [each.logprob for each in scores] == pytest.approx([each.logprob for each in reply.logprobs], abs=1e-3)
@@ -146,6 +147,7 @@ def test_a_bad_option_is_named_and_changes_nothing(chatting, options, words):
     assert sequence.tokens == PROMPT
 
 
+@pytest.mark.slow
 def test_libllama_common_is_compiled_only_if_no_build_of_the_same_tree_has_it(
     patched, stock, server_build, monkeypatch
 ):
@@ -161,7 +163,7 @@ def test_libllama_common_is_compiled_only_if_no_build_of_the_same_tree_has_it(
 @pytest.mark.slow
 @pytest.mark.parametrize("drafts", [False, True])
 def test_constrained_replies_of_the_talking_hybrid(library, server_build, talking, drafts):
-    with llamaroll.load(talking("talking-hybrid", quantized=True)) as model:
+    with llamaroll.load(talking("talking-hybrid", quantized=True), threads=1) as model:
         example = json.dumps({"name": "Ann", "age": 31, "pets": ["cat", "dog"]})
         chat = llamaroll.Conversation(model.context(), [f"Invent a person like {example}."])
         options, accepted = {"draft": llamaroll.PromptLookup(), "depth": 3} if drafts else {}, 0

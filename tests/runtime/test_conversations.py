@@ -72,6 +72,17 @@ def test_reasoning_is_apart_from_the_answer_and_can_be_turned_off(chatting):
     assert (reply.text, reply.reasoning.strip()) == ("2", "Either.")
 
 
+def test_the_end_of_a_question_outlasts_a_long_run_of_tool_calls(chatting):
+    """The next question strips the thoughts from all of those calls, so its prompt parts where the first one began."""
+    model = chatting(architecture="rwkv7")
+    chat = Conversation(model.context(), ["Hi"], tools=TOOLS)
+    for _ in range(10):
+        chat.reply(**answer(model, QWEN_CALL)).read()
+        chat.add({"role": "tool", "content": "Rain."})
+    again = finished(chat.reply("Thanks.", max_tokens=0)).statistics.decoded_again
+    assert again == len(model.tokenize("\n<|im_start|>assistant\n", start=False))
+
+
 def test_the_grammar_of_tools_binds_calls_but_not_thoughts(chatting):
     model = chatting()
     chat = Conversation(model.context(), tools=TOOLS)
@@ -169,24 +180,26 @@ def test_a_bad_call_is_named_and_leaves_the_conversation_as_it_was(chatting, tmp
         assert chat.messages == [{"role": "user", "content": "Hi"}]
 
 
-def tokens_decoded_by_an_agent(model):
+def run_an_agent(model):
     """In each turn it thinks, calls a tool up to three times, and answers. Every third turn a fork makes a summary."""
     chat = Conversation(model.context(sequences=2, length=16384), tools=TOOLS)
-    replies = []
     for turn in range(30):
         chat.add(f"Question {turn}?")
-        for _ in range(turn % 4):
-            replies.append(finished(chat.reply(**answer(model, QWEN_CALL, "I will look that up. " * 3))))
-            chat.add({"role": "tool", "tool_call_id": replies[-1].tool_calls[0].id, "content": f"{turn} degrees"})
-        replies.append(finished(chat.reply(**answer(model, f"Answer {turn}.", "Now I know. " * 3))))
+        for _ in range(turn % 4):  # the template trims the last space of these thoughts, which parts the prompts there
+            [call] = finished(chat.reply(**answer(model, QWEN_CALL, "I will look that up. " * 3))).tool_calls
+            chat.add({"role": "tool", "tool_call_id": call.id, "content": f"{turn} degrees"})
+        chat.reply(**answer(model, f"Answer {turn}.", "Now I know. " * 3)).read()
         if turn % 3 == 0:
             with chat.fork() as side:
-                replies.append(finished(side.reply("Give this a title.", **answer(model, "Weather"))))
-    return sum(each.statistics.prompt_decoded + each.statistics.decoded_again for each in replies)
+                side.reply("Give this a title.", **answer(model, "Weather")).read()
 
 
 @pytest.mark.slow
-def test_an_agent_decodes_no_more_on_a_hybrid_than_on_an_attention_model(chatting):
-    counts = {name: tokens_decoded_by_an_agent(chatting(architecture=name)) for name in ("llama", "qwen35", "rwkv7")}
+def test_an_agent_decodes_little_more_on_a_hybrid_than_on_an_attention_model(chatting, decoded):
+    counts = {}
+    for architecture in ("llama", "qwen35"):
+        decoded.clear()
+        run_an_agent(chatting(architecture=architecture))
+        counts[architecture] = sum(decoded)
     print(counts)
     assert counts["qwen35"] <= 1.05 * counts["llama"]

@@ -18,7 +18,6 @@ from llamaroll.runtime import accepting, chat
 from llamaroll.runtime.pacing import Pacer
 from llamaroll.runtime.sampling import Sampler
 from llamaroll.runtime.text import Text
-from llamaroll.source import recipe
 
 PROMPT = [*range(10, 40)]
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:"
@@ -265,11 +264,9 @@ def test_editing_the_last_turn_decodes_from_that_turn(load, architecture):
         "LFM3",
     ],
 )
-def test_the_templates_of_real_hybrids_keep_every_turn(name):
-    tree = recipe.choose().tree(quiet=True)
-    template = tree.repo("show", f"{tree.id}:models/templates/{name}.jinja")
+def test_the_templates_of_real_hybrids_keep_every_turn(template, name):
     marks = {"bos_token": "<s>", "eos_token": "</s>"}
-    vocabulary = Mock(chat_template=lambda: template, marks=lambda: marks, tokenize=lambda text, **_: text)
+    vocabulary = Mock(chat_template=lambda: template(name), marks=lambda: marks, tokenize=lambda text, **_: text)
     turns = [("user", "alpha"), ("assistant", "beta"), ("user", "gamma")]
     prompt = chat.prompt(vocabulary, [{"role": role, "content": content} for role, content in turns])
     assert re.findall("alpha|beta|gamma", prompt) == ["alpha", "beta", "gamma"]
@@ -309,6 +306,23 @@ def test_memory_is_flat(load):
 
     warm = work(1000, 20)
     assert all(work(10_000, 200) - warm < [100_000, 200])
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_many_conversations(chatting):
+    context = chatting().context(sequences=2)
+    tools = [{"function": {"name": "look", "parameters": {"properties": {"at": {"type": "string"}}}}}]
+
+    def work(count):
+        for i in range(count):
+            chat = llamaroll.Conversation(context, tools=tools * (i % 10 == 0))
+            chat.reply(f"Question {i}", max_tokens=3).read()
+            chat.fork().regenerate(schema={"type": "boolean"}, max_tokens=3).read()
+            chat.close()
+        return in_use()
+
+    warm = work(100)
+    assert all(work(1000) - warm < [100_000, 200])
 
 
 def test_the_command(load, patched):

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+import support
+
+import llamaroll
+from llamaroll.checks.server import models
+from llamaroll.native.mtp import ContextWithHead
+
+PROMPT = [*range(10, 40)]
+OPTIONS = {"draft": "mtp", "depth": 3, "max_tokens": 30, "logit_bias": {2: -100}}
+
+
+@pytest.fixture
+def model(load, server_build):
+    return load("qwen35", text=True, mtp=3, **models.MTP)
+
+
+def sequence_of(context, tokens):
+    sequence = context.sequence()
+    sequence.extend(tokens)
+    return sequence
+
+
+def test_the_head_changes_no_token(model, load):
+    plain = sequence_of(load("qwen35", text=True, **models.MTP).context(precise=True), PROMPT)
+    root = sequence_of(model.context(sequences=3, precise=True), PROMPT)
+    replies = [root.fork().generate(temperature=1, seed=1, **OPTIONS | more) for more in ({}, {"depth": None})]
+    llamaroll.Batch(replies).read()
+    expected = plain.generate(temperature=1, seed=1, **OPTIONS | {"draft": None}).read()
+    assert [each.text for each in replies] == [expected] * 2
+    assert replies[0].statistics.drafted > 60
+
+
+@pytest.mark.parametrize("origin", ["fork", "file"])
+def test_after_any_acceptance_the_head_drafts_what_a_fresh_one_does(model, monkeypatch, tmp_path, origin):
+    """A random head is almost never right, so a hook makes the target agree with all but every fifth token."""
+    drafts, draft = {}, ContextWithHead.draft
+
+    def noting(self, seq, position, token):
+        drafts[position + 1] = draft(self, seq, position, token)
+        return drafts[position + 1]
+
+    def agree(tokens, logits):
+        start = max(drafts, default=0)
+        if len(tokens) % 5 and len(tokens) - start < 3:
+            logits[drafts[start][len(tokens) - start]] = np.float32(50)
+
+    context = model.context(sequences=3, precise=True)
+    (source := sequence_of(context, PROMPT)).save(tmp_path / "saved")
+    sequence = source.fork() if origin == "fork" else context.load(tmp_path / "saved")
+    monkeypatch.setattr(ContextWithHead, "draft", noting)
+    (reply := sequence.generate(logits_hook=agree, **OPTIONS)).read()
+    assert reply.statistics.drafted > reply.statistics.accepted > 10
+    for length, drafted in drafts.items():
+        with sequence_of(context, sequence.tokens[: length - 1]) as fresh:
+            assert drafted == draft(
+                context._engine.native, fresh._track.slot.id, length - 1, sequence.tokens[length - 1]
+            )
+
+
+def test_a_head_that_is_missing(load):
+    with pytest.raises(llamaroll.ArgumentError, match="no MTP head"):
+        load("qwen35", mtp=3)
+    with pytest.raises(llamaroll.ArgumentError, match="mtp=3"):
+        load("qwen35").generate([1], draft="mtp")
+
+
+@pytest.mark.slow
+def test_the_command_drafts_with_the_head(model):
+    assert support.report("generate", model.path, "abc", "-n", 9, "--draft", "mtp", "--depth", 2)["statistics"][
+        "drafted"
+    ]
