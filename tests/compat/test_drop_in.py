@@ -132,6 +132,12 @@ print(json.dumps([*counts, sum(llm.decoded) - 9, tokens == reply(load(), longer,
     assert run(program, architecture) == [*[20 + (architecture == "rwkv7")] * 2, True]  # it has no window
 
 
+@pytest.mark.parametrize("architecture", ["kimi-linear", "qwen35"])
+def test_a_vocabulary_loads_without_its_model(run, architecture):
+    program = 'llm = load(vocab_only=True); print(json.dumps(llm.detokenize(llm.tokenize(b"abc")).decode().strip()))'
+    assert run(program, architecture) == "abc"
+
+
 def test_the_window_is_taken(run):
     program = "import llama_cpp; llm = load(n_rs_seq=5); print(llama_cpp.llama_n_rs_seq(llm.ctx))"
     assert (run(program), run(program, ours=False)) == (5, 0)
