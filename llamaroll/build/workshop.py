@@ -15,6 +15,7 @@ from pathlib import Path
 import cmake
 import ninja
 
+from llamaroll._cpus import cores as cores
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
 from llamaroll.source.git import Tree
@@ -28,10 +29,6 @@ _STEP = re.compile(r"\[(\d+)/(\d+)\] ")
 _ERROR = re.compile(
     r"No space left.*|^CMake Error.*(\n+  .*)?|^.*(\berror:|undefined reference|Killed).*", re.MULTILINE
 )
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
+from llamaroll import _cpus
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll._progress import progress
 from llamaroll.build.options import TOOLS, quick
 from llamaroll.build.result import Build
-from llamaroll.build.workshop import cores
 from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_option
 
 _WINDOW = click.IntRange(1, 255)
@@ -33,7 +33,7 @@ _WINDOW = click.IntRange(1, 255)
     help="More windows, for a round of one sequence.",
 )
 @click.option("--portable", is_flag=True, help="Also time replay without its CPU kernels.")
-@click.option("--threads", type=click.IntRange(1), help="[default: all cores]")
+@click.option("--threads", type=click.IntRange(1), help="[default: the physical cores]")
 @click.option("--seconds", type=click.FloatRange(0), help="For each figure.  [default: 2, or 40 for --checkpoint-cost]")
 @click.option(
     "--acceptance",
@@ -89,7 +89,7 @@ def bench(
         raise LlamarollError(f"{chosen[0]} has its own models, and no plot. Leave out --model, --shape and --plot.")
     if not reuse and (workload or seed is not None):
         raise LlamarollError("--workload and --seed belong to --reuse. Add it, or leave them out.")
-    threads = threads or cores()
+    threads = threads or _cpus.threads()
     if reuse:
         return _reuse(choice, workload, seed or 0, threads, as_json)
     if checkpoint_cost:

@@ -87,7 +87,7 @@ def _variables(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) ->
 @click.option("--logit-bias", metavar="TOKEN=NUMBER", multiple=True, callback=_biases, help="Add to a token's logit.")
 @click.option("--logprobs", type=int, metavar="N", help="With --json, give log-probabilities and N alternatives.")
 @click.option("--seed", type=int)
-@click.option("--threads", type=int, help="[default: all cores]")
+@click.option("--threads", type=int, help="[default: the physical cores]")
 @click.option("--gpu-layers", type=int, help="[default: 0, or all with a GPU backend]")
 @json_option
 def generate(

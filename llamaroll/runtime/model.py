@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal, Unpack
 from weakref import WeakSet
 
+from llamaroll import _cpus
 from llamaroll._errors import ArgumentError, VocabularyError
-from llamaroll.build.workshop import cores
 from llamaroll.models import header, hub
 from llamaroll.native import model as native_model
 from llamaroll.native.library import Library
@@ -45,7 +45,7 @@ def load(
     With `mtp`, the MTP head is loaded too, and `draft="mtp"` drafts that many tokens with it.
     """
     gpu_layers = arguments.whole("gpu_layers", gpu_layers, -1)
-    threads = cores() if threads is None else arguments.whole("threads", threads, 1, 512)
+    threads = _cpus.threads() if threads is None else arguments.whole("threads", threads, 1, 512)
     mtp = arguments.whole("mtp", mtp, 0, MAX_DEPTH)
     if build and (backend or base):
         raise ArgumentError("`build` takes a build as it is. Leave out `backend` and `base`.")

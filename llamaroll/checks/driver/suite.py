@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llamaroll import _cpus
 from llamaroll._errors import LlamarollError
 from llamaroll.build.result import Build
-from llamaroll.build.workshop import Progress, cores
+from llamaroll.build.workshop import Progress
 from llamaroll.checks.driver import lab, pool
 from llamaroll.checks.driver.lab import Facts, Subject
 from llamaroll.checks.driver.pool import CrashError, Worker
@@ -106,7 +107,7 @@ def models(
         subjects = tuple(Subject(path, gpu_layers) for path in tiny.candidates(name, build.base))
         found.append(Model(name, name, subjects, required=bool(architectures or known)))
     for path in files:
-        subject = Subject(path.resolve(), gpu_layers, threads=cores())
+        subject = Subject(path.resolve(), gpu_layers, threads=_cpus.threads())
         found.append(Model(path.name, architecture_of(path), (subject,), required=True, file=path))
     return found
 
