@@ -27,12 +27,13 @@ runs:
   using: composite
   steps:
     - id: python
-      uses: actions/setup-python@v5
+      uses: actions/setup-python@v6
       with:
         python-version: "3.12"
         update-environment: false
 
-    - uses: actions/cache@v4
+    - id: cache
+      uses: actions/cache/restore@v5
       with:
         path: ${{ runner.temp }}/llamaroll-cache
         key: llamaroll-${{ runner.os }}-${{ runner.arch }}-${{ inputs.base }}-${{ github.sha }}
@@ -59,3 +60,18 @@ runs:
         INPUT_ARCHITECTURES: ${{ inputs.architectures }}
         INPUT_JUNIT: ${{ inputs.junit }}
       run: '"$GITHUB_ACTION_PATH/scripts/action" check'
+
+    # actions/cache itself saves only when the job passes, and a failing check is when a build is needed again.
+    - name: Prune the cache
+      if: ${{ !cancelled() && steps.cache.outputs.cache-hit != 'true' }}
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+        LLAMAROLL_CACHE: ${{ runner.temp }}/llamaroll-cache
+      run: '"$GITHUB_ACTION_PATH/scripts/action" prune'
+
+    - if: ${{ !cancelled() && steps.cache.outputs.cache-hit != 'true' }}
+      uses: actions/cache/save@v5
+      with:
+        path: ${{ runner.temp }}/llamaroll-cache
+        key: ${{ steps.cache.outputs.cache-primary-key }}

@@ -4,7 +4,11 @@ Start from `load`. The names here, `llamaroll.compat.Llama` and the command line
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
+
+if sys.platform == "win32":
+    raise ImportError("llamaroll does not support Windows. Run it under WSL 2, Linux or macOS.")
 
 if TYPE_CHECKING:
     from llamaroll._public import *  # noqa: F403

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llamaroll import _places
+from llamaroll._errors import LlamarollError
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,11 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
     Yields the lock's descriptor. A child that inherits it keeps the lock if this process is killed, which is why
     this uses flock and not a locking library.
     """
+    if not _places.cache_is_writable():
+        raise LlamarollError(
+            f"the cache {_places.cache()} cannot be written, and this needs more than it holds. "
+            "Run the same command as the cache's owner, or name another folder in LLAMAROLL_CACHE."
+        )
     folder = _places.cache() / "locks"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / digest(path)).open("a") as file:

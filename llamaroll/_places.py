@@ -12,6 +12,10 @@ def cache() -> Path:
     return Path(os.environ.get("LLAMAROLL_CACHE") or platformdirs.user_cache_dir("llamaroll")).expanduser().resolve()
 
 
+def cache_is_writable() -> bool:
+    return os.access(next(folder for folder in (cache(), *cache().parents) if folder.exists()), os.W_OK)
+
+
 def checkout() -> Path | None:
     """Returns the folder that holds an editable patches/ and vendor/. An installed package has none."""
     if home := os.environ.get("LLAMAROLL_HOME"):

@@ -1,10 +1,13 @@
 """Helpers for running llamaroll as a user does."""
 
+import contextlib
+import http.server
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from llamaroll.build import options
@@ -62,6 +65,17 @@ def error(*arguments, **options):
     [line] = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
     assert done.stderr.endswith(line + "\n")
     return line
+
+
+@contextlib.contextmanager
+def serving(handler):
+    """Runs an HTTP server on this machine, and yields its host and port."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def git(folder, *arguments, check=True):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -23,11 +24,14 @@ def test_nothing_is_interpolated_into_a_shell():
 
 
 def run_action(folder, **inputs):
-    """Run the action's shell steps as a runner would. Returns the status of the last one that ran."""
+    """Run the action's build and check as a runner would. Returns the status of the last one that ran.
+
+    They use this machine's cache, so the step that prunes the cache is left out.
+    """
     values = {f"inputs.{name}": inputs.get(name, entry["default"]) for name, entry in ACTION["inputs"].items()}
     values["steps.python.outputs.python-path"] = sys.executable
     files = {"GITHUB_OUTPUT": str(folder / "output"), "GITHUB_STEP_SUMMARY": str(folder / "summary")}
-    for step in [step for step in ACTION["runs"]["steps"] if "run" in step]:
+    for step in [step for step in ACTION["runs"]["steps"] if step.get("name") in ("Build", "Check")]:
         given = {name: values[value.strip("${} ")] for name, value in step["env"].items() if name != "LLAMAROLL_CACHE"}
         env = os.environ | given | files | {"GITHUB_ACTION_PATH": str(support.ROOT)}
         if status := subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], cwd=folder, env=env).returncode:
@@ -74,3 +78,35 @@ def test_an_installed_package_checks(tmp_path, origin):
     assert "recurrent-fork-pending" in found["build"]["patches"]
     assert not list(tmp_path.glob("**/vendor/llama.cpp"))
     shutil.rmtree(tmp_path / "venv")
+
+
+def test_autocrlf_leaves_a_checkout_as_it_is(tmp_path):
+    names = ["patches/series", "patches/fork-range.patch", "scripts/llamaroll"]
+    support.git(support.ROOT, "-c", "core.autocrlf=true", "checkout-index", f"--prefix={tmp_path}/", *names)
+    assert not [name for name in names if b"\r" in (tmp_path / name).read_bytes()]
+
+
+def test_windows_is_told_that_it_is_not_supported():
+    program = "import sys; sys.platform = 'win32'; sys.modules['fcntl'] = None; import llamaroll.cli"
+    assert "does not support Windows" in support.python("-c", program, status=1).stderr.splitlines()[-1]
+
+
+def test_the_drop_in_explains_a_build_that_has_no_base(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"base": null}')
+    done = support.python("-c", "import llamaroll.compat", env={"LLAMA_CPP_LIB_PATH": f"{tmp_path}/lib"}, status=1)
+    assert "None" not in done.stderr.splitlines()[-1]
+    assert "--source" in done.stderr.splitlines()[-1]
+
+
+def test_the_action_prunes_and_saves_its_cache_after_a_failure_too(tmp_path):
+    *_, prune, save = ACTION["runs"]["steps"]
+    for name in "abc":
+        (tmp_path / "builds" / name).mkdir(parents=True)
+        shutil.copy(support.ROOT / "tests/data/manifest-format-1.json", tmp_path / "builds" / name / "manifest.json")
+    scripts = shutil.copytree(support.ROOT / "scripts", tmp_path / "scripts")
+    (scripts / "llamaroll").write_text(f'#!/bin/sh\nexec {shlex.join(support.COMMAND)} "$@"')  # This needs no set-up.
+    env = os.environ | {"LLAMAROLL_CACHE": str(tmp_path), "GITHUB_ACTION_PATH": str(tmp_path)}
+    subprocess.run(["bash", "-c", prune["run"]], env=env, check=True)
+    assert len(list((tmp_path / "builds").iterdir())) == 2
+    assert save["uses"].startswith("actions/cache/save@")
+    assert all("!cancelled()" in step["if"] for step in (prune, save))

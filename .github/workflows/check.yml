@@ -16,13 +16,13 @@ jobs:
       matrix:
         base: ["0.3.38", "0.3.35"]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - uses: ./
         with:
           source: ""
           base: ${{ matrix.base }}
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: junit-${{ matrix.base }}
           path: llamaroll-junit.xml
@@ -30,5 +30,5 @@ jobs:
   test:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: bash .ci/run

@@ -12,7 +12,7 @@ jobs:
   rebase:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - name: Carry the series to the newest llama-cpp-python, and check it
         run: scripts/llamaroll rebase --onto latest
       - name: Show what pinning it changes

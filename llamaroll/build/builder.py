@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llamaroll import _files, _places
-from llamaroll.build.options import Options
+from llamaroll.build.options import NoCompilerError, Options
 from llamaroll.build.result import FORMAT, MANIFEST, Build
 from llamaroll.build.workshop import Progress, Workshop
 from llamaroll.source.recipe import Recipe
@@ -27,7 +27,8 @@ def _usable(folder: Path) -> Build | None:
     with suppress(OSError, ValueError):
         build = Build.at(folder)
         if all((folder / name).stat().st_size == size for name, size in build.manifest["files"].items()):
-            (folder / MANIFEST).touch()  # Pruning reads this as the time of last use.
+            with suppress(OSError):  # The cache may be read-only, or another user's.
+                (folder / MANIFEST).touch()  # Pruning reads this as the time of last use.
             return build
     return None
 
@@ -50,17 +51,31 @@ def _twin(wanted: dict[str, Any], fields: list[str]) -> Build | None:
     return None
 
 
+def _ready_made(recipe: Recipe, options: Options) -> Build | None:
+    """Finds a build of a recipe that can run here, although another compiler or another machine may have made it."""
+    wanted = recipe.describe().items()
+    fitting = (build for build in cached() if wanted <= build.manifest.items() and options.served_by(build.manifest))
+    return next((build for build in fitting if _usable(build.folder)), None)
+
+
 def build(
     recipe: Recipe, options: Options, progress: Progress = lambda done, total: None, *, quiet: bool = False
 ) -> Build:
     """Returns the build of a recipe, and makes it if it is not cached. With `quiet`, the patches are not listed."""
-    machine = options.machine()
+    try:
+        machine = options.machine()
+    except NoCompilerError:
+        if found := _ready_made(recipe, options):
+            return found
+        raise
     targets = ["llama", *options.programs]
     settings = {"backend": options.backend, "sanitize": options.sanitize, "targets": targets}
     how = machine | {"options": settings | {"cmake": options.all_defines()}}
     manifest = {"format": FORMAT} | recipe.describe() | how
     folder = _places.cache() / "builds" / f"{recipe.name}-{_files.digest(manifest)}"
     if found := _usable(folder):
+        return found
+    if not _places.cache_is_writable() and (found := _ready_made(recipe, options)):
         return found
 
     place = _places.cache() / "work" / f"{recipe.name}-{_files.digest([machine, options.library_defines()])}"

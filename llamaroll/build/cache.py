@@ -56,8 +56,13 @@ def _alive(pid: int) -> bool:
 
 
 def prune(*, keep: int, everything: bool) -> Iterator[tuple[Path, int]]:
-    """Removes old builds and leftovers, or with `everything` all that no run is using. Yields each path and size."""
+    """Removes old builds, old workshops and leftovers, or with `everything` all that no run is using.
+
+    Yields the path and the size of each.
+    """
     doomed = [item.path for item in builds()[keep:]]
+    outputs = sorted((_places.cache() / "work").glob("[!.]*/build.log"), key=lambda path: -path.stat().st_mtime)
+    doomed += [output.parent for output in outputs[keep:]]
     for path in sorted(path for part in _PARTS for path in (_places.cache() / part).glob("*")):
         leftover = _LEFTOVER.match(path.name)
         if not _alive(int(leftover[1])) if leftover else everything:

@@ -74,7 +74,8 @@ class Choice:
             raise LlamarollError("--gpu-layers needs a GPU build. Add --backend cuda, vulkan or metal.")
         defines = {name.partition(":")[0]: value for name, _, value in (item.partition("=") for item in self.define)}
         options = Options(self.backend or "cpu", defines, self.sanitize, programs)
-        options.machine()  # This reports a missing compiler before any download starts.
+        if not any(builder.cached()):
+            options.machine()  # This reports a missing compiler before any download starts.
         source = recipe.choose(
             base=self.base,
             stock=self.stock,

@@ -8,6 +8,7 @@ import shutil
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
@@ -19,6 +20,11 @@ _QUICK = Path(__file__).with_name("quick.cmake")
 _OLDEST_NODE = (22, 17)
 """The web UI's lock file names a SvelteKit that refuses an older Node.js."""
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDACXX", "CUDAFLAGS")
+_PARTS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "UI")
+
+
+class NoCompilerError(LlamarollError):
+    """The C or the C++ compiler was not found."""
 
 
 @dataclass(frozen=True)
@@ -66,14 +72,31 @@ class Options:
         """Returns the facts about this machine that a build depends on."""
         c, cxx = self.defines.get("CMAKE_C_COMPILER"), self.defines.get("CMAKE_CXX_COMPILER")
         commands = {"c": [c] if c else compiler("CC"), "c++": [cxx] if cxx else compiler("CXX")}
-        scripts = [Path(value) for value in self.defines.values() if value.endswith(".cmake")]
-        hashes = {str(path): _files.sha256(path) for path in scripts if path.is_file()}
+        hashes = self._script_hashes()
         return ({"cmake_scripts": hashes} if hashes else {}) | {
             "compiler": {name: run(*words, "--version").partition("\n")[0] for name, words in commands.items()},
-            "flags": {name: os.environ[name] for name in _FLAG_VARIABLES if os.environ.get(name)},
-            "platform": f"{sys.platform} {platform.machine()}",
+            "flags": _flags(),
+            "platform": _platform(),
             "cpu_features": _cpu_features(),
         }
+
+    def served_by(self, manifest: dict[str, Any]) -> bool:
+        """Returns whether a build has these options and can run on this machine, whichever compiler made it."""
+        made = manifest["options"]
+        # These settings only follow from the CMake targets.
+        parts = {f"LLAMA_BUILD_{part}": None for part in _PARTS if f"LLAMA_BUILD_{part}" not in self.defines}
+        return (
+            made["cmake"] | parts == self.library_defines() | parts
+            and set(self.programs) <= set(made["targets"])
+            and manifest.get("cmake_scripts", {}) == self._script_hashes()
+            and _flags() in ({}, manifest["flags"])
+            and manifest["platform"] == _platform()
+            and (made["cmake"]["GGML_NATIVE"] == "OFF" or set(manifest["cpu_features"]) <= set(_cpu_features()))
+        )
+
+    def _script_hashes(self) -> dict[str, str]:
+        scripts = [Path(value) for value in self.defines.values() if value.endswith(".cmake")]
+        return {str(path): _files.sha256(path) for path in scripts if path.is_file()}
 
 
 def quick() -> dict[str, str]:
@@ -107,7 +130,15 @@ def compiler(variable: str) -> list[str]:
         if shutil.which(words[0]):
             return words
     what = f"the {language} compiler {named[0]} was not found" if named else f"no {language} compiler was found"
-    raise LlamarollError(f"{what}. Install one (Debian: apt install g++), or name it in {variable}.")
+    raise NoCompilerError(f"{what}. Install one (Debian: apt install g++), or name it in {variable}.")
+
+
+def _flags() -> dict[str, str]:
+    return {name: os.environ[name] for name in _FLAG_VARIABLES if os.environ.get(name)}
+
+
+def _platform() -> str:
+    return f"{sys.platform} {platform.machine()}"
 
 
 def _cpu_features() -> list[str]:

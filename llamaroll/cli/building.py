@@ -1,13 +1,16 @@
 """Commands that make things: build, cache and models."""
 
 import json
+import os
 import time
 from pathlib import Path
 
 import click
 
 from llamaroll import _places
+from llamaroll._errors import LlamarollError
 from llamaroll.build.options import TOOLS
+from llamaroll.build.result import Build
 from llamaroll.cli.common import Choice, base_option, chooses_library, json_option
 from llamaroll.source import bases
 
@@ -19,6 +22,7 @@ from llamaroll.source import bases
 def build(choice: Choice, tools: bool, as_json: bool) -> None:
     """Build libllama, tuned for this CPU, into a relocatable folder."""
     made = choice.build(TOOLS if tools else ())
+    _bundle_binding(made)
     if as_json:
         folders = {"lib_dir": made.lib_dir, "include_dir": made.include_dirs[0], "bin_dir": made.bin_dir}
         click.echo(json.dumps({**folders, "patches": made.patches}, indent=2, default=str))
@@ -26,12 +30,23 @@ def build(choice: Choice, tools: bool, as_json: bool) -> None:
         click.echo(f"{made.title}: {made.folder}")
 
 
+def _bundle_binding(made: Build) -> None:
+    """Lets Python load the build without a compiler. A build for which that fails still serves C programs."""
+    if (made.include_dirs[0] / "ggml.h").exists() and os.access(made.folder, os.W_OK):
+        from llamaroll.native import declarations
+
+        try:
+            declarations.bundle(made)
+        except LlamarollError as error:
+            click.echo(f"Python may not be able to load this build: {error}", err=True)
+
+
 def _megabytes(size: int) -> str:
     return f"{size / 1e6:,.0f} MB"
 
 
 @click.command()
-@click.option("--prune", is_flag=True, help="Remove all but the builds used last, and what killed runs left.")
+@click.option("--prune", is_flag=True, help="Remove old builds and object files, and what killed runs left.")
 @click.option("--keep", type=click.IntRange(0), default=3, show_default=True, help="How many builds --prune keeps.")
 @click.option("--clear", is_flag=True, help="Remove everything: builds, object files, sources, models and proofs.")
 def cache(prune: bool, keep: int, clear: bool) -> None:

@@ -39,6 +39,11 @@ def prepare() -> None:
     """Makes llama-cpp-python load our build. Raises if the binding's version or an earlier import rules that out."""
     build = library.given()
     wanted = build.base if build else bases.get().version
+    if wanted is None:
+        raise LlamarollError(
+            "this build was made with --source, so no release of llama-cpp-python is known to match it. "
+            "Use a build of a pinned base."
+        )
     install = f"CMAKE_ARGS=-DLLAMA_BUILD=OFF pip install --no-cache-dir llama-cpp-python=={wanted}"
     try:
         found = importlib.metadata.version("llama-cpp-python")

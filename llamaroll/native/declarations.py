@@ -36,10 +36,23 @@ def _declarations(build: Build) -> str:
     return re.sub(r"sizeof\((\w+)\)", lambda found: str(cffi.FFI().sizeof(found[1])), text)
 
 
-def _cached(build: Build, suffix: str) -> Path:
+def _bundled_and_key(build: Build, suffix: str) -> tuple[Path, str]:
     headers = [header for folder in build.include_dirs for header in sorted(folder.glob("*.h"))]
-    key = _files.digest([cffi.__version__, platform.machine(), *map(_files.sha256, [*headers, _GATES_H, _GATES_C])])
-    return _places.cache() / "declarations" / f"{key}{suffix}"
+    inputs = [platform.machine(), *map(_files.sha256, [*headers, _GATES_H, _GATES_C])]
+    # A copied build may meet another release of cffi, which checks for itself that it can read the module.
+    return build.folder / "python" / f"{_files.digest(inputs)}{suffix}", _files.digest([cffi.__version__, *inputs])
+
+
+def _cached(build: Build, suffix: str) -> Path:
+    bundled, key = _bundled_and_key(build, suffix)
+    return bundled if bundled.exists() else _places.cache() / "declarations" / f"{key}{suffix}"
+
+
+def bundle(build: Build) -> None:
+    """Put what needs a compiler into the build's own folder, so that a copy of the folder needs none."""
+    for suffix, make in ((".py", prepare), (".so", gates)):
+        if not (bundled := _bundled_and_key(build, suffix)[0]).exists():
+            _files.write(bundled, make(build).read_bytes())
 
 
 def gates(build: Build) -> Path:

@@ -45,6 +45,14 @@ def pip_settings() -> dict[str, str]:
     return {name.lower().replace("_", "-"): value for name, value in pairs}
 
 
+def _proxy(address: str | None) -> httpx2.Proxy | None:
+    """Returns the proxy of pip's setting, in which the scheme is optional."""
+    try:
+        return httpx2.Proxy(address if "://" in address else f"http://{address}") if address else None
+    except (ValueError, httpx2.InvalidURL):  # The error's text may hold a password.
+        raise LlamarollError("pip's proxy setting is not a proxy's URL. Write it as http://HOST:PORT.") from None
+
+
 @contextmanager
 def _finder() -> Iterator[unearth.PackageFinder]:
     settings = pip_settings()
@@ -64,9 +72,12 @@ def _finder() -> Iterator[unearth.PackageFinder]:
     except OSError as error:
         raise LlamarollError(f"cannot load pip's certificates ({error}). Mend its cert setting.") from None
     timeout = float(settings.get("timeout") or settings.get("default-timeout") or 30)
+    proxy = _proxy(settings.get("proxy"))
+    # unearth's own transport for trusted hosts would go around the proxy.
+    mounts = {f"all://{host}": httpx2.HTTPTransport(verify=False, proxy=proxy) for host in trusted if proxy}
     try:
         with PyPIClient(
-            trusted_hosts=trusted, verify=tls, timeout=timeout, proxy=settings.get("proxy"), follow_redirects=True
+            trusted_hosts=trusted, verify=tls, timeout=timeout, proxy=proxy, mounts=mounts, follow_redirects=True
         ) as client:
             client.auth = MultiDomainBasicAuth(prompting=False, index_urls=indexes)
             session = cast(Fetcher, client)  # unearth's client does not quite match its own protocol.

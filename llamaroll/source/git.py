@@ -26,11 +26,14 @@ class Repo:
 
     def environment(self) -> dict[str, str]:
         env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-        env |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "LC_ALL": "C", "GIT_EDITOR": "true"}
+        ignored = Path(env.pop("XDG_CONFIG_HOME", "") or "~/.config") / "git/ignore"
+        # GIT_CONFIG_GLOBAL and GIT_CONFIG_COUNT would be plainer, but git before 2.32 ignores them.
+        env |= {"HOME": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "LC_ALL": "C", "GIT_EDITOR": "true"}
         settings = {"gc.auto": "0", "core.compression": "1", "core.attributesFile": os.devnull}
-        env["GIT_CONFIG_COUNT"] = str(len(settings))
-        for i, (key, value) in enumerate(settings.items()):
-            env |= {f"GIT_CONFIG_KEY_{i}": key, f"GIT_CONFIG_VALUE_{i}": value}
+        # The files of a user's editor must not count as edits of the vendor tree.
+        settings["core.excludesFile"] = os.path.expanduser(ignored)  # noqa: PTH111 (Path raises if there is no home)
+        pairs = (f"{key}={value}".replace("'", r"'\''") for key, value in settings.items())
+        env["GIT_CONFIG_PARAMETERS"] = " ".join(f"'{pair}'" for pair in pairs)
         for role in ("AUTHOR", "COMMITTER"):
             env |= {f"GIT_{role}_NAME": NAME, f"GIT_{role}_EMAIL": EMAIL, f"GIT_{role}_DATE": TIME}
         places = {"GIT_DIR": self.git_dir, "GIT_WORK_TREE": self.work_tree, "GIT_INDEX_FILE": self.index}
@@ -74,5 +77,7 @@ class Tree:
         folder.mkdir(parents=True, exist_ok=True)
         index.with_name(index.name + ".lock").unlink(missing_ok=True)
         git = Repo(self.repo.git_dir, folder, index)
+        # In a cache that was copied or restored, every file has a new inode, which git would take for a change.
+        git.ask("update-index", "-q", "--refresh")
         git("read-tree", "--reset", "-u", self.id)
         git("clean", "-ffdxq")

@@ -11,7 +11,7 @@ from llamaroll._errors import LlamarollError
 from llamaroll.source import git
 
 AUTHOR = f"{git.NAME} <{git.EMAIL}>"
-_MAIL_START = re.compile(r"^From [0-9a-f]{40} Mon Sep 17 00:00:00 2001\n", re.MULTILINE)
+_MAIL_START = re.compile(r"^From [0-9a-f]{40} Mon Sep 17 00:00:00 2001[ \t]*\n", re.MULTILINE)
 _DIFF_START = re.compile(r"^(diff --git |diff -|--- \S.*\n\+\+\+ )", re.MULTILINE)
 
 
@@ -82,7 +82,7 @@ def read_all(path: Path) -> list[Patch]:
 
 def _parse(name: str, text: str) -> Patch:
     start = found.start() if (found := _DIFF_START.search(text)) else len(text)
-    head, _, body = text[:start].partition("\n\n")
+    head, _, body = re.sub(r"[ \t]+$", "", text[:start], flags=re.MULTILINE).partition("\n\n")
     headers = email.message_from_string(head, policy=email.policy.default)
     if not headers["Subject"]:
         return Patch(name, f"{name}\n", text[start:])

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llamaroll import _files
+from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll.source import apply, bases, patch, series, store, vendor
 from llamaroll.source.bases import Base
@@ -149,6 +149,9 @@ def _through_vendor(recipe: Recipe, *, use_edits: bool) -> Recipe:
     if tree is None:
         return recipe
     base, patches = recipe.base, list(recipe.patches)
+    if not _places.cache_is_writable():  # The tree cannot be locked, so it is only read.
+        edited = use_edits and tree.base == base.version and tree.edited()
+        return _with_edits(recipe, tree) if edited else recipe
     with _files.locked(tree.folder):
         if tree.folder.exists():
             if tree.base != base.version:

@@ -41,6 +41,8 @@ def of_base(base: Base, sdist: Path | None = None) -> Repo:
             f"{sdist} has sha256 {found}, not the {base.sha256} pinned for {base.version}. "
             f"Get the sdist of llama-cpp-python {base.version} again."
         )
+    if folder.exists():
+        return Repo(folder)
     with _files.locked(folder):
         if not folder.exists():
             if sdist:

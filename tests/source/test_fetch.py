@@ -1,12 +1,17 @@
+import http.server
+import os
 import resource
+import shutil
 import socket
 import tarfile
+import urllib.parse
 
 import pytest
 import support
 import toy
 
 from llamaroll.source import download
+from llamaroll.source.git import Repo
 
 
 def test_the_tree_comes_from_pips_index_whole(project):
@@ -70,3 +75,36 @@ def test_a_full_disk_loses_nothing(project):
     line = project.error("build", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)))
     assert "disk is full" in line
     assert project.values() == {5: 105, 30: 130}
+
+
+@pytest.mark.parametrize(("scheme", "trusted"), [("http://", False), ("http://", True), ("", False)])
+def test_pips_proxy_carries_the_download(project, monkeypatch, scheme, trusted):
+    class Proxy(http.server.SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(project.root) + urllib.parse.urlsplit(path).path
+
+    with socket.socket() as closed, support.serving(Proxy) as proxy:
+        closed.bind(("127.0.0.1", 0))
+        index = f"127.0.0.1:{closed.getsockname()[1]}"
+        settings = {"PIP_INDEX_URL": f"http://{index}/index", "PIP_PROXY": scheme + proxy}
+        for name, value in (project.env | settings | {"PIP_TRUSTED_HOST": index * trusted}).items():
+            monkeypatch.setenv(name, value)
+        download.fetch("1.0", project.root / "fetched")
+    assert (project.root / "fetched").read_bytes() == project.sdist.read_bytes()
+
+
+def test_an_old_git_does_not_read_the_users_settings(tmp_path, monkeypatch):
+    """The wrapper hides the variables that git has known only since 2.31 and 2.32."""
+    (tmp_path / "git").write_text(
+        f'#!/bin/sh\nunset GIT_CONFIG_GLOBAL GIT_CONFIG_COUNT\nexec {shutil.which("git")} "$@"'
+    )
+    (tmp_path / "git").chmod(0o755)
+    (tmp_path / "xdg/git").mkdir(parents=True)
+    for name in (".gitconfig", "xdg/git/config"):
+        (tmp_path / name).write_text("[core]\nautocrlf = true\n")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "xdg"))
+    repo = Repo(tmp_path / "store")
+    repo("init", "--bare")
+    assert (repo.ask("config", "core.autocrlf"), repo.ask("config", "gc.auto")) == (None, "0")

@@ -9,6 +9,7 @@ import toy
 from llamaroll.checks.scenario import parse
 from llamaroll.checks.server import catalogue
 from llamaroll.source import apply, recipe, series
+from llamaroll.source.patch import read
 
 
 def test_each_patch_is_reported(project):
@@ -140,3 +141,10 @@ def test_our_fixes_apply_alone(base):
 def test_our_fixes_alone_are_never_wrong():
     done = support.verdicts("--up-to", "fixes", "--no-edits", "--mode", "snapshots", *support.QUICKLY)
     assert {"exact"} <= set(done.values()) <= {"exact", "no rollback", "no replay"}
+
+
+def test_trailing_spaces_above_a_diff_change_nothing(project):
+    clean = project.patches / "first.patch"
+    head, mark, diff = clean.read_text().partition("diff --git")
+    (project.root / "first.patch").write_text(head.replace("\n", " \t\n") + mark + diff)
+    assert read(project.root / "first.patch") == read(clean)
