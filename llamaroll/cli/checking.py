@@ -65,6 +65,7 @@ def _shard(_: click.Context, __: click.Parameter, value: str | None) -> slice:
 @_mode_option
 @click.option("--scenario", metavar="NAME|FILE", multiple=True, help="A built-in scenario, or a file.  [default: all]")
 @click.option("--shard", metavar="I/N", callback=_shard, help="Check only the Ith of N shares of the scenarios.")
+@click.option("--grid", is_flag=True, help="Print the verdict of each scenario on each model.")
 @json_option
 @click.option("--junit", type=OUTPUT, help="Write JUnit XML.")
 @click.option("--html", type=OUTPUT, help="Write one self-contained page.")
@@ -76,6 +77,7 @@ def check(
     mode: str | None,
     scenario: tuple[str, ...],
     shard: slice,
+    grid: bool,
     as_json: bool,
     junit: Path | None,
     html: Path | None,
@@ -98,7 +100,7 @@ def check(
     with progress("Checking") as report:
         results = suite.check(build, chosen, scenarios, report)
     summary = Summary(results, [program(), "check", *choice.words()])
-    click.echo(files.as_json(summary) if as_json else "\n".join(terminal.check(summary)))
+    click.echo(files.as_json(summary) if as_json else "\n".join(terminal.check(summary, grid=grid)))
     for path, render in ((junit, files.as_junit), (html, files.as_html), (markdown, files.as_markdown)):
         if path:
             _files.write(path, render(summary))

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from llamaroll.checks.driver.suite import Model, Results, Row
@@ -27,6 +28,12 @@ def printable(text: str) -> str:
     Names and messages can come out of a model file, so they may contain anything.
     """
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+
+
+def tally(verdicts: Iterable[Verdict]) -> dict[Verdict, int]:
+    """Count the verdicts that occur, from the best to the worst."""
+    counted = Counter(verdicts)
+    return {verdict: counted[verdict] for verdict in Verdict if counted[verdict]}
 
 
 def selector(model: Model) -> list[str]:
@@ -73,8 +80,7 @@ class Summary:
 
     @property
     def counts(self) -> dict[Verdict, int]:
-        counted = Counter(self.results.verdicts)
-        return {verdict: counted[verdict] for verdict in Verdict if counted[verdict]}
+        return tally(self.results.verdicts)
 
     @property
     def conclusion(self) -> str:
@@ -117,10 +123,17 @@ class Summary:
             row.model.name for row in self.results.rows if row.facts and row.facts.replay and not row.facts.window
         ]:
             notes.append(f"Rollback in replay mode only: {', '.join(replay_only)}")
+        notes += [
+            f"{row.model.name} was not checked: {row.not_checked}" for row in self.results.rows if row.not_checked
+        ]
+        return [*map(printable, notes), *self.notes_on_own_files]
+
+    @property
+    def notes_on_own_files(self) -> list[str]:
+        """The notes on the user's own models and scenarios."""
+        notes = []
         for row in self.results.rows:
-            if row.not_checked:
-                notes.append(f"{row.model.name} was not checked: {row.not_checked}")
-            elif row.model.file and row.facts:
+            if row.model.file and row.facts:
                 found = row.facts.calibration
                 notes.append(
                     f"{row.model.name} ({row.model.architecture}): "

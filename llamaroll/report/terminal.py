@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from llamaroll.checks.driver.suite import Results, Row
 from llamaroll.checks.fuzz.campaign import Campaign
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.proof.prover import Proof
-from llamaroll.report.summary import LEGEND, SYMBOLS, Summary, printable, script
+from llamaroll.report.summary import LEGEND, SYMBOLS, Summary, printable, script, tally
 
 WIDTH = 100
 _COLOURS = {".": "green", "?": "yellow", "R": "red", "W": "red", "C": "red"}
@@ -21,9 +22,13 @@ def _wrapped(text: str, indent: str = "") -> Iterator[str]:
     )
 
 
+def _shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
 def _matrix(rows: Sequence[tuple[str, Sequence[str]]], columns: Sequence[str]) -> Iterator[str]:
     """Lay out a table of symbols. Each column has a number, written downwards, and a key below the table names them."""
-    labels = [label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 3] + "..." for label, _ in rows]
+    labels = [_shortened(label, _LONGEST_LABEL) for label, _ in rows]
     margin = max(map(len, labels), default=0) + 1
     per_block = (WIDTH - margin) // 2
     for start in range(0, len(columns), per_block):
@@ -41,17 +46,41 @@ def _matrix(rows: Sequence[tuple[str, Sequence[str]]], columns: Sequence[str]) -
         yield "".join(entry.ljust(size) for entry in entries[line::lines]).rstrip()
 
 
-def check(summary: Summary) -> Iterator[str]:
-    results = summary.results
+def _model_lines(rows: Sequence[Row]) -> Iterator[str]:
+    """Give each model one line, with its result, its ways of rolling back, and the counts of its verdicts."""
+    labels = [_shortened(printable(row.model.name), _LONGEST_LABEL) for row in rows]
+    margin = max(map(len, labels), default=0) + 2
+    for label, row in zip(labels, rows, strict=True):
+        if row.not_checked:
+            yield _shortened(f"{label:{margin}}not checked: {printable(row.not_checked)}", WIDTH)
+            continue
+        counts = tally(cell.verdict for cell in row.cells.values())
+        word, colour = ("unclear", "yellow") if Verdict.INCONCLUSIVE in counts else ("ok", "green")
+        if any(verdict.failed for verdict in counts):
+            word, colour = "FAILED", "red"
+        numbers = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+        yield f"{label:{margin}}{click.style(word.ljust(8), colour)}{_modes(row):19}{numbers}"
+
+
+def _modes(row: Row) -> str:
+    if not (facts := row.facts):
+        return ""
+    modes = ["replay"] * facts.replay + ["snapshots"] * bool(facts.window)
+    return ", ".join(modes) or ("checkpoints only" if facts.recurrent else "attention")
+
+
+def _grid(results: Results) -> Iterator[str]:
     names = [scenario.name for scenario in results.scenarios]
     rows = [
         (printable(row.model.name), [SYMBOLS[row.cells[name].verdict] if name in row.cells else " " for name in names])
         for row in results.rows
         if not row.not_checked
     ]
-    yield from _wrapped(summary.title)
     yield from _matrix(rows, list(map(printable, names)))
     yield f"\n{LEGEND}"
+
+
+def troubles(summary: Summary) -> Iterator[str]:
     for trouble in summary.troubles:
         yield ""
         yield from _wrapped(printable(f"{trouble.scenario.name}: {trouble.scenario.about}".rstrip(": ")))
@@ -59,8 +88,14 @@ def check(summary: Summary) -> Iterator[str]:
         for name, what in trouble.models:
             yield from _wrapped(f"{name}: {what}", "  ")
         yield f"  again: {trouble.command}"
+
+
+def check(summary: Summary, *, grid: bool = False) -> Iterator[str]:
+    yield from _wrapped(summary.title)
+    yield from _grid(summary.results) if grid else _model_lines(summary.results.rows)
+    yield from troubles(summary)
     yield ""
-    for note in summary.notes:
+    for note in summary.notes if grid else summary.notes_on_own_files:
         yield from _wrapped(note)
     yield from _wrapped(summary.conclusion)
 
