@@ -38,6 +38,24 @@ def tiny_model(architecture):
     return tiny.candidates(architecture, "0.3.38")[0]
 
 
+def split(model, path, *, tensors):
+    """Copies a model into parts of so many tensors, with the gguf package's own splitter. Returns their paths."""
+    import gguf
+
+    reader = gguf.GGUFReader(model)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents(), split_max_tensors=tensors)
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted(path.parent.glob(f"{path.stem}-*-of-*.gguf"))
+
+
 def start(*arguments, env, **options):
     """A run in its own process group that heeds Ctrl-C, which a test run in the background would otherwise ignore."""
     return subprocess.Popen(

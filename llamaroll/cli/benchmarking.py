@@ -118,7 +118,8 @@ def bench(
     say(f"{machine}. Acceptance is simulated: each round keeps half of its draft.")
     found: dict[str, list[measure.Line]] = {}
     for name in names:
-        subject = Subject(model.resolve() if model else measure.shaped(patched, name), choice.layers, threads)
+        path = header.files_of(model)[0] if model else measure.shaped(patched, name)
+        subject = Subject(path, choice.layers, threads)
         lines = found[name] = []
         with progress(summary.printable(name)) as advance:
             for line in measure.measure(stock, patched, subject, works, ways, seconds=seconds):

@@ -30,6 +30,7 @@ def load(
     model: str | os.PathLike[str],
     file: str | None = None,
     *,
+    revision: str | None = None,
     gpu_layers: int = 0,
     backend: str | None = None,
     base: str | None = None,
@@ -49,8 +50,11 @@ def load(
     mtp = arguments.whole("mtp", mtp, 0, MAX_DEPTH)
     if build and (backend or base):
         raise ArgumentError("`build` takes a build as it is. Leave out `backend` and `base`.")
-    path = hub.download(os.fspath(model), file) if file else Path(model)
+    if revision and not file:
+        raise ArgumentError("`revision` is for a download. Pass a repository and a file, or leave it out.")
+    path = hub.download_model(os.fspath(model), file, revision) if file else Path(model)
     header.architecture_of(path)
+    path = header.files_of(path)[0]
     loaded = Library.load(library.choose(folder=build, base=base, backend=backend))
     with ExitStack() as unless_returned:
         native = unless_returned.enter_context(native_model.Model(loaded, path, gpu_layers=gpu_layers, mtp=mtp > 0))

@@ -5,11 +5,13 @@ import io
 import json
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from llamaroll import _files
 from llamaroll._errors import SavedSequenceError
+from llamaroll.models import header
 from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
 from llamaroll.runtime.track import Image
 
@@ -19,20 +21,33 @@ _HEADER = struct.Struct("<8sI32sQ")
 _SIZE = struct.Struct("<Q")
 _DIGEST = 32
 _SAMPLES, _SAMPLE = 1024, 1 << 14
+_SAMPLES_OF_LATER_PARTS = 64
 
 
-def fingerprint(model: Path) -> bytes:
-    """Hash a model file's size and 16 MiB of samples from it. Hashing all of a large file would take minutes."""
+class Fingerprint(NamedTuple):
+    whole: bytes
+    first_file: bytes
+    """Earlier releases saved this for a split model. It is the same as `whole` for a model in one file."""
+
+
+def fingerprint(model: Path) -> Fingerprint:
+    first, *others = header.files_of(model)
+    digests = [_sampled(first, _SAMPLES), *(_sampled(part, _SAMPLES_OF_LATER_PARTS) for part in others)]
+    return Fingerprint(hashlib.sha256(b"".join(digests)).digest() if others else digests[0], digests[0])
+
+
+def _sampled(model: Path, samples: int) -> bytes:
+    """Hash a file's size and samples from it. Hashing all of a large file would take minutes."""
     size = model.stat().st_size
     digest = hashlib.sha256(struct.pack("<Q", size))
     with model.open("rb") as file:
-        for start in range(0, size, max(_SAMPLE, size // _SAMPLES)):
+        for start in range(0, size, max(_SAMPLE, size // samples)):
             file.seek(start)
             digest.update(file.read(_SAMPLE))
     return digest.digest()
 
 
-def write(path: Path, model: bytes, image: Image) -> None:
+def write(path: Path, model: Fingerprint, image: Image) -> None:
     states = [image.state]
     listed = []
     for each in image.checkpoints.kept:
@@ -48,7 +63,7 @@ def write(path: Path, model: bytes, image: Image) -> None:
     digest = hashlib.sha256()
     with _files.staged(path) as partial, partial.open("wb") as file:
         for part in (
-            _HEADER.pack(_MAGIC, FORMAT, model, len(image.tokens)),
+            _HEADER.pack(_MAGIC, FORMAT, model.whole, len(image.tokens)),
             tokens,
             _SIZE.pack(len(text)),
             text,
@@ -59,7 +74,7 @@ def write(path: Path, model: bytes, image: Image) -> None:
         file.write(digest.digest())
 
 
-def read(path: Path, model: bytes) -> Image:
+def read(path: Path, model: Fingerprint) -> Image:
     with path.open("rb") as file:
         head = file.read(_HEADER.size)
         if len(head) < _HEADER.size or not head.startswith(_MAGIC):
@@ -74,7 +89,7 @@ def read(path: Path, model: bytes) -> Image:
     digest.update(memoryview(rest)[:size])
     if digest.digest() != rest[size:] or 4 * count > size:
         raise damaged
-    if owner != model:
+    if owner not in model:
         raise SavedSequenceError(f"{path} was saved with another model. Load it with that one.")
     body = io.BytesIO(rest)
     tokens = np.frombuffer(body.read(4 * count), "<i4").tolist()

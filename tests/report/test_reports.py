@@ -25,7 +25,9 @@ def folder(tmp_path_factory):
     tiny.write(folder / NAME, "qwen35", "0.3.38")
     models = ("--arch", "mamba,kimi-k3", "--model", folder / NAME)
     outputs = [word for kind in ("junit", "html", "markdown") for word in (f"--{kind}", folder / kind)]
-    done = support.llamaroll("check", "--stock", "--grid", *models, "--scenario", "isolation,fork-pending", *outputs, status=1)
+    done = support.llamaroll(
+        "check", "--stock", "--grid", *models, "--scenario", "isolation,fork-pending", *outputs, status=1
+    )
     (folder / "terminal").write_text(done.stdout)
     return folder
 

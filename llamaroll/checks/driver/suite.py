@@ -15,7 +15,7 @@ from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.format import Scenario
 from llamaroll.models import tiny
 from llamaroll.models.architectures import KEYS, RECURRENT
-from llamaroll.models.header import architecture_of
+from llamaroll.models.header import architecture_of, files_of
 from llamaroll.native.context import Settings
 from llamaroll.native.library import NativeError
 
@@ -107,7 +107,7 @@ def models(
         subjects = tuple(Subject(path, gpu_layers) for path in tiny.candidates(name, build.base))
         found.append(Model(name, name, subjects, required=bool(architectures or known)))
     for path in files:
-        subject = Subject(path.resolve(), gpu_layers, threads=_cpus.threads())
+        subject = Subject(files_of(path)[0], gpu_layers, threads=_cpus.threads())
         found.append(Model(path.name, architecture_of(path), (subject,), required=True, file=path))
     return found
 

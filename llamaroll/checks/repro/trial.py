@@ -28,7 +28,7 @@ def failure(source: Path, model: Path, build: Build, patience: float) -> str | N
         run(*compiler("CC"), source.resolve(), *flags, "-o", program)
         try:
             done = subprocess.run(
-                [program, model.resolve(), source.with_name(ADAPTER).resolve()],
+                [program, model.absolute(), source.with_name(ADAPTER).resolve()],
                 cwd=folder,
                 env=env,
                 capture_output=True,
