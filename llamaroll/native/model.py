@@ -13,10 +13,15 @@ class OffloadError(LlamarollError):
 
 
 class Model(Handle):
-    def __init__(self, library: Library, path: Path, *, gpu_layers: int = 0, mtp: bool = False) -> None:
+    def __init__(
+        self, library: Library, path: Path, *, gpu_layers: int = 0, mtp: bool = False, header_only: bool = False
+    ) -> None:
+        """With `header_only`, no weights are read. The model can then make contexts, but they cannot decode."""
         c, ffi = library.c, library.ffi
         params = c.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
+        if header_only and hasattr(params, "load_mode"):  # An older library loads the weights all the same.
+            params.no_alloc, params.load_mode = True, c.LLAMA_LOAD_MODE_NONE
         if mtp and hasattr(params, "load_mtp"):
             params.load_mtp = True
         no_devices = ffi.new("ggml_backend_dev_t[1]")

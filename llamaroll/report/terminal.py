@@ -16,7 +16,7 @@ _COLOURS = {".": "green", "?": "yellow", "R": "red", "W": "red", "C": "red"}
 _LONGEST_LABEL = 30
 
 
-def _wrapped(text: str, indent: str = "") -> Iterator[str]:
+def wrapped(text: str, indent: str = "") -> Iterator[str]:
     yield from textwrap.wrap(
         text, WIDTH, initial_indent=indent, subsequent_indent=indent + "    ", break_on_hyphens=False
     )
@@ -83,21 +83,21 @@ def _grid(results: Results) -> Iterator[str]:
 def troubles(summary: Summary) -> Iterator[str]:
     for trouble in summary.troubles:
         yield ""
-        yield from _wrapped(printable(f"{trouble.scenario.name}: {trouble.scenario.about}".rstrip(": ")))
-        yield from _wrapped(f"steps: {script(trouble.scenario)}", "  ")
+        yield from wrapped(printable(f"{trouble.scenario.name}: {trouble.scenario.about}".rstrip(": ")))
+        yield from wrapped(f"steps: {script(trouble.scenario)}", "  ")
         for name, what in trouble.models:
-            yield from _wrapped(f"{name}: {what}", "  ")
+            yield from wrapped(f"{name}: {what}", "  ")
         yield f"  again: {trouble.command}"
 
 
 def check(summary: Summary, *, grid: bool = False) -> Iterator[str]:
-    yield from _wrapped(summary.title)
+    yield from wrapped(summary.title)
     yield from _grid(summary.results) if grid else _model_lines(summary.results.rows)
     yield from troubles(summary)
     yield ""
     for note in summary.notes if grid else summary.notes_on_own_files:
-        yield from _wrapped(note)
-    yield from _wrapped(summary.conclusion)
+        yield from wrapped(note)
+    yield from wrapped(summary.conclusion)
 
 
 def proofs(patches: Sequence[Proof], faults: Sequence[Proof]) -> Iterator[str]:
@@ -111,7 +111,7 @@ def proofs(patches: Sequence[Proof], faults: Sequence[Proof]) -> Iterator[str]:
     for group, yes, no in ((patches, "proved", "NOT PROVED"), (faults, "caught", "NOT CAUGHT")):
         for proof in group:
             also = f" (left out with it: {', '.join(proof.dependants)})" if proof.dependants else ""
-            yield from _wrapped(f"{yes if proof.holds else no} {proof.name}: {proof.reason}{also}")
+            yield from wrapped(f"{yes if proof.holds else no} {proof.name}: {proof.reason}{also}")
 
 
 def campaign(found: Campaign) -> Iterator[str]:
@@ -122,4 +122,4 @@ def campaign(found: Campaign) -> Iterator[str]:
         if what not in ("steps", "walks"):
             yield f"{count:>12,} {what}"
     for name, reason in found.not_checked.items():
-        yield from _wrapped(printable(f"{name} was not checked: {reason}"))
+        yield from wrapped(printable(f"{name} was not checked: {reason}"))

@@ -43,6 +43,7 @@ def test_a_cache_serves_without_a_compiler_or_the_right_to_write(project):
     assert "cannot be written" in as_visitor(project.cache, *command, "--stock", env=project.env, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_build_from_another_machine_serves_only_if_it_can_run(project):
     folder = Path(project.build()["lib_dir"]).parent
     folder = folder.rename(folder.with_name("1.0-elsewhere"))
@@ -55,6 +56,7 @@ def test_a_build_from_another_machine_serves_only_if_it_can_run(project):
     project.error("build", "-D", "OTHER=1", env=NO_COMPILER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [False, True], ids=["in a cache", "copied"])
 def test_python_loads_the_real_build_without_a_compiler(tmp_path, named):
     folder = Path(support.report("build")["lib_dir"]).parent
@@ -63,6 +65,7 @@ def test_python_loads_the_real_build_without_a_compiler(tmp_path, named):
     assert as_visitor(tmp_path / "cache", "-c", EXAMPLE, *arguments, env=NO_COMPILER).stdout == "window\n"
 
 
+@pytest.mark.slow
 def test_a_cache_that_was_restored_from_an_archive_keeps_its_object_files(project):
     project.run("build")
     shutil.copytree(project.cache.rename(project.root / "archive"), project.cache, symlinks=True)

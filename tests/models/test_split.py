@@ -43,6 +43,7 @@ def test_a_missing_part_is_named_before_anything_is_built(parts):
         header.architecture_of(parts[0])
 
 
+@pytest.mark.slow
 def test_check_and_repro_take_a_split_model_from_the_hubs_cache(parts, tmp_path):
     as_in_the_hubs_cache(parts)
     done = support.llamaroll("repro", "fork-pending", "--model", parts[0], "--out", tmp_path / "repro")
@@ -79,6 +80,7 @@ for repository, revision in [("a/open", "v1"), ("a/open", "v2"), ("a/gated", Non
 """
 
 
+@pytest.mark.slow
 def test_downloads_take_every_part_of_one_revision(patched, parts, tmp_path):
     asked = set()
 

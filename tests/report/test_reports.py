@@ -74,6 +74,7 @@ def test_a_step_that_never_ran_is_pointed_out(tmp_path):
     assert notes == ["mine: step 2, `rewind 0 7`, never ran: it was impossible, or outside the contract"]
 
 
+@pytest.mark.slow
 def test_each_model_gets_one_line_and_each_failure_its_command():
     arguments = "check", "--stock", "--arch", "mamba,kimi-k3", "--scenario", "isolation,fork-pending"
     lines = support.llamaroll(*arguments, status=1).stdout.splitlines()

@@ -1,0 +1,84 @@
+"""The doctor command."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from llamaroll._errors import LlamarollError
+from llamaroll._progress import progress
+from llamaroll.cli.common import Choice, chooses_library, json_option, program
+
+if TYPE_CHECKING:
+    from llamaroll.report.summary import Summary
+
+
+def _check_stock(choice: Choice, architecture: str) -> "Summary | str":
+    """Checks the architecture on stock, or returns why it cannot. The verdict on the user's model stands either way."""
+    from llamaroll.checks.driver import diagnosis
+    from llamaroll.report.summary import Summary
+    from llamaroll.source import bases
+
+    if not diagnosis.has_test_model(architecture, bases.get(choice.base).version):
+        return f"there is no test model of the architecture {architecture}."
+    # With the same settings, the two builds share their object files.
+    stock = Choice(choice.base, stock=True, sdist=choice.sdist, backend=choice.backend, define=choice.define)
+    try:
+        build = stock.build(quiet=True)
+        with progress("Checking stock") as report:
+            results = diagnosis.check_test_model(build, architecture, report)
+    except (LlamarollError, OSError) as error:
+        return str(error)
+    return Summary(results, [program(), "check", *stock.words()])
+
+
+@click.command()
+@click.argument("model")
+@chooses_library(foreign=True)
+@click.option("--file", help="The GGUF in MODEL, if that is a Hugging Face repository.")
+@click.option("--revision", help="That repository's branch, tag or commit.")
+@click.option("--quick", is_flag=True, help="Leave out stock's bugs, which need a build of stock.")
+@json_option
+def doctor(choice: Choice, model: str, file: str | None, revision: str | None, quick: bool, as_json: bool) -> int:
+    """Tell whether MODEL, a GGUF, rolls back exactly, and how to serve it."""
+    from llamaroll.checks.driver import diagnosis, pool, suite
+    from llamaroll.models import header, hub
+    from llamaroll.report import doctor as page
+    from llamaroll.report.summary import Summary, printable
+
+    def say(lines: Iterable[str]) -> None:
+        if not as_json:
+            click.echo("\n".join(lines))
+
+    if revision and not file:
+        raise LlamarollError("--revision is for a download. Add --file, or leave it out.")
+    path = hub.download_model(model, file, revision) if file else Path(model).expanduser()
+    architecture, paths = header.architecture_of(path), header.files_of(path)
+    say([printable(f"{path.name}: {architecture}" + f", in {len(paths)} files" * (len(paths) > 1))])
+    build = choice.build(quiet=True)
+    [tested] = suite.models(build, files=[path], gpu_layers=choice.layers)
+    with closing(pool.Worker(build, suite.limits([tested])[1])) as worker:
+        modes = diagnosis.modes(worker, tested, header_only=True)
+        say([printable(f"Library: {build.title}"), f"Modes: {', '.join(mode.name for mode in modes)}"])
+        if any(mode.size == 0 for mode in modes):  # Most kinds of memory report a size only once it is allocated.
+            modes = diagnosis.modes(worker, tested, header_only=False)
+    say(page.memory(modes))
+
+    with progress("Checking") as report:
+        core = Summary(diagnosis.check_core(build, tested, modes, report), [program(), "check", *choice.words()])
+    say(page.verdict(core))
+    stock = "--quick leaves it out." if quick else _check_stock(choice, architecture)
+    if not quick:
+        say(page.stock_bugs(stock))
+
+    status = core.results.exit_status
+    command = None if status == 1 else page.server_command(program(), choice, build, paths[0], modes)
+    say(["", "Serve it with:", printable(f"  {command}")] if command else ["", "Do not serve it with this library."])
+    if as_json:
+        click.echo(page.as_json(paths, modes, core, stock, command))
+    return status
+
+
+COMMANDS = (doctor,)
