@@ -1,9 +1,11 @@
 """A context whose model's own MTP head follows every decode, and can draft the next tokens."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from llamaroll.native import common
-from llamaroll.native.context import Context, Settings
+from llamaroll.native.batch import Row
+from llamaroll.native.context import Context, Logits, Settings
 from llamaroll.native.model import Model
 
 
@@ -28,10 +30,10 @@ class ContextWithHead(Context):
         if self.pointer:
             self._common.checked(getattr(self._common.c, f"llamaroll_head_{name}")(self._head, *arguments))
 
-    def _process(self, rows: list[tuple[int, int, int, bool]]) -> int:
-        if not (status := super()._process(rows)):
-            self._call("follow", [number for row in rows for number in row[:3]], len(rows))
-        return status
+    def _process(self, rows: Sequence[Row]) -> Logits:
+        logits = super()._process(rows)
+        self._call("follow", [n for (seq,), (position,), token, _ in rows for n in (seq, position, token)], len(rows))
+        return logits
 
     def fork(self, *, source: int, destination: int, length: int | None = None) -> None:
         super().fork(source=source, destination=destination, length=length)
