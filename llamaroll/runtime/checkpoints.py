@@ -161,12 +161,17 @@ class Checkpoints:
             return "window"
         earlier = [each for each in self.kept if each.length <= min(length, held)][-1:]
         later = [each for each in self.kept if length < each.length <= min(length + replay_window, held)][:1]
-        for each in later + earlier:
-            # A restore needs the attention cells up to its position. A failed restore empties the sequence.
-            if not memory.restore(each.state):
-                break
-            if memory.truncate(min(length, each.length)):
-                return "checkpoint"
+        try:
+            for each in later + earlier:
+                # A restore needs the attention cells up to its position. A failed restore empties the sequence.
+                if not memory.restore(each.state):
+                    break
+                if memory.truncate(min(length, each.length)):
+                    return "checkpoint"
+        except BaseException:
+            # Between a restore and its trim, the memory has attention cells that its length does not show.
+            memory.truncate(memory.length())
+            raise
         memory.truncate(0)
         return "start"
 

@@ -18,7 +18,7 @@ from llamaroll.cli.generating import generate
 def example(monkeypatch, capsys):
     def example(name, model, argument):
         monkeypatch.setattr("sys.argv", [name, str(model.path), str(argument)])
-        monkeypatch.setattr("llamaroll.runtime.model.cores", lambda: 1)
+        monkeypatch.setattr("llamaroll._cpus.threads", lambda: 1)
         runpy.run_path(str(support.ROOT / "examples" / name))
         return capsys.readouterr().out
 

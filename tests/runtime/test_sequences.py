@@ -16,6 +16,7 @@ import support
 import llamaroll
 from llamaroll.checks.oracle.reference import distance
 from llamaroll.models.architectures import KEYS, RECURRENT
+from llamaroll.native.context import Context
 
 TEXT = [5 + (i * i + 3 * i) % 120 for i in range(3000)]
 
@@ -285,7 +286,9 @@ def test_a_second_thread_is_turned_away(load):
 
 
 @pytest.mark.parametrize("architecture", ["qwen35", "rwkv7", "deepseek4"])
-def test_ctrl_c_anywhere_leaves_the_sequence_usable(load, architecture):
+def test_ctrl_c_anywhere_leaves_the_sequence_usable(load, architecture, request):
+    callbacks, gc.callbacks[:] = list(gc.callbacks), []  # Python would drop an interrupt that lands in Hypothesis's.
+    request.addfinalizer(lambda: gc.callbacks.extend(callbacks))
     model, inside_c = load(architecture), 0
     sequence = model.context(precise=True).sequence()
     sequence.extend(TEXT[:20])
@@ -359,3 +362,20 @@ def test_the_state_in_format_1_is_used(load, tmp_path):
     loaded = model.context(precise=True).load(tmp_path / "saved")
     assert loaded.rewind(3) == llamaroll.Rewind("window", 0)
     assert_exact(model, loaded)
+
+
+def test_ctrl_c_between_a_restore_and_its_trim_leaves_no_attention_cells_behind(load, monkeypatch):
+    def interrupted(self, *arguments, **options):
+        restore(self, *arguments, **options)
+        raise KeyboardInterrupt
+
+    model, restore = load("qwen35"), Context.restore
+    sequence = model.context(precise=True).sequence()
+    sequence.extend(TEXT[:20])
+    sequence.extend(TEXT[20:60])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Context, "restore", interrupted)
+        sequence.rewind(40)
+    sequence.extend(TEXT[60:62])
+    assert sequence.tokens == TEXT[:62]
+    assert_exact(model, sequence)
