@@ -51,9 +51,10 @@ print(*set(map(os.path.dirname, files)))
 
 
 @pytest.mark.parametrize("arguments", ["", "backend='cpu'", pytest.param("build=sys.argv[2]", marks=pytest.mark.slow)])
-def test_load_follows_run_unless_it_is_told_otherwise(patched, stock, arguments):
+def test_load_does_not_follow_run_to_a_build_without_patches(patched, stock, arguments):
     app = (sys.executable, "-c", APP.format(arguments=arguments, then=""), support.tiny_model("qwen35"), patched.folder)
-    assert support.llamaroll("run", "--stock", "--", *app).stdout == f"{(patched if arguments else stock).lib_dir}\n"
+    done = support.llamaroll("run", "--stock", "--", *app)
+    assert (done.stdout, "no patches" in done.stderr) == (f"{patched.lib_dir}\n", not arguments)
 
 
 @pytest.mark.slow

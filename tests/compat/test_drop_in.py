@@ -110,6 +110,71 @@ print(json.dumps([rows, *([float(x) for x in logprobs(each)[1:]] for each in (ll
     assert ours == pytest.approx(theirs, abs=1e-3)
 
 
+SCORES = """
+import llama_cpp
+whole, found = load(logits_all=True, n_ctx=256), {}
+whole.eval(TEXT[:40])
+
+def drafting():
+    return load(draft_model=LlamaPromptLookupDecoding(), n_batch=64, n_ctx=256)
+
+def has_scores(llm, count):
+    return bool(np.allclose(llm.scores[:count], whole.scores[:count], atol=1e-3))
+
+llm = drafting()
+llm.eval(TEXT[:40])
+found["eval"] = has_scores(llm, 40) and len(llm.eval_logits) == 40
+
+llm = drafting()
+next(stream := llm.generate(TEXT[:30]))
+llm.eval(TEXT[30:40])
+found["eval beside an open stream"] = has_scores(llm, 40)
+
+llm = drafting()
+llm.set_cache(llama_cpp.LlamaRAMCache())
+llm(TEXT[:30], max_tokens=1)
+state = llm.save_state()
+llm(TEXT[:40], max_tokens=1, logprobs=1)
+found["a cached state"] = has_scores(llm, 40)
+
+llm.set_cache(None)
+llm.load_state(state)
+llm(TEXT[:40], max_tokens=1, logprobs=1)
+found["a loaded state"] = has_scores(llm, 40)
+
+llm.load_state(state)
+llm.load_state(llm.save_state())
+llm(TEXT[:40], max_tokens=1, logprobs=1)
+found["a state that was saved again"] = has_scores(llm, 40)
+
+state = whole.save_state()
+found["a private name"] = vars(state).pop("_llamaroll", None) is not None
+for name, each in (("a whole state", whole.save_state()), ("a state of the base class", state)):
+    llm.load_state(each)
+    llm.decoded.clear()
+    llm(TEXT[:41], max_tokens=1, logprobs=1)
+    found[name] = has_scores(llm, 40) and llm.decoded[0] == 1
+print(json.dumps([name for name, right in found.items() if not right]))
+"""
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", pytest.param("llama", marks=pytest.mark.slow)])
+def test_with_a_drafter_the_scores_are_whole_once_they_are_needed(run, architecture):
+    assert run(SCORES, architecture) == []
+
+
+@pytest.mark.slow
+def test_an_abandoned_stream_does_not_disturb_a_later_one(run):
+    assert run("""
+llm = load(draft_model=lambda ids: np.array([7, 8, 9], np.intc), n_ctx=256)
+alone = reply(llm, TEXT[:20], 10)
+next(abandoned := llm.generate(TEXT[5:20]))
+tokens = [next(later := llm.generate(TEXT[:20], temp=0))]
+abandoned.close()
+print(json.dumps(tokens + [next(later) for _ in range(9)] == alone))
+""")
+
+
 @pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
 def test_a_cached_state_keeps_its_checkpoints(run, architecture):
     program = """

@@ -18,10 +18,10 @@ def load(library):
     """Loads test models: plain ones, or with `text` a tokenizer of single characters."""
     opened = []
 
-    def load(architecture, *, text=False, mtp=0, **keys):
+    def load(architecture, *, text=False, mtp_depth=0, **keys):
         build = library.build
         path = models.model(build, architecture, "test", keys) if text else tiny.candidates(architecture, build.base)[0]
-        opened.append(llamaroll.load(path, threads=1, mtp=mtp))
+        opened.append(llamaroll.load(path, threads=1, **{"mtp_depth": mtp_depth} if mtp_depth else {}))
         opened[-1].path = path
         return opened[-1]
 
@@ -44,9 +44,9 @@ def chatting(load, template, server_build):
     The server's build lends its libllama-common, so that no other build is needed.
     """
 
-    def chatting(name="Qwen3.5-4B", architecture="qwen35"):
+    def chatting(name="Qwen3.5-4B", architecture="qwen35", control=()):
         plain = ["\u2581", *map(chr, range(33, 127))]
-        kinds = {2: ["<unk>"], 3: ["<s>", *CONTROL], 4: TAGS, 6: [f"<0x{i:02X}>" for i in range(256)], 1: plain}
+        kinds = {2: ["<unk>"], 3: ["<s>", *CONTROL, *control], 4: TAGS, 6: [f"<0x{i:02X}>" for i in range(256)], 1: plain}
         types = {word: kind for kind, words in kinds.items() for word in words}
         keys = {"tokens": list(types), "token_type": list(types.values()), "add_space_prefix": False}
         keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}

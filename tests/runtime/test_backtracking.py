@@ -89,3 +89,16 @@ def test_a_pin_outlasts_the_budget_a_fork_and_a_save(load, architecture, tmp_pat
     for each in (sequence.fork(), context.load(tmp_path / "saved"), sequence):
         assert each.rewind(len(each) - length) == llamaroll.Rewind("checkpoint", 0)
         assert np.array_equal(each.logits, logits)
+
+
+def test_a_pin_outlasts_a_state_that_cannot_be_read(load, tmp_path):
+    model = load("qwen35")
+    sequence = model.context(length=256).sequence()
+    sequence.extend(PROMPT)
+    length = sequence.pin()
+    sequence.extend(PROMPT), sequence.extend(PROMPT)
+    sequence.save(tmp_path / "saved")
+    loaded = model.context(length=256, precise=True).load(tmp_path / "saved")
+    assert loaded._track.slot.length() == 0
+    loaded.extend([1])
+    assert loaded.rewind(len(loaded) - length) == llamaroll.Rewind("checkpoint", 0)

@@ -1,5 +1,7 @@
 import asyncio
 import threading
+import time
+from unittest.mock import Mock
 
 import pytest
 from scripted import saying
@@ -48,6 +50,28 @@ def test_generations_join_leave_and_fail_without_disturbing_the_others(load):
     assert ["".join(pieces[each]) for each in (first, late)] == [alone[0], alone[2]]
     assert (ended, leaving.finish) == ([first, late], "cancelled")
     assert alone[1].startswith(leaving.text) and leaving.text != alone[1]
+
+
+def test_each_error_of_a_round_is_raised_and_none_is_retried(load):
+    root = root_of(load("qwen35", text=True))
+    hooks = [Mock(side_effect=[error, *[None] * 20]) for error in (KeyError, ZeroDivisionError)]
+    sound = root.fork().generate(**SAMPLED)
+    batch = llamaroll.Batch([*(root.fork().generate(logits_hook=hook, **SAMPLED) for hook in hooks), sound])
+    for error in (KeyError, ZeroDivisionError):
+        with pytest.raises(error):
+            batch.read()
+    batch.read()
+    assert ([hook.call_count for hook in hooks], sound.finish) == ([1, 1], "max_tokens")
+
+
+@pytest.mark.parametrize("error", [StopIteration, StopAsyncIteration])
+def test_a_callback_cannot_end_a_read_as_if_the_text_were_complete(load, error):
+    root, stop = root_of(load("qwen35", text=True)), Mock(side_effect=error)
+    drafter = type("Stopping", (), {"draft": stop})()
+    for read in (llamaroll.Generation.read, lambda each: asyncio.run(asyncio.wait_for(each.aread(), 10))):
+        for options in ({"reject": stop}, {"draft": drafter, "depth": 2}):
+            with root.fork() as fork, pytest.raises(RuntimeError, match=error.__name__):
+                read(fork.generate(**SAMPLED | options))
 
 
 def test_more_drafts_than_a_batch_holds(load):
@@ -139,3 +163,38 @@ def test_many_tasks_on_the_prompt_cache_decode_each_prompt_once(load, decoded):
 
     assert all(asyncio.run(main()))
     assert sum(decoded) == 7 * (600 + 19)
+
+
+def test_a_generation_that_is_cancelled_while_it_waits_gets_no_round(load):
+    root = root_of(load("qwen35", text=True))
+    next(reply := root.generate(**SAMPLED))
+    before = reply.tokens, root.tokens
+
+    async def main():
+        task = asyncio.create_task(reply.aread())
+        await asyncio.sleep(0)
+        reply.cancel()
+        await task
+
+    asyncio.run(main())
+    assert (reply.tokens, root.tokens) == before
+
+
+def test_two_contexts_in_one_event_loop_can_share_a_draft_model(load, monkeypatch):
+    model, small, both = load("qwen35", text=True), load("qwen35", text=True), threading.Barrier(2, timeout=10)
+    take = small._cache._take
+    monkeypatch.setattr(small._cache, "_take", lambda *arguments: time.sleep(0.05) or take(*arguments))
+
+    class Simultaneous(llamaroll.DraftModel):
+        def draft(self, tokens, count):
+            both.wait()
+            return super().draft(tokens, count)
+
+    options = SAMPLED | {"max_tokens": 3, "draft": Simultaneous(small), "depth": 1}
+    replies = [root_of(model, sequences=1).generate(**options) for _ in range(2)]
+
+    async def main():
+        await asyncio.gather(*(each.aread() for each in replies))
+
+    asyncio.run(main())
+    assert [each.statistics.drafted for each in replies] == [1, 1]

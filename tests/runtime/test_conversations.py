@@ -1,10 +1,12 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 from scripted import saying
 
 import llamaroll
 from llamaroll import Conversation
+from llamaroll.native.common import CommonError, Session
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS | {"required": ["city"]}}}]
@@ -70,6 +72,37 @@ def test_reasoning_is_apart_from_the_answer_and_can_be_turned_off(chatting):
     assert Conversation(model.context(), ["Hi"], variables={"enable_thinking": False}).render().endswith("</think>\n\n")
     reply = finished(chat.reply("Choose.", schema={"enum": [1, 2]}, **answer(model, "2", "Either.")))
     assert (reply.text, reply.reasoning.strip()) == ("2", "Either.")
+
+
+def test_the_control_tokens_of_inkling_part_its_reasoning_from_its_answer(chatting):
+    control = ["<|message_model|>", "<|content_thinking|>", "<|content_text|>", "<|end_message|>"]
+    turn, thinking, text, end = control
+    model = chatting("thinkingmachines-Inkling-2-Small", control=control)
+    chat = Conversation(model.context(), ["Hi"])
+    words = f"{turn}{thinking}Hmm.{end}{turn}{text}Hello.{end}".removeprefix(turn * chat.render().endswith(turn))
+    reply = finished(chat.reply(**saying(model, words)))
+    assert (reply.reasoning, reply.text) == ("Hmm.", "Hello.")
+
+
+def test_tools_and_variables_can_be_read_but_not_changed(chatting):
+    chat = Conversation(chatting().context(length=64), tools=TOOLS, variables={"names": ["a"]})
+    chat.tools[0]["function"].clear(), chat.variables["names"].clear()
+    assert (chat.tools, chat.variables) == (TOOLS, {"names": ["a"]})
+    for name in ("tools", "variables"):
+        with pytest.raises(AttributeError):
+            setattr(chat, name, None)
+
+
+def test_a_grammar_that_llama_cpp_refuses_is_blamed_on_its_source(chatting, monkeypatch):
+    context = chatting().context(sequences=2)
+    parameters = {"properties": {"a": {"type": "array", "items": {"type": "integer"}, "minItems": 3000}}}
+    chat = Conversation(context, tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+    with pytest.raises(llamaroll.ArgumentError, match=r"^tools"):
+        chat.reply("Hi")
+    assert chat.messages == []
+    monkeypatch.setattr(Session, "grammar", Mock(side_effect=CommonError("refused")))
+    with pytest.raises(llamaroll.ArgumentError, match=r"^schema"):
+        Conversation(context).reply("Hi", schema={"enum": [1]})
 
 
 def test_the_end_of_a_question_outlasts_a_long_run_of_tool_calls(chatting):

@@ -12,7 +12,7 @@ OPTIONS = {"draft": "mtp", "depth": 3, "max_tokens": 30, "logit_bias": {2: -100}
 
 @pytest.fixture
 def model(load, server_build):
-    return load("qwen35", text=True, mtp=3, **models.MTP)
+    return load("qwen35", text=True, mtp_depth=3, **models.MTP)
 
 
 def sequence_of(context, tokens):
@@ -60,8 +60,8 @@ def test_after_any_acceptance_the_head_drafts_what_a_fresh_one_does(model, monke
 
 def test_a_head_that_is_missing(load):
     with pytest.raises(llamaroll.ArgumentError, match="no MTP head"):
-        load("qwen35", mtp=3)
-    with pytest.raises(llamaroll.ArgumentError, match="mtp=3"):
+        load("qwen35", mtp_depth=3)
+    with pytest.raises(llamaroll.ArgumentError, match="mtp_depth=3"):
         load("qwen35").generate([1], draft="mtp")
 
 

@@ -158,6 +158,15 @@ def test_a_stream_does_not_undo_a_change_to_its_sequence(load):
     assert sequence.tokens == tokens
 
 
+def test_an_earlier_stream_takes_its_sequence_back_from_a_later_one(load):
+    sequence = load("qwen35", text=True).context().sequence()
+    sequence.extend(TEXT[:20])
+    next(earlier := sequence.generate(max_tokens=30))
+    assert len(finished(sequence.generate(max_tokens=10)).tokens) == 10
+    next(earlier)
+    assert sequence.tokens == TEXT[:20] + earlier.tokens
+
+
 def test_continuing_from_the_text_before_a_stop(load):
     model, prompt = load("qwen35", text=True), "abc" * 100
     sequence = model.context().sequence()
@@ -169,7 +178,7 @@ def test_continuing_from_the_text_before_a_stop(load):
     assert model.detokenize(sequence.tokens).lstrip() == prompt + reply.text
 
 
-def test_a_reply_keeps_the_control_tokens_that_give_it_structure(load):
+def test_chat_leaves_out_the_control_tokens_that_its_template_writes(load):
     words = ["<unk>", "<s>", "</s>", "<|open|>", "<|sep|>", "<|pad|>", "\u2581", *map(chr, range(33, 127))]
     words += [f"<0x{i:02X}>" for i in range(10, 37)]
     keys = {"tokens": words, "token_type": [2, 3, 3, 3, 3, 3] + [1] * 95 + [6] * 27, "eos_token_id": 2}
@@ -178,7 +187,7 @@ def test_a_reply_keeps_the_control_tokens_that_give_it_structure(load):
     replies = [finished(model.chat([{"role": "user"}], temperature=50, seed=seed)) for seed in range(4)]
     tokens, text = [token for each in replies for token in each.tokens], "".join(each.text for each in replies)
     assert {3, 4, 5} <= set(tokens)
-    assert [text.count(word) for word in words[3:6]] == [tokens.count(3), tokens.count(4), 0]
+    assert [text.count(word) for word in words[3:6]] == [0, 0, 0]
 
 
 def test_llama_cpp_chooses_whether_to_use_flash_attention(load, caplog):
