@@ -124,7 +124,7 @@ def generate(
     prompt = sys.stdin.read() if prompt == "-" else prompt
     with ExitStack() as stack:
         mtp = (options["depth"] or _MTP_DEPTH) if kind == "mtp" else 0
-        target = stack.enter_context(llamaroll.load(model, file, mtp=mtp, **how))
+        target = stack.enter_context(llamaroll.load(model, file, mtp_depth=mtp, **how))
         if kind == "mtp":
             options["draft"] = kind
         elif kind == "lookup":

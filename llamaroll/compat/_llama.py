@@ -85,7 +85,9 @@ class Llama(llama_cpp.Llama):
         self._budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
         self._checkpoints = Checkpoints()
         self._evaluated = self._text_from = 0
-        self._next_is_prompt = self._generating = self._parted = self._scores_missing = False
+        self._next_is_prompt = self._generating = self._parted = False
+        self._scores_missing = False
+        """Whether `scores` lacks the logits of some of the tokens."""
         token = _mode.set(_SNAPSHOTS if on_gpu else _REPLAY)
         try:
             super().__init__(model_path, **options)
@@ -128,23 +130,24 @@ class Llama(llama_cpp.Llama):
         state, checkpoints = super().save_state(), self._checkpoints.copy()
         checkpoints.thin_to(_CHECKPOINTS_IN_A_STATE)
         # These are plain values, so that a pickled state also loads where llamaroll is not installed.
-        vars(state)["llamaroll"] = {
+        vars(state)["_llamaroll"] = {
             "format": 1,
             "checkpoints": [(each.length, each.state) for each in checkpoints.kept],
             "landmarks": checkpoints.landmarks,
             "text_from": self._text_from,
+            "all_scores": not self._scores_missing,
         }
         return state
 
     def load_state(self, state: llama_cpp.LlamaState) -> None:
-        rows = len(self.scores[: state.n_tokens])
-        self._scores_missing = len(state.scores) < rows
+        ours, rows = getattr(state, "_llamaroll", {}), len(self.scores[: state.n_tokens])
+        self._scores_missing = not (self._logits_all and ours.get("all_scores", len(state.scores) >= rows))
         if len(state.scores) != rows:  # only one of the two objects stores the logits of every position
             state = copy.copy(state)
             state.scores = np.resize(state.scores, (rows, self.scores.shape[1]))
         super().load_state(state)
         self._forget_checkpoints()
-        if (ours := getattr(state, "llamaroll", {})).get("format") == 1:
+        if ours.get("format") == 1:
             self._checkpoints = Checkpoints(
                 [Checkpoint(*each) for each in ours["checkpoints"]], dict(ours["landmarks"])
             )
@@ -154,13 +157,11 @@ class Llama(llama_cpp.Llama):
         """With a drafter, start to store the logits of every position, as the base class would from the beginning."""
         if self.draft_model is not None and not self._logits_all:
             self.scores = np.zeros((self._n_ctx, self._n_vocab), np.single)
-            self._logits_all, self._scores_missing = True, self.n_tokens > 0
+            self._logits_all = True
 
     def _create_completion(self, *arguments: Any, **options: Any) -> Any:
         if options.get("logprobs") is not None:
             self._keep_all_scores()
-            if self._scores_missing:
-                self.reset()
         return super()._create_completion(*arguments, **options)
 
     def _checkpoint(self, *, temporary: bool = False) -> None:
@@ -194,14 +195,31 @@ class Llama(llama_cpp.Llama):
     def generate(self, tokens: Sequence[int], *more: Any, **options: Any) -> Generator[int, Sequence[int] | None, None]:
         if options.get("stopping_criteria") is not None:
             self._keep_all_scores()
-        self._next_is_prompt = self._generating = True
-        try:
-            yield from super().generate(tokens, *more, **options)
-        finally:
-            self._next_is_prompt = self._generating = False
+        steps, sent = super().generate(tokens, *more, **options), None
+        self._next_is_prompt = True
+        while True:
+            # The flags hold only during a step, so a stream that is paused or abandoned affects no other call.
+            self._generating = True
+            try:
+                token = steps.send(sent)
+            except StopIteration:
+                return
+            finally:
+                self._next_is_prompt = self._generating = False
+            sent = yield token
 
     def eval(self, tokens: Sequence[int]) -> None:
         is_prompt, self._next_is_prompt = self._next_is_prompt, False
+        if not self._generating:
+            self._keep_all_scores()
+        if self._logits_all and self._scores_missing and not self._text_from:
+            # Only decoding the earlier tokens again gives their logits. That cannot be done for an image.
+            earlier = self.input_ids[: self.n_tokens].tolist()
+            self.reset()
+            self._eval_with_checkpoints(earlier, is_prompt=True)
+        self._eval_with_checkpoints(tokens, is_prompt=is_prompt)
+
+    def _eval_with_checkpoints(self, tokens: Sequence[int], *, is_prompt: bool) -> None:
         verifying = self._generating and not is_prompt and len(tokens) > 1
         if not self._recurrent:
             self._eval(tokens, verifying=verifying)
@@ -233,6 +251,7 @@ class Llama(llama_cpp.Llama):
 
     def _eval(self, tokens: Sequence[int], *, verifying: bool) -> None:
         """Verifying a draft needs the logits of each of its tokens. The sampler reads them from the context."""
+        self._scores_missing |= not self._logits_all
         if self._logits_all or not verifying or len(tokens) > self.n_batch:
             super().eval(tokens)
             return

@@ -57,6 +57,6 @@ def prepare() -> None:
             "llama_cpp has been imported over another library. "
             "Import llamaroll.compat first, or start the program with `llamaroll run --`."
         )
-    build = library.choose(usual_backend=_backend())
+    build = build or library.choose(backend=_backend())
     os.environ["LLAMA_CPP_LIB_PATH"] = str(build.lib_dir)
     sys.meta_path.insert(0, _Vision(build))

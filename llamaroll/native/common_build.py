@@ -52,16 +52,19 @@ def prepare(build: Build) -> tuple[Path, Path]:
     key = _files.digest([_identity(build), _files.sha256(HEADER), _files.sha256(_SOURCE)])
     shim = _places.cache() / "declarations" / f"common-{key}.so"
     lenders = (each for each in (build, *builder.cached()) if _identity(each) == _identity(build) and _library_in(each))
-    lender = next(lenders, None)
+    lender = next((each for each in lenders if builder._usable(each.folder)), None)
     if not (lender and shim.exists()):
         source = _recipe_of(build)
         tree = source.tree(quiet=True)
         if "class common_chat_session" not in tree.repo("show", f"{tree.id}:common/chat.h"):
             raise LlamarollError(f"the libllama-common of base {build.base} is too old for this. Use the default base.")
         options = build.manifest["options"]
-        wanted = Options(options["backend"], sanitize=options["sanitize"], programs=("llama-common",))
+        # The LLAMA_BUILD_ settings follow from the CMake targets, which differ.
+        defines = {name: value for name, value in options["cmake"].items() if not name.startswith("LLAMA_BUILD_")}
+        wanted = Options(options["backend"], defines, options["sanitize"], ("llama-common",))
         lender = lender or compile_(source, wanted, quiet=True)
-        _compile_shim(tree, lender, shim)
+        if not shim.exists():
+            _compile_shim(tree, lender, shim)
     library = _library_in(lender)
     assert library
     return library, shim

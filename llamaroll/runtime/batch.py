@@ -15,6 +15,8 @@ class Batch(Iterable[tuple[Generation, str]]):
         self._open: list[Generation] = []
         self._unread: deque[Generation] = deque()
         """The generations that have had a round since their text was last collected."""
+        self._errors: deque[Exception] = deque()
+        """The errors of the last round that have not been raised yet."""
         for generation in generations:
             self.add(generation)
 
@@ -37,6 +39,8 @@ class Batch(Iterable[tuple[Generation, str]]):
     def __iter__(self) -> Iterator[tuple[Generation, str]]:
         """A generation's last piece comes with its `finish` set, and may be empty. A cancelled one just ends."""
         while True:
+            if self._errors:
+                raise self._errors.popleft()
             while self._unread:
                 generation = self._unread.popleft()
                 if not generation.finish and ((piece := generation._collect()) or generation.finish):
@@ -44,9 +48,7 @@ class Batch(Iterable[tuple[Generation, str]]):
             self._open = [each for each in self._open if not each.finish]
             if not self._open:
                 return
-            failures = rounds.advance([each._run for each in self._open if not each._run.finish])
-            failed = next((each for each in self._open if each._run in failures), None)
-            self._open = [each for each in self._open if each is not failed]
+            failures = rounds.advance([each._run for each in self._open])
+            self._open = [each for each in self._open if each._run not in failures]
             self._unread += self._open
-            if failed:
-                raise failures.pop(failed._run)
+            self._errors += [failures.pop(run) for run in list(failures)]

@@ -46,10 +46,3 @@ def prompt(vocabulary: Vocabulary, messages: Sequence[Mapping[str, object]]) -> 
         raise ArgumentError(f"the model's chat template does not take these messages ({error}).") from None
     has_start = bool(marks["bos_token"]) and text.startswith(marks["bos_token"])
     return vocabulary.tokenize(text, add_special=not has_start, parse_special=True)
-
-
-def structural_tokens(vocabulary: Vocabulary) -> set[int]:
-    """Return the tokens that the template writes. Some models mark the parts of a reply with such control tokens."""
-    template = vocabulary.chat_template() or ""
-    tokens = set(vocabulary.tokenize(template, add_special=False, parse_special=True))
-    return {token for token in tokens if vocabulary.piece(token, special=True).decode(errors="replace") in template}

@@ -103,6 +103,16 @@ class Conversation(Closing):
         """A copy of the messages."""
         return copy.deepcopy(self._messages)
 
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """A copy of the tools."""
+        return copy.deepcopy(self._tools)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """A copy of the variables that go to the template."""
+        return copy.deepcopy(self._variables)
+
     def add(self, *messages: AnyMessage) -> None:
         """Append messages without replying. A str stands for a user's message."""
         self._set([*self._messages, *checked.messages(messages, len(self._messages))])
@@ -180,7 +190,11 @@ class Conversation(Closing):
         grammar = choosing.grammar_of(loaded, plan)
         session = self._session(history, begun, "none" if grammar else tool_choice, plan.schema)
         if session.has_grammar and not plan.grammar:
-            grammar = session.grammar()
+            try:
+                grammar = session.grammar()
+            except CommonError as error:
+                source = "tools give" if plan.schema is None else "schema gives"
+                raise ArgumentError(f"{source} no usable grammar ({error}).") from None
         elif grammar:
             # The template has no grammar that leaves room for reasoning, so the reply begins at its answer.
             session = self._session(history, _EMPTY_ANSWER, "none")

@@ -67,7 +67,7 @@ class Engine:
         """Replace a track's contents. If this context cannot read the state, the tokens are decoded when needed."""
         require_room(len(image.tokens), self.length)
         track.cut(0)
-        track.checkpoints = Checkpoints()
+        track.checkpoints = Checkpoints(pins=image.checkpoints.pins)
         track.slot.truncate(0)
         track.append(list(image.tokens))
         if isinstance(self.native, ContextWithHead):

@@ -1,5 +1,6 @@
 """Chooses the build that a Python program gets, through `llamaroll.load` or through the drop-in."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -8,20 +9,23 @@ from llamaroll.build.choice import Choice
 from llamaroll.build.result import MANIFEST, Build
 from llamaroll.native.library import Library
 
+log = logging.getLogger(__name__)
+
 
 def choose(
-    *,
-    folder: str | os.PathLike[str] | None = None,
-    base: str | None = None,
-    backend: str | None = None,
-    usual_backend: str = "cpu",
+    *, folder: str | os.PathLike[str] | None = None, base: str | None = None, backend: str | None = None
 ) -> Build:
-    """Returns the build that the arguments name, or else the one that the process was given, or else the default."""
+    """Returns the build that the arguments name, or else the one that the process was given, or else the default.
+
+    A build without patches does not rewind exactly, so it is never taken from the environment.
+    """
     if folder:
         return _at(Path(folder))
     if not (base or backend) and (found := given()):
-        return found
-    return Choice(base=base, backend=backend or usual_backend).build(quiet=True)
+        if found.patches or Library.current:
+            return found
+        log.warning("LLAMA_CPP_LIB_PATH names a build with no patches, so llamaroll.load uses the default build.")
+    return Choice(base=base, backend=backend or "cpu").build(quiet=True)
 
 
 def given() -> Build | None:

@@ -1,7 +1,8 @@
 """Loads a model, which then tokenizes, opens contexts and generates."""
 
 import os
-from collections.abc import Container, Iterable, Mapping
+import threading
+from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as List
 from contextlib import ExitStack
 from pathlib import Path
@@ -36,18 +37,18 @@ def load(
     base: str | None = None,
     build: str | os.PathLike[str] | None = None,
     threads: int | None = None,
-    mtp: int = 0,
+    mtp_depth: int = 0,
 ) -> "Model":
     """Load a GGUF from a path, or `file` from a Hugging Face repository. The library is built on first use.
 
     A `gpu_layers` of -1 offloads every layer. `build` names a folder that `llamaroll build` made, and replaces
     `backend` and `base`. A process holds one build, so without those three a later call uses the loaded one,
-    and the first call uses the one that `llamaroll run` or `llamaroll env` chose, if any.
-    With `mtp`, the MTP head is loaded too, and `draft="mtp"` drafts that many tokens with it.
+    and the first call uses the one that `llamaroll run` or `llamaroll env` chose, if that has patches.
+    With `mtp_depth`, the MTP head is loaded too, and `draft="mtp"` drafts that many tokens with it.
     """
     gpu_layers = arguments.whole("gpu_layers", gpu_layers, -1)
     threads = _cpus.threads() if threads is None else arguments.whole("threads", threads, 1, 512)
-    mtp = arguments.whole("mtp", mtp, 0, MAX_DEPTH)
+    mtp = arguments.whole("mtp_depth", mtp_depth, 0, MAX_DEPTH)
     if build and (backend or base):
         raise ArgumentError("`build` takes a build as it is. Leave out `backend` and `base`.")
     if revision and not file:
@@ -59,7 +60,7 @@ def load(
     with ExitStack() as unless_returned:
         native = unless_returned.enter_context(native_model.Model(loaded, path, gpu_layers=gpu_layers, mtp=mtp > 0))
         if mtp and not loaded.c.llama_model_n_layer_nextn(native.pointer):
-            raise ArgumentError("this model has no MTP head. Leave out `mtp`, and use another drafter.")
+            raise ArgumentError("this model has no MTP head. Leave out `mtp_depth`, and use another drafter.")
         made = Model(Loaded(native, path, threads, on_cpu=not gpu_layers, mtp=mtp))
         loaded.raise_deferred()
         unless_returned.pop_all()
@@ -71,6 +72,8 @@ class Model(Closing):
 
     def __init__(self, loaded: Loaded) -> None:
         self._loaded, self._vocabulary, self._cache = loaded, loaded.vocabulary, PromptCache(loaded)
+        self._drafting = threading.Lock()
+        """Under asyncio each context works in a thread of its own, so those that this model drafts for take turns."""
         self.vocabulary_size = loaded.native.vocabulary
 
     def tokenize(self, text: str, *, start: bool = True, special: bool = True) -> list[int]:
@@ -119,15 +122,14 @@ class Model(Closing):
 
     def chat(self, messages: List[Mapping[str, object]], **options: Unpack[Options]) -> Generation:
         """Generate the next reply, through the model's own template. Earlier turns are not decoded again."""
-        tokens = chat.prompt(self._vocabulary, messages)
-        return self._generate(tokens, Plan(options), chat.structural_tokens(self._vocabulary))
+        return self._generate(chat.prompt(self._vocabulary, messages), Plan(options))
 
-    def _generate(self, prompt: list[int], plan: Plan, visible: Container[int] = ()) -> Generation:
+    def _generate(self, prompt: list[int], plan: Plan) -> Generation:
         self._loaded.native.pointer  # noqa: B018 (this raises if the model is closed)
         require_room(len(prompt), self._loaded.trained_length)
         cache, length = self._cache, len(prompt) + plan.max_tokens
         home = Home(cache.guard, lambda run: cache.lane(run.tokens, length, run), None)
-        return Generation(Run(self._loaded, home, prompt, plan, visible=visible))
+        return Generation(Run(self._loaded, home, prompt, plan))
 
     def close(self) -> None:
         with self._cache.guard.exclusive():
@@ -160,7 +162,8 @@ class DraftModel:
         count = min(count, self._model._loaded.trained_length - len(tokens))
         if count <= 0 or not tokens:
             return []
-        with self._model._cache.lane(tokens, len(tokens) + max(count, MAX_DEPTH)) as (engine, track):
+        length = len(tokens) + max(count, MAX_DEPTH)
+        with self._model._drafting, self._model._cache.lane(tokens, length) as (engine, track):
             kept = common_prefix(track.tokens, tokens)
             engine.replace({track: (kept, tokens[kept:])}, prompts=len(tokens) - kept > MAX_DEPTH)
             draft = [int(engine.logits(track).argmax())]

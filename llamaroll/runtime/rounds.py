@@ -18,7 +18,7 @@ def advance(runs: Iterable[Run]) -> Failures:
     failures: Failures = {}
     with ExitStack() as stack:
         proposals: list[_Proposal] = []
-        for run in runs:
+        for run in (each for each in runs if not each.finish):
             with _noting(failures, run):
                 engine, track = stack.enter_context(run.home.enter(run))
                 if run.is_ready(track):
@@ -35,6 +35,9 @@ def advance(runs: Iterable[Run]) -> Failures:
 def _noting(failures: Failures, run: Run) -> Iterator[None]:
     try:
         yield
+    except (StopIteration, StopAsyncIteration) as error:  # the reader would take it for the end of the text
+        failures[run] = RuntimeError(f"a callback or a drafter raised {type(error).__name__}")
+        failures[run].__cause__ = error
     except Exception as error:
         failures[run] = error
 

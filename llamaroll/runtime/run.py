@@ -59,7 +59,7 @@ class Run:
         if (plan.bans or plan.reject) and not loaded.vocabulary.has_text:
             raise VocabularyError("this model has no tokenizer, so there is no text for `ban` or `reject` to judge.")
         if plan.drafter == "mtp" and not loaded.mtp:
-            raise ArgumentError('draft is "mtp", but the head is not loaded. Pass mtp=3 to llamaroll.load.')
+            raise ArgumentError('draft is "mtp", but the head is not loaded. Pass mtp_depth=3 to llamaroll.load.')
         if check := getattr(plan.drafter, "_require_vocabulary", None):
             check(loaded.vocabulary, loaded.native.vocabulary)
         self._loaded, self._plan, self._question = loaded, plan, question

@@ -21,7 +21,7 @@ def load(library):
     def load(architecture, *, text=False, mtp_depth=0, **keys):
         build = library.build
         path = models.model(build, architecture, "test", keys) if text else tiny.candidates(architecture, build.base)[0]
-        opened.append(llamaroll.load(path, threads=1, **{"mtp_depth": mtp_depth} if mtp_depth else {}))
+        opened.append(llamaroll.load(path, threads=1, mtp_depth=mtp_depth))
         opened[-1].path = path
         return opened[-1]
 
