@@ -274,12 +274,13 @@ def test_the_openai_server(patched):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --draft_model prompt-lookup-decoding --n_threads 1 --n_threads_batch 1"
+    options += " --logits_all false"
     command = [sys.executable, "-m", "llamaroll.compat", "--model", models.model(patched, "qwen35", "test")]
     with subprocess.Popen([*command, *options.split()]) as server, httpx2.Client(trust_env=False, timeout=60) as http:
         try:
             while server.poll() is None:
                 try:
-                    body = {"prompt": "abcabdabeabfab", "max_tokens": 40, "temperature": 0}
+                    body = {"prompt": "abcabdabeabfab", "max_tokens": 40, "temperature": 0, "logprobs": 1}
                     reply = http.post(f"http://127.0.0.1:{port}/v1/completions", json=body).raise_for_status().json()
                     break
                 except httpx2.ConnectError:
@@ -297,6 +298,7 @@ def test_the_openai_server(patched):
         finally:
             server.kill()
     assert reply["usage"]["completion_tokens"] > 5
+    assert reply["choices"][0]["logprobs"]["token_logprobs"]
     assert json.loads(good.raise_for_status().json()["choices"][0]["message"]["content"]) in ("yes", "no")
     assert (bad.status_code, bad.json()["error"]["param"]) == (400, "response_format.json_schema.schema")
     assert (two.status_code, two.json()["error"]["param"]) == (400, "n")

@@ -46,7 +46,13 @@ def chatting(load, template, server_build):
 
     def chatting(name="Qwen3.5-4B", architecture="qwen35", control=()):
         plain = ["\u2581", *map(chr, range(33, 127))]
-        kinds = {2: ["<unk>"], 3: ["<s>", *CONTROL, *control], 4: TAGS, 6: [f"<0x{i:02X}>" for i in range(256)], 1: plain}
+        kinds = {
+            2: ["<unk>"],
+            3: ["<s>", *CONTROL, *control],
+            4: TAGS,
+            6: [f"<0x{i:02X}>" for i in range(256)],
+            1: plain,
+        }
         types = {word: kind for kind, words in kinds.items() for word in words}
         keys = {"tokens": list(types), "token_type": list(types.values()), "add_space_prefix": False}
         keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
