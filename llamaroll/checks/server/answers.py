@@ -91,7 +91,7 @@ def _deferred(build: Build) -> bool:
         ) as client,
     ):
         server, waiting = client.server, []
-        with server.http.stream("POST", "/completion", json=endless):
+        with server.stream("/completion", **endless):
             for path, body in (("/slots/0?action=save", {"filename": "slot"}), ("/completion", {"n_predict": 1})):
                 waiting.append(threads.submit(server.post, path, prompt=text(9, 2), **body))
                 while counters(server)["requests_deferred"] < len(waiting) and not waiting[-1].done():

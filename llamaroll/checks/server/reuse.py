@@ -86,8 +86,7 @@ def borrow(client: Client) -> int:
     """Returns the tokens that a request decodes of the prefix that it shares with a slot that is generating."""
     system = text(1000, 1)
     endless = {"prompt": [*system, *text(3, 2)], "n_predict": 1000, "ignore_eos": True, "stream": True}
-    with client.server.http.stream("POST", "/completion", json=endless | {"id_slot": 0}) as stream:
-        lines = stream.iter_lines()
+    with client.server.stream("/completion", id_slot=0, **endless) as lines:
         next(line for line in lines if line.startswith("data: ") and json.loads(line[6:])["tokens"])
         return client.again(system, text(20, 3), id_slot=1)
 
