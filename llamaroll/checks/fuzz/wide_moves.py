@@ -84,6 +84,12 @@ class WideWalker(TextWalker):
             return None
         others = rng.sample(others, min(len(others), rng.choice([1, 1, 2])))
         way = rng.choice(["empty", "fork", "restore", "restore", "as they are"])
+        if way in ("fork", "restore") and self.settings.window and rng.random() < 0.5:
+            # A fork inherits a pending rewind and a restored sequence does not, so equal sequences can differ in that.
+            count = rng.randint(2, min(self.settings.window, 8) + 1)
+            depth = rng.randrange(1, count)
+            self._queue += [steps.Decode((Chunk(source, count),)), steps.Rewind(source, depth)]
+            self._set(source, self._lengths[source] + count - depth)
         if way == "empty":
             self._queue += map(steps.Drop, [source, *others])
             self._set(source, 0)
@@ -91,9 +97,12 @@ class WideWalker(TextWalker):
             self._queue += [step for seq in others for step in (steps.Drop(seq), steps.Fork(source, seq))]
         elif way == "restore":
             self._queue += [steps.Save(source, "twin"), *(steps.Restore(seq, "twin") for seq in others)]
+        count = min(self._count(), 20)
         for again in range(rng.choice([1, 1, 2]), 0, -1):
             first, *rest = group = rng.sample([source, *others], len(others) + 1)
-            chunks = [Chunk(first, min(self._count(), 20), others=tuple(rest), vectors=rng.random() < 0.1)]
+            # A second batch of the same size reuses the first one's graph.
+            count = count if rng.random() < 0.5 else min(self._count(), 20)
+            chunks = [Chunk(first, count, others=tuple(rest), vectors=rng.random() < 0.1)]
             length = self._lengths[source] + chunks[0].count
             for seq in group:
                 self._set(seq, length, reach=min(self.settings.window, chunks[0].count))
