@@ -18,7 +18,7 @@ class Advice:
 
 
 def advise(lines: Sequence[Line], *, acceptance: float, draft_cost: float) -> Advice:
-    """Each draft token is taken to be accepted with that chance, and to cost that share of a plain token."""
+    """Assume that a draft token is accepted with the chance `acceptance`, and costs `draft_cost` plain tokens."""
     plain = next(line for line in lines if line.work.kind == "token").figures["floor"].seconds
     best = Advice(None, 0, 1.0, "")
     for line in lines:

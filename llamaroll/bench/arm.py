@@ -1,50 +1,16 @@
 """An arm of the benchmark does one piece of work with one way of rolling back. Each arm runs in its own worker."""
 
 import time
-from dataclasses import dataclass
 from typing import ClassVar
 
+from llamaroll.bench.work import Work
 from llamaroll.checks.driver.lab import Lab, Subject
 from llamaroll.checks.scenario.steps import token
-from llamaroll.native.context import Context, Settings
+from llamaroll.native.context import Context
 from llamaroll.native.state_buffer import StateBuffer
 
-WAYS = ("floor", "checkpoints", "snapshots", "replay", "portable")
-"""The floor decodes the same batch with rollback off, and takes nothing back."""
-
-_PROMPT = 16
-_ROOM = 256
-"""llama.cpp pads the attention cells in use to this number, so below it attention costs the same in every way."""
-
-
-@dataclass(frozen=True)
-class Work:
-    kind: str
-    """A `round` verifies a draft of `window` tokens and keeps half. A `token` decodes one, and a `prefill` `tokens`."""
-    window: int
-    sequences: int = 1
-    tokens: int = 0
-
-    @property
-    def batch(self) -> int:
-        return {"round": self.window + 1, "token": 1}.get(self.kind, self.tokens)
-
-    def __str__(self) -> str:
-        what = {"round": "round", "token": "plain token", "prefill": f"prefill of {self.tokens}"}[self.kind]
-        return f"{what}, K={self.window}" + f", {self.sequences} sequences" * (self.sequences > 1)
-
-    def settings(self, way: str, threads: int) -> Settings:
-        return Settings(
-            window=0 if way in ("floor", "checkpoints") else self.window,
-            replay=way in ("replay", "portable"),
-            portable=way == "portable",
-            sequences=self.sequences,
-            length=max(_ROOM, 4 * self.batch + _PROMPT),
-            batch=max(2048, self.batch * self.sequences),
-            ubatch=512,
-            flash=True,
-            threads=threads,
-        )
+_BEFORE_REWIND = 2
+"""Single tokens come before each rewind, as in generation. Each turn then starts 3 further on, at another phase."""
 
 
 class Arm:
@@ -52,7 +18,8 @@ class Arm:
 
     def __init__(self, context: Context, way: str, work: Work) -> None:
         self.context, self._way, self._work = context, way, work
-        self._turn = 0
+        self._runs = self._parts = 0
+        self._rolls_back = way not in ("floor", "off")
         self._checkpoints = [StateBuffer(context, seq) for seq in range(work.sequences) if way == "checkpoints"]
 
     @property
@@ -61,29 +28,47 @@ class Arm:
 
     def _decode(self, count: int, outputs: int | None = None) -> None:
         words = self.context.model.vocabulary
-        batch = {seq: [token(seq + self._turn, i, words) for i in range(count)] for seq in range(self._work.sequences)}
+        batch = {seq: [token(seq + self._runs, i, words) for i in range(count)] for seq in range(self._work.sequences)}
         self.context.submit(batch, outputs=outputs)
 
-    def turn(self) -> float:
-        """Does the work once, and returns the seconds that it took."""
-        length, work = self.context.length(0), self._work
-        if work.kind == "prefill":
-            self.context.clear(data=False)
-        elif not length or length + work.batch > max(_ROOM, 4 * work.batch):
-            self.context.clear(data=False)
-            self._decode(_PROMPT, outputs=1)
-            self._run()  # This untimed run makes the graph and the buffers, which a steady loop has already.
+    def part(self) -> float:
+        """Do one part of a turn, and return the seconds that it took for each time that it did the work."""
+        if self._parts % self._work.parts == 0:
+            self._prepare_turn()
+        self._parts += 1
         started = time.perf_counter()
-        self._run()
-        return time.perf_counter() - started
+        for _ in range(self._work.repeats):
+            self._run()
+        return (time.perf_counter() - started) / self._work.repeats
+
+    def _prepare_turn(self) -> None:
+        """Do all that is not timed. Plain tokens and rewinds get the same positions in every way."""
+        context, work = self.context, self._work
+        if work.kind == "prefill":
+            context.clear(data=False)
+            return
+        depth = work.tokens if work.kind == "rewind" else 0
+        growth = depth + _BEFORE_REWIND + 1 if depth else work.batch * work.repeats * work.parts
+        if not 0 < context.length(0) <= work.room - growth:
+            context.clear(data=False)
+            self._decode(work.prompt - depth, outputs=1)
+            if not depth:
+                self._run()  # This makes the graph and the buffers, which a steady loop has already.
+        if depth:
+            if self._rolls_back:
+                self._decode(depth, outputs=1)
+            for _ in range(_BEFORE_REWIND):
+                self._decode(1)
 
     def _run(self) -> None:
         context, work, sequences = self.context, self._work, range(self._work.sequences)
-        self._turn += 1
-        if work.kind != "round" or self._way == "floor":
+        self._runs += 1
+        if work.kind == "rewind" and self._rolls_back:
+            context.truncate(0, length=context.length(0) - work.tokens)
+        if work.kind != "round" or not self._rolls_back:
             self._decode(work.batch, outputs=1 if work.kind == "prefill" else None)
             return
-        start, kept = context.length(0), 1 + (work.window + self._turn % 2) // 2
+        start, kept = context.length(0), 1 + (work.batch - 1 + self._runs % 2) // 2
         for checkpoint in self._checkpoints:
             checkpoint.save()
         self._decode(work.batch)
@@ -98,7 +83,7 @@ class Arm:
 
 
 def start(lab: Lab, subject: Subject, way: str, work: Work) -> bool:
-    """Sets up this worker's arm, and returns whether the model can do the work in this way."""
+    """Set up this worker's arm, and return whether the model can do the work in this way."""
     if Arm.current:
         Arm.current.context.close()
     settings = work.settings(way, subject.threads)
@@ -107,10 +92,10 @@ def start(lab: Lab, subject: Subject, way: str, work: Work) -> bool:
     return (context.window, context.replay) == (settings.window, settings.replay)
 
 
-def turn(_: Lab) -> tuple[float, int]:
-    """Returns the seconds that one turn took, and the size of its checkpoints in bytes."""
+def part(_: Lab) -> tuple[float, int]:
+    """Return the seconds that the work took in one part of a turn, and the size of the checkpoints in bytes."""
     assert Arm.current
-    return Arm.current.turn(), Arm.current.saved_bytes
+    return Arm.current.part(), Arm.current.saved_bytes
 
 
 def memory(lab: Lab, subject: Subject, way: str, work: Work) -> int:

@@ -14,7 +14,8 @@ from llamaroll.build.options import TOOLS, quick
 from llamaroll.build.result import Build
 from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_option
 
-_WINDOW = click.IntRange(1, 255)
+_WINDOW = click.IntRange(1, 256)
+_SWEEP = (1, 2, 3, 15, 31)
 
 
 @click.command()
@@ -23,14 +24,30 @@ _WINDOW = click.IntRange(1, 255)
 @click.option(
     "--shape", metavar="NAME", multiple=True, help="qwen3.5-0.8b, mamba2-hybrid or kda-hybrid.  [default: all]"
 )
+@click.option(
+    "--quant",
+    type=click.Choice(["Q4_0", "Q8_0", "Q4_K_M"], case_sensitive=False),
+    help="The format of a shape's weights.  [default: Q4_0]",
+)
+@click.option(
+    "--work",
+    metavar="NAME[:N]",
+    multiple=True,
+    help="Time only this: round[:SEQUENCES], token[:SEQUENCES], verify[:TOKENS], rewind[:DEPTH] or prefill[:TOKENS].",
+)
+@click.option(
+    "--way",
+    type=click.Choice(["checkpoints", "snapshots", "replay", "portable", "off"], case_sensitive=False),
+    multiple=True,
+    help="Time only this way beside the floor.  [default: checkpoints, snapshots, replay]",
+)
+@click.option("--draft", type=_WINDOW, help="The draft tokens of a round that --work selects.  [default: the window]")
 @click.option("--window", type=_WINDOW, default=7, show_default=True, help="For all that is measured.")
 @click.option(
     "--sweep",
     type=_WINDOW,
     multiple=True,
-    default=(1, 2, 3, 15, 31),
-    show_default=True,
-    help="More windows, for a round of one sequence.",
+    help=f"More windows, for --work or else a round.  [default without --work: {', '.join(map(str, _SWEEP))}]",
 )
 @click.option("--portable", is_flag=True, help="Also time replay without its CPU kernels.")
 @click.option("--threads", type=click.IntRange(1), help="[default: the physical cores]")
@@ -60,6 +77,10 @@ def bench(
     choice: Choice,
     model: Path | None,
     shape: tuple[str, ...],
+    quant: str | None,
+    work: tuple[str, ...],
+    way: tuple[str, ...],
+    draft: int | None,
     window: int,
     sweep: tuple[int, ...],
     portable: bool,
@@ -76,7 +97,8 @@ def bench(
     as_json: bool,
 ) -> None:
     """Time speculative rounds with checkpoints, snapshots and replay, against stock with rollback off."""
-    from llamaroll.bench import advice, arm, measure, serving
+    from llamaroll.bench import advice, measure, serving
+    from llamaroll.bench.work import named, standard
     from llamaroll.checks.driver.lab import Subject
     from llamaroll.models import header, sized
     from llamaroll.report import speed, summary
@@ -87,6 +109,8 @@ def bench(
         raise LlamarollError(f"{chosen[0]} and {chosen[1]} are separate benchmarks. Pass one of them.")
     if chosen and (model or shape or plot):
         raise LlamarollError(f"{chosen[0]} has its own models, and no plot. Leave out --model, --shape and --plot.")
+    if chosen and (quant or work or way or draft):
+        raise LlamarollError(f"{chosen[0]} times no rounds. Leave out --quant, --work, --way and --draft.")
     if not reuse and (workload or seed is not None):
         raise LlamarollError("--workload and --seed belong to --reuse. Add it, or leave them out.")
     threads = threads or _cpus.threads()
@@ -97,6 +121,15 @@ def bench(
     seconds = 2 if seconds is None else seconds
     if model and shape:
         raise LlamarollError("--model and --shape both choose the model. Pass one of them.")
+    if model and quant:
+        raise LlamarollError("--quant is for the random weights of a --shape. Leave it out, or leave out --model.")
+    if plot and work:
+        raise LlamarollError("--plot draws the standard rounds. Leave it out, or leave out --work.")
+    if draft and not work:
+        raise LlamarollError("--draft belongs to --work. Add --work round, or leave it out.")
+    works = named(work, (window, *sweep), draft) if work else standard(window, sweep or _SWEEP)
+    ways = list(dict.fromkeys(["floor", *(way or ("checkpoints", "snapshots", "replay")), *["portable"] * portable]))
+    quant = None if model else quant or "Q4_0"
     names = [model.name] if model else list(dict.fromkeys(map(str.lower, shape or sized.REAL)))
     if model:
         header.architecture_of(model)
@@ -106,7 +139,6 @@ def bench(
         speed.plotter(plot)
     programs = TOOLS if end_to_end else ()
     stock, patched = _builds(choice, programs)
-    ways, works = arm.WAYS if portable else arm.WAYS[:-1], measure.standard(window, sweep)
     machine = measure.hardware(threads) + f", {choice.backend}" * bool(choice.layers)
     say = (lambda text: None) if as_json else click.echo
     if end_to_end:
@@ -118,17 +150,18 @@ def bench(
     say(f"{machine}. Acceptance is simulated: each round keeps half of its draft.")
     found: dict[str, list[measure.Line]] = {}
     for name in names:
-        path = header.files_of(model)[0] if model else measure.shaped(patched, name)
+        path = header.files_of(model)[0] if model else measure.shaped(patched, name, str(quant))
         subject = Subject(path, choice.layers, threads)
         lines = found[name] = []
         with progress(summary.printable(name)) as advance:
             for line in measure.measure(stock, patched, subject, works, ways, seconds=seconds):
                 lines.append(line)
                 advance(len(lines), len(works))
-        say("\n".join(["", summary.printable(name) + ", random Q4_0 weights" * (not model), *speed.table(lines)]))
+        say("\n".join(["", summary.printable(name) + f", random {quant} weights" * (not model), *speed.table(lines)]))
     result: dict[str, Any] = {"format": 1, "hardware": machine, "acceptance": "simulated", "advice": None}
+    result["quant"] = quant
     result["models"] = {name: list(map(asdict, lines)) for name, lines in found.items()}
-    if model:
+    if model and not work:
         best = advice.advise(found[model.name], acceptance=acceptance, draft_cost=draft_cost)
         result["advice"] = asdict(best)
         say(f"\n{speed.advice(best, acceptance)}")

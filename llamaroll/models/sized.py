@@ -1,18 +1,19 @@
 """Write models of any size with random weights. llama.cpp itself reports which tensors a model's keys require."""
 
 import re
-import zlib
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from llamaroll import _files, _places
 from llamaroll.models import tiny, weights, writer
 from llamaroll.models.architectures import KEYS, Keys
 
 Shapes = Mapping[str, tuple[int, ...]]
+_Types = Mapping[str, gguf.GGMLQuantizationType]
 
 _COMMON_KEYS: Keys = {"context_length": 32768, "block_count": 24, "embedding_length": 1024, "feed_forward_length": 3584}
 REAL: dict[str, tuple[str, Keys]] = {
@@ -46,17 +47,6 @@ STRAY = re.compile(r"\.\w*scale$|rope_f")
 REQUIRED = {"lfm3": "rope_freqs.weight"}
 """Tensors that STRAY matches, but without which an architecture does not load."""
 
-_Q4_0_BLOCK = 32
-
-
-def _draw_q4_0(name: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """Draw a Q4_0 matrix with the variance that `weights.draw` gives. Each block is a scale and 32 random nibbles."""
-    generator = np.random.default_rng(zlib.crc32(name.encode()))
-    blocks = generator.integers(0, 256, (int(np.prod(shape)) // _Q4_0_BLOCK, 2 + _Q4_0_BLOCK // 2), np.uint8)
-    scales = generator.choice([-1, 1], len(blocks)) * shape[0] ** -0.5 / np.std(range(16))
-    blocks[:, :2] = scales.astype(np.float16).view(np.uint8).reshape(-1, 2)
-    return blocks.reshape(*shape[:0:-1], -1)
-
 
 def model(
     architecture: str, changes: Keys, wanted: Callable[[Path], Shapes], *, base: str | None = None, q4_0: bool = False
@@ -64,24 +54,64 @@ def model(
     """Return the path of a cached model that has the tiny model's keys, with `changes` applied.
 
     `wanted` receives a GGUF file that holds only the keys, and returns the shapes of the tensors that llama.cpp wants.
+    With `q4_0`, every matrix is Q4_0.
     """
-    key = _files.digest([tiny.fingerprint(), changes, base, q4_0])
+
+    def all_q4_0(shapes: Shapes) -> _Types:
+        return {name: gguf.GGMLQuantizationType.Q4_0 for name, dims in shapes.items() if writer.is_matrix(name, dims)}
+
+    return _cached(architecture, changes, wanted, all_q4_0 if q4_0 else None, [base, q4_0])
+
+
+def quantized(
+    architecture: str,
+    changes: Keys,
+    wanted: Callable[[Path], Shapes],
+    quant: str,
+    quantize: Callable[[Path, Path, str], None],
+) -> Path:
+    """Like `model`, but each tensor has the type that llama.cpp's quantizer, `quantize`, chooses for it in `quant`."""
+
+    def chosen(shapes: Shapes) -> _Types:
+        # The choice depends on a tensor's name and the length of its rows, so a stand-in with two rows of each will do.
+        thin = {name: (dims[0], *(min(2, n) for n in dims[1:])) for name, dims in shapes.items()}
+        tensors = ((name, np.zeros(dims[::-1], np.float32)) for name, dims in thin.items())
+        with tempfile.TemporaryDirectory() as folder:
+            source, destination = Path(folder, "source.gguf"), Path(folder, "destination.gguf")
+            writer.write(source, architecture, _keys(architecture, changes), tensors)
+            quantize(source, destination, quant)
+            types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(destination).tensors}
+        return {name: kind for name, kind in types.items() if kind.name.startswith("Q")}
+
+    return _cached(architecture, changes, wanted, chosen, [quant])
+
+
+def _keys(architecture: str, changes: Keys) -> dict[str, object]:
+    return {"tokenizer.ggml.model": "none", **KEYS[architecture], **changes}
+
+
+def _cached(
+    architecture: str,
+    changes: Keys,
+    wanted: Callable[[Path], Shapes],
+    choose_types: Callable[[Shapes], _Types] | None,
+    variant: list[object],
+) -> Path:
+    key = _files.digest([tiny.fingerprint(), changes, *variant])
     path = _places.cache() / "models" / f"sized-{architecture}-{key}.gguf"
     if not path.exists():
-        keys = {"tokenizer.ggml.model": "none", **KEYS[architecture], **changes}
+        keys = _keys(architecture, changes)
         with _files.staged(path) as partial:
             writer.write(partial, architecture, keys, [])
             needed = REQUIRED.get(architecture)
             shapes = {name: dims for name, dims in wanted(partial).items() if name == needed or not STRAY.search(name)}
             # Small real models reuse the embedding as their output matrix, where the architecture allows it.
-            if q4_0 and architecture != "kimi-linear":
+            if choose_types and architecture != "kimi-linear":
                 del shapes["output.weight"]
+            types = choose_types(shapes) if choose_types else {}
             tensors = (
-                (
-                    name,
-                    _draw_q4_0(name, shape) if q4_0 and writer.is_matrix(name, shape) else weights.draw(name, shape, 1),
-                )
-                for name, shape in sorted(shapes.items())
+                (name, weights.draw_blocks(name, dims, types[name]) if name in types else weights.draw(name, dims, 1))
+                for name, dims in sorted(shapes.items())
             )
             writer.write(partial, architecture, keys, tensors)
     return path

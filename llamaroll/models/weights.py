@@ -7,8 +7,11 @@ these weights, signals keep their size from layer to layer, and states decay slo
 import re
 import zlib
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
+
+from llamaroll.models.writer import Blocks
 
 # Each rule is a pattern for a tensor's name, a mean and a standard deviation. The first rule that matches applies.
 _RULES = [
@@ -25,6 +28,18 @@ _RULES = [
     (r"conv(1d)?(_[qkv])?(\.weight)?$", 0.5, 0.2),
 ]
 
+_FACTORS: dict[str, dict[int, float]] = {
+    "Q4_0": {0: 1},
+    "Q5_0": {0: 1},
+    "Q8_0": {0: 1},
+    "Q4_K": {0: 1, 2: 7.5},
+    "Q5_K": {0: 1, 2: 15.5},
+    "Q6_K": {208: 1},
+}
+"""The byte offset and the relative size of each F16 factor in a block. A second factor centres the values on zero."""
+_SAMPLE = 256
+"""The number of blocks from which the spread of a matrix's values is estimated."""
+
 
 def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float32]:
     """Draw a tensor's values. `shape` is in ggml's order, so its first number is the fan-in."""
@@ -35,3 +50,21 @@ def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float32]:
     mean, deviation = next((rule[1:] for rule in _RULES if re.search(rule[0], name)), default)
     generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
     return (mean + deviation * generator.standard_normal(shape[::-1], np.float32)).astype(np.float32)
+
+
+def draw_blocks(name: str, shape: tuple[int, ...], kind: gguf.GGMLQuantizationType) -> Blocks:
+    """Draw a quantized matrix whose products keep a signal's size. Only the factors of its blocks are not random."""
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+    blocks = generator.integers(0, 256, (int(np.prod(shape)) // values, size), np.uint8)
+    if kind.name == "Q8_0":
+        blocks[blocks == 0x80] = 0  # The quantizer never writes -128, and kernels that negate a value rely on that.
+
+    def scale(by: NDArray[np.float64]) -> None:
+        for offset, factor in _FACTORS[kind.name].items():
+            blocks[:, offset : offset + 2] = (factor * by).astype(np.float16).view(np.uint8).reshape(-1, 2)
+
+    signs = generator.choice([-1.0, 1.0], len(blocks))
+    scale(signs)
+    scale(signs * shape[0] ** -0.5 / gguf.quants.dequantize(blocks[:_SAMPLE], kind).std())
+    return Blocks(kind, blocks.reshape(*shape[:0:-1], -1))

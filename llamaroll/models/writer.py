@@ -1,6 +1,7 @@
 """Write a GGUF file from keys and tensors."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +27,25 @@ _ELEMENT_TYPES_BY_KEY = {
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """A tensor that is quantized already. The last axis of `data` holds the bytes of one row."""
+
+    type: gguf.GGMLQuantizationType
+    data: NDArray[np.uint8]
+
+
 def write(
     path: Path,
     architecture: str,
     keys: Mapping[str, object],
-    tensors: Iterable[tuple[str, NDArray[Any]]],
+    tensors: Iterable[tuple[str, NDArray[Any] | Blocks]],
     *,
     quantized: bool = False,
 ) -> None:
     """Write a model to `path`. The names in `keys` come without the architecture's prefix.
 
-    With `quantized`, the matrices are stored as Q8_0. A tensor that is given as bytes must already hold Q4_0 blocks.
+    With `quantized`, the matrices that are given as floats are stored as Q8_0.
     """
     with _files.staged(path) as partial:
         writer = gguf.GGUFWriter(partial, architecture)
@@ -49,8 +58,8 @@ def write(
             else:
                 writer.add_key_value(name, value, _TYPES[type(value)])
         for name, values in tensors:
-            if values.dtype == np.uint8:
-                writer.add_tensor(name, values, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+            if isinstance(values, Blocks):
+                writer.add_tensor(name, values.data, raw_dtype=values.type)
             elif quantized and is_matrix(name, values.shape[::-1]):
                 writer.add_tensor(name, gguf.quants.quantize(values, _Q8_0), raw_dtype=_Q8_0)
             else:

@@ -7,14 +7,14 @@ from typing import Any
 from llamaroll import _files
 from llamaroll._errors import LlamarollError
 from llamaroll.bench.advice import Advice
-from llamaroll.bench.arm import WAYS
 from llamaroll.bench.measure import Line
 from llamaroll.bench.reuse.cost import Cost
 from llamaroll.bench.reuse.counting import CONTROL, OUR_CONTROL, Row, totals
 from llamaroll.bench.serving import Speed
+from llamaroll.bench.work import WAYS
 
 _MIB = 1 << 20
-_COLOURS = dict(zip(WAYS, ("#777777", "#d55e00", "#e69f00", "#0072b2", "#56b4e9"), strict=True))
+_COLOURS = dict(zip(WAYS, ("#777777", "#d55e00", "#e69f00", "#0072b2", "#56b4e9", "#009e73"), strict=True))
 
 
 def _ways(lines: Sequence[Line]) -> list[str]:
@@ -23,16 +23,17 @@ def _ways(lines: Sequence[Line]) -> list[str]:
 
 def table(lines: Sequence[Line]) -> Iterator[str]:
     ways = _ways(lines)
-    yield "time: the floor in ms, the others over it (quartiles); then the recurrent memory in MiB"
-    yield f"{'':24}{'floor':>7}" + "".join(f"{way:>17}" for way in ways[1:])
+    width = max(24, *(len(str(line.work)) for line in lines))
+    yield "time: the floor in ms, the others over it (quartiles); recurrent memory in MiB (over the floor's)"
+    yield f"{'':{width}}{'floor':>7}" + "".join(f"{way:>17}" for way in ways[1:])
     for line in lines:
         found = [line.figures.get(way) for way in ways[1:]]
         cells = [f"{f.ratio:.2f} ({f.quartiles[0]:.2f}-{f.quartiles[1]:.2f})" if f else "-" for f in found]
         floor = line.figures["floor"]
-        yield f"{line.work!s:24}{1e3 * floor.seconds:7.1f}" + "".join(f"{cell:>17}" for cell in cells)
-        if line.work.kind == "round":
-            sizes = [f"{f.recurrent_bytes / _MIB:.1f}" if f else "-" for f in found]
-            yield f"{'  MiB':24}{floor.recurrent_bytes / _MIB:7.1f}" + "".join(f"{size:>17}" for size in sizes)
+        yield f"{line.work!s:{width}}{1e3 * floor.seconds:7.1f}" + "".join(f" {cell:>16}" for cell in cells)
+        if line.work.kind in ("round", "token") and (least := floor.recurrent_bytes):
+            sizes = [f"{f.recurrent_bytes / _MIB:.1f} ({f.recurrent_bytes / least:.2f})" if f else "-" for f in found]
+            yield f"{'  MiB':{width}}{least / _MIB:7.1f}" + "".join(f" {size:>16}" for size in sizes)
 
 
 def end_to_end(speeds: Sequence[Speed]) -> Iterator[str]:
