@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -59,9 +60,17 @@ def _ready_made(recipe: Recipe, options: Options) -> Build | None:
 
 
 def build(
-    recipe: Recipe, options: Options, progress: Progress = lambda done, total: None, *, quiet: bool = False
+    recipe: Recipe,
+    options: Options,
+    progress: Progress = lambda done, total: None,
+    *,
+    quiet: bool = False,
+    notice: str = "",
 ) -> Build:
-    """Returns the build of a recipe, and makes it if it is not cached. With `quiet`, the patches are not listed."""
+    """Returns the build of a recipe, and makes it if it is not cached.
+
+    With `quiet`, the patches are not listed. A `notice` is printed on standard error before anything is compiled.
+    """
     try:
         machine = options.machine()
     except NoCompilerError:
@@ -90,6 +99,8 @@ def build(
             if twin:
                 shutil.copytree(twin.folder, partial, symlinks=True, ignore=shutil.ignore_patterns(MANIFEST))
             else:
+                if notice:
+                    print(notice, file=sys.stderr)
                 workshop = Workshop(place, lock)
                 stamp = {"LLAMA_BUILD_COMMIT": str(manifest["commit"])[:9], "LLAMA_BUILD_NUMBER": "0"}
                 stamp["LLAMA_BUILD_SERIES"] = f"llamaroll's series for {recipe.name} (source tree {tree.id[:12]})"

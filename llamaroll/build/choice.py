@@ -1,24 +1,24 @@
 """Turns what a user asks for into a build. The command line, `llamaroll.load` and the drop-in all use this."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll._progress import progress
 from llamaroll.build import builder
-from llamaroll.build.options import BACKENDS, Options
+from llamaroll.build.options import BACKENDS, RPC_SERVER, Options
 from llamaroll.build.result import Build
 from llamaroll.source import recipe
 from llamaroll.source.recipe import Recipe
 
-_ALL_LAYERS = 9999
+ALL_LAYERS = 9999
 
 
-def compile_(source: Recipe, options: Options | None = None, *, quiet: bool = False) -> Build:
+def compile_(source: Recipe, options: Options | None = None, *, quiet: bool = False, notice: str = "") -> Build:
     """Builds a recipe, and shows a progress bar while it compiles."""
     with progress("Compiling llama.cpp") as report:
-        return builder.build(source, options or Options(), report, quiet=quiet)
+        return builder.build(source, options or Options(), report, quiet=quiet, notice=notice)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Choice:
     include: tuple[Path, ...] = ()
     gpu_layers: int | None = None
     up_to: str | None = None
+    no_kv_offload: bool = False
 
     def words(self) -> list[str]:
         """Returns the options as they are typed, for a command that repeats a run."""
@@ -55,24 +56,34 @@ class Choice:
 
     @property
     def layers(self) -> int:
-        return self.gpu_layers if self.gpu_layers is not None else 0 if self.backend in (None, "cpu") else _ALL_LAYERS
+        return self.gpu_layers if self.gpu_layers is not None else 0 if self.backend in (None, "cpu") else ALL_LAYERS
 
-    def build(self, programs: tuple[str, ...] = (), *, quiet: bool = False) -> Build:
-        """Returns the chosen library, and compiles it if need be. `programs` are further CMake targets."""
+    def without_offload(self) -> "Choice":
+        """Returns the choice without the options that say how the library is run."""
+        return replace(self, gpu_layers=None, no_kv_offload=False)
+
+    def build(self, programs: tuple[str, ...] = (), *, quiet: bool = False, notice: str = "") -> Build:
+        """Returns the chosen library, and compiles it if need be, after printing the `notice`.
+
+        `programs` are further CMake targets.
+        """
         if self.backend not in (None, *BACKENDS):
             raise unknown("backend", str(self.backend), BACKENDS)
+        if self.no_kv_offload and not self.layers:
+            raise LlamarollError("--no-kv-offload needs offloaded layers. Add a --backend, and layers for it.")
         if self.lib or self.include:
             if not (self.lib and self.include):
                 raise LlamarollError("--lib and --include go together. Pass both.")
-            if self != Choice(lib=self.lib, include=self.include, gpu_layers=self.gpu_layers):
+            if self.without_offload() != Choice(lib=self.lib, include=self.include, backend=self.backend):
                 raise LlamarollError("--lib takes a library as it is. Leave out the options that shape a build.")
-            return Build.foreign(self.lib, list(self.include))
+            return Build.foreign(self.lib, list(self.include), self.backend or "cpu")
         for define in self.define:
             if not re.match(r"[\w.-]+(:\w+)?=", define):
                 raise LlamarollError(f"-D {define} is not a CMake setting. Write -D NAME=VALUE.")
         if self.gpu_layers and self.backend in (None, "cpu") and not self.define:
-            raise LlamarollError("--gpu-layers needs a GPU build. Add --backend cuda, vulkan or metal.")
+            raise LlamarollError("--gpu-layers needs a GPU build. Add --backend cuda, vulkan, metal or rpc.")
         defines = {name.partition(":")[0]: value for name, _, value in (item.partition("=") for item in self.define)}
+        programs += (RPC_SERVER,) * (self.backend == "rpc")
         options = Options(self.backend or "cpu", defines, self.sanitize, programs)
         if not any(builder.cached()):
             options.machine()  # This reports a missing compiler before any download starts.
@@ -86,4 +97,4 @@ class Choice:
             up_to=self.up_to,
             edits=not self.no_edits,
         )
-        return compile_(source, options, quiet=quiet)
+        return compile_(source, options, quiet=quiet, notice=notice)

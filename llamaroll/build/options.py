@@ -13,8 +13,10 @@ from typing import Any
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
+from llamaroll.build import cuda
 
-BACKENDS = {"cpu": None, "cuda": "GGML_CUDA", "vulkan": "GGML_VULKAN", "metal": "GGML_METAL"}
+BACKENDS = ("cpu", "cuda", "vulkan", "metal", "rpc")
+RPC_SERVER = "ggml-rpc-server"
 TOOLS = ("llama-server", "llama-speculative-simple", "llama-quantize", "llama-bench")
 _QUICK = Path(__file__).with_name("quick.cmake")
 _OLDEST_NODE = (22, 17)
@@ -24,7 +26,7 @@ _PARTS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "UI")
 
 
 class NoCompilerError(LlamarollError):
-    """The C or the C++ compiler was not found."""
+    """The C, the C++ or the CUDA compiler was not found."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,20 @@ class Options:
             "LLAMA_BUILD_APP": "OFF",
             "LLAMA_OPENSSL": "OFF",
         }
-        defines |= {switch: _on(name == self.backend) for name, switch in BACKENDS.items() if switch}
+        defines |= {f"GGML_{name.upper()}": _on(name == self.backend) for name in ("cuda", "vulkan", "metal")}
+        if self.backend == "rpc":  # It is off by default, and naming it would change the key of every other build.
+            defines["GGML_RPC"] = "ON"
         if self.sanitize:
             flags = "-O1 -g1 -DNDEBUG -fsanitize=address,undefined -fno-sanitize-recover=all"
             # ggml sizes its graphs by adding offsets to a null pointer, on purpose.
             flags += " -fno-sanitize=pointer-overflow"
             defines |= {"CMAKE_C_FLAGS_RELEASE": flags, "CMAKE_CXX_FLAGS_RELEASE": flags}
-        return defines | self.defines
+        defines |= self.defines
+        return defines | cuda.architectures(defines) if self._has_cuda else defines
+
+    @property
+    def _has_cuda(self) -> bool:
+        return self.defines.get("GGML_CUDA", _on(self.backend == "cuda")).upper() in ("ON", "1", "TRUE", "YES", "Y")
 
     def all_defines(self) -> dict[str, str]:
         tests = any(name.startswith("test-") for name in self.programs)
@@ -72,9 +81,14 @@ class Options:
         """Returns the facts about this machine that a build depends on."""
         c, cxx = self.defines.get("CMAKE_C_COMPILER"), self.defines.get("CMAKE_CXX_COMPILER")
         commands = {"c": [c] if c else compiler("CC"), "c++": [cxx] if cxx else compiler("CXX")}
+        versions = {name: run(*words, "--version").partition("\n")[0] for name, words in commands.items()}
+        if self._has_cuda:
+            if not (nvcc := cuda.compiler(self.defines)):
+                raise NoCompilerError("nvcc was not found. Install the CUDA toolkit, or name nvcc in CUDACXX.")
+            versions["cuda"] = cuda.version(nvcc)
         hashes = self._script_hashes()
         return ({"cmake_scripts": hashes} if hashes else {}) | {
-            "compiler": {name: run(*words, "--version").partition("\n")[0] for name, words in commands.items()},
+            "compiler": versions,
             "flags": _flags(),
             "platform": _platform(),
             "cpu_features": _cpu_features(),

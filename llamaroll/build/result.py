@@ -20,14 +20,16 @@ class Build:
     include_dirs: tuple[Path, ...]
     manifest: dict[str, Any] = field(default_factory=dict, compare=False)
     """The manifest is empty for a library that was built elsewhere."""
+    backend: str = field(default="cpu", compare=False)
+    """The backend that layers are offloaded to. For a library that was built elsewhere, the user names it."""
 
     @classmethod
     def at(cls, folder: Path) -> "Build":
         manifest = json.loads((folder / MANIFEST).read_text())
-        return cls(folder / "lib", (folder / "include",), manifest)
+        return cls(folder / "lib", (folder / "include",), manifest, manifest.get("options", {}).get("backend", "cpu"))
 
     @classmethod
-    def foreign(cls, lib_dir: Path, include_dirs: list[Path]) -> "Build":
+    def foreign(cls, lib_dir: Path, include_dirs: list[Path], backend: str = "cpu") -> "Build":
         # In a llama.cpp tree, ggml's headers are not beside llama.h.
         beside = [folder.resolve().parent / "ggml" / "include" for folder in include_dirs]
         folders = tuple(folder.resolve() for folder in include_dirs + beside if folder.is_dir())
@@ -36,7 +38,7 @@ class Build:
                 raise LlamarollError(
                     f"--include has no {header}. Name the folder that holds it, with one more --include."
                 )
-        build = cls(lib_dir.resolve(), folders)
+        build = cls(lib_dir.resolve(), folders, backend=backend)
         build.library()
         return build
 

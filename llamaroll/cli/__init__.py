@@ -9,7 +9,17 @@ from types import FrameType
 import click
 
 from llamaroll._errors import LlamarollError
-from llamaroll.cli import benchmarking, building, checking, diagnosing, generating, patching, running, server_fuzzing
+from llamaroll.cli import (
+    benchmarking,
+    building,
+    checking,
+    counting,
+    diagnosing,
+    generating,
+    patching,
+    running,
+    server_fuzzing,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -24,7 +34,7 @@ def llamaroll(verbose: bool) -> None:
     logging.getLogger("llamaroll.llama").setLevel(logging.INFO if verbose else logging.ERROR)
 
 
-for _module in (building, checking, diagnosing, server_fuzzing, patching, benchmarking, running, generating):
+for _module in (building, checking, diagnosing, server_fuzzing, patching, benchmarking, counting, running, generating):
     for _command in _module.COMMANDS:
         llamaroll.add_command(_command)
 

@@ -19,7 +19,7 @@ _SWEEP = (1, 2, 3, 15, 31)
 
 
 @click.command()
-@chooses_library(foreign=False)
+@chooses_library(foreign=True)
 @click.option("--model", type=FILE, help="A GGUF of your own. The report then ends in advice.")
 @click.option(
     "--shape", metavar="NAME", multiple=True, help="qwen3.5-0.8b, mamba2-hybrid or kda-hybrid.  [default: all]"
@@ -111,6 +111,8 @@ def bench(
         raise LlamarollError(f"{chosen[0]} has its own models, and no plot. Leave out --model, --shape and --plot.")
     if chosen and (quant or work or way or draft):
         raise LlamarollError(f"{chosen[0]} times no rounds. Leave out --quant, --work, --way and --draft.")
+    if chosen and (choice.lib or choice.backend == "rpc" or choice != choice.without_offload()):
+        raise LlamarollError(f"{chosen[0]} runs llama-server as it is. Leave out --lib, RPC and the offload options.")
     if not reuse and (workload or seed is not None):
         raise LlamarollError("--workload and --seed belong to --reuse. Add it, or leave them out.")
     threads = threads or _cpus.threads()
@@ -139,7 +141,7 @@ def bench(
         speed.plotter(plot)
     programs = TOOLS if end_to_end else ()
     stock, patched = _builds(choice, programs)
-    machine = measure.hardware(threads) + f", {choice.backend}" * bool(choice.layers)
+    machine = _machine(choice, patched, threads)
     say = (lambda text: None) if as_json else click.echo
     if end_to_end:
         speeds = [*serving.servers(stock, patched, threads=threads, seconds=seconds)]
@@ -151,7 +153,7 @@ def bench(
     found: dict[str, list[measure.Line]] = {}
     for name in names:
         path = header.files_of(model)[0] if model else measure.shaped(patched, name, str(quant))
-        subject = Subject(path, choice.layers, threads)
+        subject = Subject(path, choice.layers, threads, not choice.no_kv_offload)
         lines = found[name] = []
         with progress(summary.printable(name)) as advance:
             for line in measure.measure(stock, patched, subject, works, ways, seconds=seconds):
@@ -171,9 +173,21 @@ def bench(
         speed.plot(plot, found, machine)
 
 
+def _machine(choice: Choice, build: Build, threads: int) -> str:
+    """Describes where the benchmark runs. Raises an error if the chosen backend has no device."""
+    from llamaroll.bench import measure
+    from llamaroll.checks.driver.lab import Subject
+    from llamaroll.checks.driver.placement import Placement
+
+    placement = Placement.find(build, Subject(Path(), choice.layers, threads, not choice.no_kv_offload))
+    return placement.after(measure.hardware(threads)) + "; every way runs on the --lib library" * bool(choice.lib)
+
+
 def _builds(choice: Choice, programs: tuple[str, ...]) -> tuple[Build, Build]:
     """The stock build and the chosen one."""
     patched = choice.build(programs)
+    if choice.lib:
+        return patched, patched
     if "replay-mode" not in patched.patches:
         raise LlamarollError(f"{patched.title} has no replay mode to measure. Use the default base with its patches.")
     return replace(choice, stock=True, patch=(), without=()).build(programs), patched
@@ -205,13 +219,12 @@ def _reuse(choice: Choice, workloads: tuple[str, ...], seed: int, threads: int, 
 
 
 def _checkpoint_cost(choice: Choice, threads: int, seconds: float, as_json: bool) -> None:
-    from llamaroll.bench import measure
     from llamaroll.bench.reuse import cost
     from llamaroll.report import speed
 
     build = choice.build(TOOLS)
     costs = list(cost.measure(build, cost.model(build), threads=threads, seconds=seconds))
-    machine = measure.hardware(threads) + f", {choice.backend}" * bool(choice.layers)
+    machine = _machine(choice, build, threads)
     report = {"format": 1, "hardware": machine, "shape": cost.SHAPE, "costs": list(map(asdict, costs))}
     lines = [f"{machine}. {cost.SHAPE}, random Q4_0 weights.", *speed.checkpoint_cost(costs)]
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines))

@@ -6,8 +6,10 @@ import re
 import secrets
 import shlex
 import shutil
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -21,12 +23,7 @@ if TYPE_CHECKING:
     from llamaroll.checks.driver.suite import Model
 
 _FOLDER_OUT = click.Path(file_okay=False, path_type=Path)
-_arch_option = click.option(
-    "--arch", metavar="NAME", multiple=True, help="A test model's architecture.  [default: all]"
-)
-_model_option = click.option(
-    "--model", type=FILE, multiple=True, help="A GGUF of your own, instead of the test models."
-)
+model_option = click.option("--model", type=FILE, multiple=True, help="A GGUF of your own, instead of the test models.")
 _mode_option = click.option(
     "--mode",
     type=click.Choice(["snapshots", "replay"], case_sensitive=False),
@@ -34,12 +31,17 @@ _mode_option = click.option(
 )
 
 
+def arch_option(default: str = "all") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    about = f"A test model's architecture.  [default: {default}]"
+    return click.option("--arch", metavar="NAME", multiple=True, help=about)
+
+
 def _split(values: tuple[str, ...]) -> list[str]:
     is_file = os.path.isfile  # Path.is_file raises for a list that is longer than a file name may be
     return [part for value in values for part in ([value] if is_file(value) else value.split(",")) if part]
 
 
-def _prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> "tuple[Build, list[Model]]":
+def prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> "tuple[Build, list[Model]]":
     """Returns the build and the models. Names and files are validated first, since a build takes minutes."""
     from llamaroll.checks.driver import suite
     from llamaroll.models import header, tiny
@@ -48,7 +50,7 @@ def _prepare(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...]) -> 
     for path in model:
         header.architecture_of(path)
     build = choice.build()
-    return build, suite.models(build, architectures, model, choice.layers)
+    return build, suite.models(build, architectures, model, choice.layers, kv_offload=not choice.no_kv_offload)
 
 
 def _shard(_: click.Context, __: click.Parameter, value: str | None) -> slice:
@@ -60,8 +62,8 @@ def _shard(_: click.Context, __: click.Parameter, value: str | None) -> slice:
 
 @click.command()
 @chooses_library(foreign=True)
-@_arch_option
-@_model_option
+@arch_option()
+@model_option
 @_mode_option
 @click.option("--scenario", metavar="NAME|FILE", multiple=True, help="A built-in scenario, or a file.  [default: all]")
 @click.option("--shard", metavar="I/N", callback=_shard, help="Check only the Ith of N shares of the scenarios.")
@@ -93,7 +95,7 @@ def check(
     if mode:
         wanted = mode == "replay"
         scenarios = [each.in_mode(replay=wanted) for each in scenarios if each.settings.get("replay", wanted) == wanted]
-    build, chosen = _prepare(choice, arch, model)
+    build, chosen = prepare(choice, arch, model)
     chosen = [tested for tested in chosen if any(each.applies_to(tested.architecture) for each in scenarios)]
     if not chosen:
         raise LlamarollError("none of these scenarios is for these models. Change --arch, --scenario or --shard.")
@@ -109,8 +111,8 @@ def check(
 
 @click.command()
 @chooses_library(foreign=True)
-@_arch_option
-@_model_option
+@arch_option()
+@model_option
 @_mode_option
 @click.option("--seed", type=click.IntRange(0), help="[default: a new one]")
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), help="[default: 60, unless --steps is given]")
@@ -135,17 +137,21 @@ def fuzz(
     as_json: bool,
 ) -> int:
     """Walk at random through decodes, rewinds, forks, saves and aborts. Failures are shrunk and saved."""
+    from llamaroll.checks.driver.placement import Placement
     from llamaroll.checks.fuzz import campaign as fuzzing
     from llamaroll.report import summary, terminal
 
-    build, chosen = _prepare(choice, arch, model)
+    build, chosen = prepare(choice, arch, model)
     seed = secrets.randbelow(1_000_000) if seed is None else seed
-    click.echo(f"Fuzzing {build.title} with --seed {seed}", err=True)
+    placement = Placement.find(build, chosen[0].subjects[0])
+    title = summary.printable(placement.after(build.title))
+    click.echo(f"Fuzzing {title} with --seed {seed}", err=True)
     reports = []
 
     def save(finding: fuzzing.Finding) -> None:
         path = out / f"{finding.scenario.name}.txt"
-        _files.write(path, str(finding.scenario))
+        about = finding.scenario.about.replace(build.title, title, 1)
+        _files.write(path, str(replace(finding.scenario, about=about)))
         words = [program(), "check", *choice.words(), *summary.selector(finding.model), "--scenario", str(path)]
         report = {
             "model": finding.model.name,
@@ -175,7 +181,7 @@ def fuzz(
     if as_json:
         counts = {"reached": campaign.reached, "steps_by_model": campaign.steps_by_model}
         facts = {"format": 1, "seed": seed, "seconds": campaign.seconds, "not_checked": campaign.not_checked}
-        click.echo(json.dumps({**facts, **counts, "findings": reports}, indent=2))
+        click.echo(json.dumps({**facts, **counts, "placement": asdict(placement), "findings": reports}, indent=2))
     else:
         click.echo("\n".join([*terminal.campaign(campaign), f"Failures found: {len(reports)}"]))
     if not reports and not damaged and not campaign.reached["rewinds accepted"] + campaign.reached["rewinds refused"]:
@@ -186,8 +192,8 @@ def fuzz(
 @click.command()
 @click.argument("scenario", metavar="FILE")
 @chooses_library(foreign=True)
-@_arch_option
-@_model_option
+@arch_option()
+@model_option
 @click.option("-o", "--out", type=_FOLDER_OUT, default="repro", show_default=True)
 def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Path, ...], out: Path) -> int:
     """Write a scenario as a C program and its model, for a bug report.
@@ -196,6 +202,7 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     The program is then run too. The exit status is 1 if only one of the two fails.
     """
     from llamaroll.checks.driver import lab, pool, suite
+    from llamaroll.checks.driver.placement import Placement
     from llamaroll.checks.repro import trial
     from llamaroll.checks.repro.program import ADAPTER, needs_adapter, require_writable
     from llamaroll.checks.repro.program import program as c_program
@@ -208,7 +215,7 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     if (out / "repro.c").exists():
         raise LlamarollError(f"{out / 'repro.c'} exists. Remove it, or choose another --out.")
     plain = Choice(base=choice.base, sdist=choice.sdist)
-    build, chosen = _prepare(Choice(choice.base, True, choice.sdist) if choice == plain else choice, arch, model)
+    build, chosen = prepare(Choice(choice.base, True, choice.sdist) if choice == plain else choice, arch, model)
     rows = [row for row in suite.check(build, chosen, [script]).rows if row.cells and row.facts]
     if not rows:
         raise LlamarollError(f"{script.name} is for none of these models. Change --arch.")
@@ -217,13 +224,15 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     if not outcome.verdict.failed:
         click.echo(f"{script.name} does not fail on {build.title}; writing it all the same.", err=True)
 
-    def measure(worker: pool.Worker, tested: suite.Model) -> tuple[Path, float]:
+    def measure(worker: pool.Worker, tested: suite.Model) -> tuple[lab.Subject, float]:
         subject = tested.open(worker)
         assert not isinstance(subject, str)
-        return subject.path, worker.call(lab.tolerance, subject, outcome.settings)
+        return subject, worker.call(lab.tolerance, subject, outcome.settings)
 
     patience = suite.limits(chosen)[1]
-    [(source, tolerance)] = pool.spread(build, measure, [row.model], patience=patience)
+    [(subject, tolerance)] = pool.spread(build, measure, [row.model], patience=patience)
+    source, placement = subject.path, Placement.of(build, subject, row.facts.devices if row.facts else ())
+    title = summary.printable(placement.after(build.title))
     name = str(source) if row.model.file else f"{row.model.name}.gguf"
     if not row.model.file:
         with _files.staged(out / name) as partial:
@@ -231,18 +240,18 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     if needs_adapter(script):
         with _files.staged(out / ADAPTER) as partial:
             shutil.copyfile(lora.adapter(source), partial)
-    _files.write(out / "repro.c", c_program(script, outcome, tolerance=tolerance, model=name))
+    _files.write(out / "repro.c", c_program(script, outcome, tolerance=tolerance, model=name, placement=placement))
     click.echo(f"Wrote {out / 'repro.c'}, for {out / name}. Its first lines say how to run it.")
     failure = trial.failure(out / "repro.c", out / name, build, patience)
     if outcome.verdict.failed and failure:
-        click.echo(f"It reproduces the failure on {build.title}: {failure}")
+        click.echo(f"It reproduces the failure on {title}: {failure}")
     elif outcome.verdict.failed:
         click.echo(
-            f"It does not reproduce the failure: the program passes on {build.title}, where the scenario is "
+            f"It does not reproduce the failure: the program passes on {title}, where the scenario is "
             f"{summary.explain(script, outcome)}. The program looks only at logits, lengths and return values."
         )
     elif failure:
-        click.echo(f"The program fails on {build.title}, although the scenario passes: {failure}")
+        click.echo(f"The program fails on {title}, although the scenario passes: {failure}")
     return int(outcome.verdict.failed != bool(failure))
 
 

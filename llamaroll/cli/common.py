@@ -36,7 +36,8 @@ _SOURCE_OPTIONS = [
 _FOREIGN_OPTIONS = [
     click.option("--lib", type=FOLDER, help="The folder of a libllama built elsewhere."),
     click.option("--include", type=FOLDER, multiple=True, help="The folder of its headers."),
-    click.option("--gpu-layers", type=click.IntRange(0), help="[default: 0, or all with a GPU backend]"),
+    click.option("--gpu-layers", type=click.IntRange(0), help="[default: 0, or all with another backend than cpu]"),
+    click.option("--no-kv-offload", is_flag=True, help="Keep the attention cache and the states in CPU memory."),
 ]
 
 

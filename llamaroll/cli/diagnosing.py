@@ -58,7 +58,7 @@ def doctor(choice: Choice, model: str, file: str | None, revision: str | None, q
     architecture, paths = header.architecture_of(path), header.files_of(path)
     say([printable(f"{path.name}: {architecture}" + f", in {len(paths)} files" * (len(paths) > 1))])
     build = choice.build(quiet=True)
-    [tested] = suite.models(build, files=[path], gpu_layers=choice.layers)
+    [tested] = suite.models(build, files=[path], gpu_layers=choice.layers, kv_offload=not choice.no_kv_offload)
     with closing(pool.Worker(build, suite.limits([tested])[1])) as worker:
         modes = diagnosis.modes(worker, tested, header_only=True)
         say([printable(f"Library: {build.title}"), f"Modes: {', '.join(mode.name for mode in modes)}"])

@@ -2,23 +2,30 @@
 
 import importlib.metadata
 import os
-import shutil
 import sys
 from importlib.abc import MetaPathFinder
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError
+from llamaroll.build import cuda
 from llamaroll.build.choice import Choice
 from llamaroll.build.result import Build
 from llamaroll.runtime import library
 from llamaroll.source import bases
+
+_CUDA_NOTICE = (
+    "llamaroll.compat is compiling llama.cpp for CUDA, because this machine has nvcc and an NVIDIA GPU. "
+    "That happens once, and can take half an hour or more.\n"
+    "To use the CPU instead, stop this program and start it as `llamaroll run -- python ...`. "
+    "To compile beforehand, run `llamaroll build --backend cuda`."
+)
 
 
 def _backend() -> str:
     """Returns the backend that `n_gpu_layers` can use on this machine."""
     if sys.platform == "darwin":
         return "metal"
-    return "cuda" if shutil.which("nvcc") and shutil.which("nvidia-smi") else "cpu"
+    return "cuda" if cuda.compiler({}) and cuda.gpus() else "cpu"
 
 
 class _Vision(MetaPathFinder):
@@ -31,7 +38,7 @@ class _Vision(MetaPathFinder):
         if name == "llama_cpp.mtmd_cpp":
             build = self._build
             if not any(build.lib_dir.glob("libmtmd.*")):
-                build = Choice(build.base, backend=build.manifest["options"]["backend"]).build(("mtmd",), quiet=True)
+                build = Choice(build.base, backend=build.backend).build(("mtmd",), quiet=True)
             os.environ["MTMD_CPP_LIB"] = str(build.lib_dir)
 
 
@@ -57,6 +64,8 @@ def prepare() -> None:
             "llama_cpp has been imported over another library. "
             "Import llamaroll.compat first, or start the program with `llamaroll run --`."
         )
-    build = build or library.choose(backend=_backend())
+    if not build:
+        backend = _backend()
+        build = Choice(backend=backend).build(quiet=True, notice=_CUDA_NOTICE if backend == "cuda" else "")
     os.environ["LLAMA_CPP_LIB_PATH"] = str(build.lib_dir)
     sys.meta_path.insert(0, _Vision(build))

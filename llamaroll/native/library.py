@@ -3,6 +3,8 @@
 import functools
 import logging
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, ClassVar, Self
 
@@ -67,7 +69,8 @@ class Library:
             self.c.GGML_LOG_LEVEL_ERROR: logging.ERROR,
         }
         self._log_callback = self.ffi.callback("ggml_log_callback", self._on_log, onerror=self.defer)
-        self.c.llama_log_set(self._log_callback, self.ffi.NULL)
+        self._listener = self._log_callback, self.ffi.NULL
+        self.c.llama_log_set(*self._listener)
         if not self.c.ggml_backend_reg_count():  # built with GGML_BACKEND_DL
             self.c.ggml_backend_load_all_from_path(bytes(build.lib_dir))
         self.c.llama_backend_init()
@@ -79,7 +82,23 @@ class Library:
     def log_warnings_only(self) -> None:
         """From now on, drop anything less than a warning before it reaches Python."""
         self._log_slot = self.ffi.new("ggml_log_callback *", self._log_callback)
-        self.c.llama_log_set(self.gates.llamaroll_log_gate, self._log_slot)
+        self._listener = self.gates.llamaroll_log_gate, self._log_slot
+        self.c.llama_log_set(*self._listener)
+
+    @contextmanager
+    def overhearing(self, listen: Callable[[str], None]) -> Iterator[None]:
+        """Inside the block, also give each of llama.cpp's messages to `listen`, whatever its level."""
+
+        def on_message(level: int, text: Any, data: Any) -> None:
+            listen(self.ffi.string(text).decode(errors="replace"))
+            self._on_log(level, text, data)
+
+        callback = self.ffi.callback("ggml_log_callback", on_message, onerror=self.defer)
+        self.c.llama_log_set(callback, self.ffi.NULL)
+        try:
+            yield
+        finally:
+            self.c.llama_log_set(*self._listener)
 
     def _open_sibling(self, path: object) -> object:
         try:

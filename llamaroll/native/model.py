@@ -4,19 +4,28 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from llamaroll._errors import LlamarollError
+from llamaroll.native import devices
+from llamaroll.native.devices import OffloadError as OffloadError
 from llamaroll.native.library import Handle, Library
-
-
-class OffloadError(LlamarollError):
-    """Layers were to go to a GPU, and there is none."""
 
 
 class Model(Handle):
     def __init__(
-        self, library: Library, path: Path, *, gpu_layers: int = 0, mtp: bool = False, header_only: bool = False
+        self,
+        library: Library,
+        path: Path,
+        *,
+        gpu_layers: int = 0,
+        kv_offload: bool = True,
+        rpc_server: str | None = None,
+        mtp: bool = False,
+        header_only: bool = False,
     ) -> None:
-        """With `header_only`, no weights are read. The model can then make contexts, but they cannot decode."""
+        """Loads a model. Its `gpu_layers` go to the `rpc_server` if there is one, and otherwise to the build's GPUs.
+
+        Without `kv_offload`, the model's contexts keep their memory on the CPU. With `header_only`, no weights are
+        read. The model can then make contexts, but they cannot decode.
+        """
         c, ffi = library.c, library.ffi
         params = c.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
@@ -24,23 +33,19 @@ class Model(Handle):
             params.no_alloc, params.load_mode = True, c.LLAMA_LOAD_MODE_NONE
         if mtp and hasattr(params, "load_mtp"):
             params.load_mtp = True
-        no_devices = ffi.new("ggml_backend_dev_t[1]")
-        if not gpu_layers:
-            params.devices = no_devices
-        elif not any(
-            c.ggml_backend_dev_by_type(kind)
-            for kind in (c.GGML_BACKEND_DEVICE_TYPE_GPU, c.GGML_BACKEND_DEVICE_TYPE_IGPU)
-        ):
-            raise OffloadError(
-                "layers were to be offloaded, but this build finds no GPU. "
-                "Choose the --backend of this machine's GPU, or pass --gpu-layers 0."
-            )
+        library.first_error = ""
+        found = devices.find(library, rpc_server) if gpu_layers else []
+        listed = ffi.new("ggml_backend_dev_t[]", [*found, ffi.NULL])
+        if not gpu_layers or library.build.backend != "cpu":  # llama.cpp chooses if the user named no backend.
+            params.devices = listed
         library.first_error = ""
         pointer = c.llama_model_load_from_file(bytes(path), params)
         if not pointer:
             raise library.failure("llama.cpp cannot load the model")
         super().__init__(pointer)
-        self.library, self.path = library, path
+        self.library, self.path, self.kv_offload = library, path, kv_offload
+        self.devices = tuple(devices.describe(library, device) for device in found)
+        self._listed = listed  # llama.cpp keeps a copy of the parameters, which points to this.
         self._adapters: dict[Path, Any] = {}
         self.contexts: list[Handle] = []
         self.vocabulary: int = c.llama_vocab_n_tokens(c.llama_model_get_vocab(pointer))

@@ -7,7 +7,7 @@ from typing import Any
 from llamaroll.native.library import Library
 
 # The last three are what some graphs rename the cache to.
-_STATE = re.compile(
+MEMORY = re.compile(
     r"(cache_(r|s|ple_r|log)_l|dsv4_\w+_state_(kv|score)_l|conv_states_all-|mamba_conv1d_state-|mamba_ssm_states-)\d+"
 )
 
@@ -26,7 +26,7 @@ class StateTensors:
     def find(self, decode: Callable[[], object]) -> None:
         """Take the tensors from the graphs that `decode` runs. A graph writes to a cache through a view of it."""
         stored = self._c.GGML_OP_NONE
-        self._watch(decode, lambda node: (viewed := node.view_src) and viewed.op == stored and self._note(viewed))
+        self.watch(decode, lambda node: (viewed := node.view_src) and viewed.op == stored and self._note(viewed))
 
     def count_copies(self, decode: Callable[[], object]) -> int:
         """Count the nodes that copy to or from a state tensor, in the graphs that `decode` runs."""
@@ -37,10 +37,12 @@ class StateTensors:
             if node.op in copying and not self._c.ggml_is_empty(node):
                 copies.append(any(self._note(source.view_src or source) for source in node.src if source))
 
-        self._watch(decode, visit)
+        self.watch(decode, visit)
         return sum(copies)
 
-    def _watch(self, decode: Callable[[], object], visit: Callable[[Any], object]) -> None:
+    def watch(self, decode: Callable[[], object], visit: Callable[[Any], object]) -> None:
+        """Call `visit` with each node of the graphs that `decode` runs, before the node is computed."""
+
         def on_node(node: Any, ask: bool, _: Any) -> bool:
             if ask:
                 visit(node)
@@ -55,7 +57,7 @@ class StateTensors:
 
     def _note(self, tensor: Any) -> bool:
         name = self._ffi.string(tensor.name).decode()
-        if found := _STATE.fullmatch(name):
+        if found := MEMORY.fullmatch(name):
             self._tensors[name] = tensor
         return bool(found)
 

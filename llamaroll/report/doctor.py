@@ -3,7 +3,6 @@
 import json
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from llamaroll.build.choice import Choice
@@ -35,8 +34,9 @@ def server_flags(build: Build, modes: list[Mode]) -> list[str]:
 
 def server_command(program: str, choice: Choice, build: Build, model: Path, modes: list[Mode]) -> str:
     """Returns the command that serves a model with the chosen library. A library built elsewhere has its own server."""
-    run = [] if choice.lib else [program, "run", *replace(choice, gpu_layers=None).words(), "--"]
+    run = [] if choice.lib else [program, "run", *choice.without_offload().words(), "--"]
     layers = [] if choice.gpu_layers is None else ["-ngl", str(choice.gpu_layers)]
+    layers += ["--no-kv-offload"] * choice.no_kv_offload
     return shlex.join([*run, "llama-server", "-m", str(model), *layers, *server_flags(build, modes)])
 
 

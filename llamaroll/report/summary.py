@@ -76,7 +76,7 @@ class Summary:
 
     @property
     def title(self) -> str:
-        return printable(self.results.build.title)
+        return printable(self.results.placement.after(self.results.build.title))
 
     @property
     def counts(self) -> dict[Verdict, int]:

@@ -1,10 +1,11 @@
 """Reports for a terminal. They fit in 100 columns, and need no colour, since colour only repeats what letters say."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
+from llamaroll.checks.driver.counting import Counts
 from llamaroll.checks.driver.suite import Results, Row
 from llamaroll.checks.fuzz.campaign import Campaign
 from llamaroll.checks.oracle.verdict import Verdict
@@ -123,3 +124,13 @@ def campaign(found: Campaign) -> Iterator[str]:
             yield f"{count:>12,} {what}"
     for name, reason in found.not_checked.items():
         yield from wrapped(printable(f"{name} was not checked: {reason}"))
+
+
+def counts(models: Mapping[str, Mapping[str, Counts]], window: int) -> Iterator[str]:
+    yield f"A round of {window + 1} tokens. Launches and state moves are for each recurrent layer."
+    yield f"{'model':24}{'way':10}{'launches':>9}{'moves':>7}{'whole graph':>13}{'splits':>8}{'RPC bytes':>12}"
+    for name, ways in models.items():
+        for way, each in ways.items():
+            sent = "-" if each.rpc_bytes is None else f"{each.rpc_bytes:,.0f}"
+            numbers = f"{each.launches:9.1f}{each.moves:7.1f}{each.graph_launches:13.1f}{each.splits:8}{sent:>12}"
+            yield f"{_shortened(printable(name), 23):24}{way:10}{numbers}"

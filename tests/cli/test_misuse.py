@@ -21,6 +21,8 @@ from llamaroll.models import tiny, writer
         ("check --base 0.3.83", "unknown base"),
         ("check --model none.gguf", "does not exist"),
         ("check --gpu-layers 3", "needs a GPU build"),
+        ("check --no-kv-offload", "needs offloaded layers"),
+        ("bench --reuse --backend rpc", "runs llama-server as it is"),
         ("check --shard 3/2", "I/N"),
         ("check --lib .", "go together"),
         ("check --lib . --include .", "no llama.h"),
@@ -40,6 +42,14 @@ def test_misuse_gets_one_line(arguments, words, tmp_path):
 def test_an_offload_that_cannot_be_had_is_an_error(patched):
     library = ("--lib", patched.lib_dir, "--include", patched.include_dirs[0])
     assert "finds no GPU" in support.error("check", *library, "--gpu-layers", 1)
+
+
+@pytest.mark.parametrize(
+    "command", ["check", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fuzz", "count", "bench"))]
+)
+def test_a_backend_without_a_device_does_not_pass_on_the_cpu(patched, command):
+    library = ("--lib", patched.lib_dir, "--include", patched.include_dirs[0])
+    assert "finds no GPU of the backend vulkan" in support.error(command, *library, "--backend", "vulkan")
 
 
 @pytest.mark.parametrize(

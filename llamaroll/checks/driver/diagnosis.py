@@ -14,7 +14,6 @@ from llamaroll.models import tiny
 from llamaroll.models.architectures import KEYS
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import NativeError
-from llamaroll.native.model import Model
 
 WINDOW = 16
 """The window that llama-server gives an n-gram drafter in replay mode."""
@@ -50,7 +49,7 @@ def modes(worker: Worker, model: suite.Model, *, header_only: bool) -> list[Mode
 
 
 def _granted_modes(lab: Lab, subject: Subject, header_only: bool) -> list[Mode]:
-    with Model(lab.library, subject.path, gpu_layers=subject.gpu_layers, header_only=header_only) as model:
+    with lab.open(subject, header_only=header_only) as model:
         found = []
         for name, window in (("replay", WINDOW), ("snapshots", WINDOW), ("checkpoints", 0)):
             with Context(model, Settings(window=window, replay=name == "replay", sequences=1)) as context:

@@ -9,6 +9,7 @@ from llamaroll.checks.driver import runner
 from llamaroll.checks.oracle.reference import Calibration, Reference
 from llamaroll.checks.oracle.verdict import Outcome
 from llamaroll.checks.scenario.steps import Step
+from llamaroll.native import devices as native_devices
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import Library, NativeError
 from llamaroll.native.model import Model, tensors_wanted
@@ -24,6 +25,7 @@ class Subject:
     path: Path
     gpu_layers: int = 0
     threads: int = 1
+    kv_offload: bool = True
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,17 @@ class Facts:
     """The window that a context with the default settings is granted."""
     replay: bool
     calibration: Calibration
+    devices: tuple[str, ...] = ()
+    """The devices that the layers went to."""
 
 
 class Lab:
     """Keeps the last model and its references open between jobs."""
 
-    def __init__(self, build: Build, beat: Callable[[int], None]) -> None:
+    def __init__(self, build: Build, beat: Callable[[int], None], start_server: Callable[[int], str]) -> None:
+        """`start_server` is given a number of threads, and returns the endpoint of an RPC server that has them."""
         self.library = Library.load(build)
-        self.beat = beat
+        self.beat, self._start_server = beat, start_server
         self._subject: Subject | None = None
         self._model: Model | None = None
         self._references: dict[_Kind, Reference] = {}
@@ -48,14 +53,34 @@ class Lab:
 
     def model(self, subject: Subject) -> Model:
         if self._model is None or subject != self._subject:
-            if self._model:
-                self._model.close()
-            self._model, self._references = None, {}
-            self._model, self._subject = Model(self.library, subject.path, gpu_layers=subject.gpu_layers), subject
+            self._model, self._subject = self.open(subject), subject
         return self._model
 
+    def rpc_server(self, subject: Subject) -> str | None:
+        """Returns the endpoint of the RPC server for a subject, if the subject needs one."""
+        return (
+            self._start_server(subject.threads) if subject.gpu_layers and self.library.build.backend == "rpc" else None
+        )
+
+    def close_model(self) -> None:
+        if self._model:
+            self._model.close()
+        self._model, self._references = None, {}
+
+    def open(self, subject: Subject, *, header_only: bool = False, endpoint: str | None = None) -> Model:
+        """Closes the model that is kept, and opens one that the caller owns. `endpoint` replaces the RPC server's."""
+        self.close_model()
+        return Model(
+            self.library,
+            subject.path,
+            gpu_layers=subject.gpu_layers,
+            kv_offload=subject.kv_offload,
+            rpc_server=endpoint or self.rpc_server(subject),
+            header_only=header_only,
+        )
+
     def reference(self, subject: Subject, settings: Settings, *, replay_window: int = 0) -> Reference:
-        """The reference that has the same type of cache as `settings`."""
+        """Returns the reference that has the same type of cache as `settings`."""
         model, key = self.model(subject), (settings.flash, settings.quantized, replay_window)
         if key not in self._references:
             made = self._references[key] = Reference(
@@ -71,12 +96,19 @@ class Lab:
 
 
 def load(lab: Lab, subject: Subject) -> str | None:
-    """Why the model does not load, if it does not."""
+    """Returns the reason why the model does not load, or None if it loads."""
     try:
         lab.model(subject)
     except NativeError as error:
         return str(error)
     return None
+
+
+def devices(lab: Lab, subject: Subject) -> tuple[str, ...]:
+    """Returns the names of the devices that a subject's layers would go to, without loading it."""
+    lab.close_model()
+    found = native_devices.find(lab.library, lab.rpc_server(subject)) if subject.gpu_layers else []
+    return tuple(native_devices.describe(lab.library, device) for device in found)
 
 
 def shapes(lab: Lab, keys_only: Path) -> dict[str, tuple[int, ...]]:
@@ -92,7 +124,7 @@ def examine(lab: Lab, subject: Subject) -> Facts:
     with Context(lab.model(subject), Settings(sequences=1)) as context:
         window = context.window
     calibration = lab.reference(subject, Settings()).calibration
-    return Facts(context.model.recurrent, window, has_replay(lab, subject), calibration)
+    return Facts(context.model.recurrent, window, has_replay(lab, subject), calibration, context.model.devices)
 
 
 def tolerance(lab: Lab, subject: Subject, settings: Settings) -> float:

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -29,6 +30,10 @@ R = TypeVar("R")
 
 PATIENCE = 60.0
 """The seconds that one step may take before it counts as a hang. A step of a tiny model takes milliseconds."""
+COMMAND = (sys.executable, "-P", "-m", "llamaroll.checks.driver.worker")
+FORKS = sys.platform != "darwin"
+"""Whether a worker forks its children. That takes milliseconds, where a new Python takes a third of a second, and stock
+builds abort often. On macOS, system frameworks such as Metal are not safe to use in a forked process."""
 
 
 class CrashError(Exception):
@@ -58,13 +63,13 @@ class Worker:
         env = _environment(build) | ({} if timed else {"OMP_WAIT_POLICY": "passive"})
         self._socket, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "llamaroll.checks.driver.worker", str(theirs.fileno())]
+            command = [*COMMAND, str(theirs.fileno())]
             # The worker has its own process group, so Ctrl-C reaches only the parent. It ends when its socket closes.
             self._process = subprocess.Popen(
                 command, env=env, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, process_group=0
             )
         self._pipe = Connection(os.dup(self._socket.fileno()))
-        self._pipe.send((build, patience))
+        self._pipe.send((build, patience, FORKS))
 
     def call(self, job: Callable[Concatenate[Lab, P], R], *arguments: P.args, **_: P.kwargs) -> R:
         """Runs `job` in the worker. Raises what the job raises, or CrashError, or KilledError."""
@@ -86,7 +91,9 @@ class Worker:
     def close(self) -> None:
         with self._socket, suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # This also wakes a thread that is waiting in `call`.
-        self._process.wait()
+        if self._process.wait():  # A worker that was killed has not stopped its child and its RPC server.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
 
 def spread(

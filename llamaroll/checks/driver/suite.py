@@ -10,6 +10,7 @@ from llamaroll.build.result import Build
 from llamaroll.build.workshop import Progress
 from llamaroll.checks.driver import lab, pool
 from llamaroll.checks.driver.lab import Facts, Subject
+from llamaroll.checks.driver.placement import Placement
 from llamaroll.checks.driver.pool import CrashError, Worker
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.format import Scenario
@@ -20,6 +21,10 @@ from llamaroll.native.context import Settings
 from llamaroll.native.library import NativeError
 
 _PATIENCE_WITH_REAL_MODELS = 1800.0
+_PATIENCE_WITH_OFFLOAD = 300.0
+"""A GPU's driver compiles each kernel when it is first used."""
+_MOST_WORKERS_WITH_OFFLOAD = 4
+"""Each process takes hundreds of megabytes of a GPU's memory, however small its model."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,11 @@ class Results:
     rows: list[Row]
 
     @property
+    def placement(self) -> Placement:
+        subject = next((subject for row in self.rows for subject in row.model.subjects), Subject(Path()))
+        return Placement.of(self.build, subject, next((row.facts.devices for row in self.rows if row.facts), ()))
+
+    @property
     def verdicts(self) -> list[Verdict]:
         return [cell.verdict for row in self.rows for cell in row.cells.values()]
 
@@ -98,23 +108,32 @@ class Results:
 
 
 def models(
-    build: Build, architectures: Sequence[str] = (), files: Sequence[Path] = (), gpu_layers: int = 0
+    build: Build,
+    architectures: Sequence[str] = (),
+    files: Sequence[Path] = (),
+    gpu_layers: int = 0,
+    *,
+    kv_offload: bool = True,
 ) -> list[Model]:
     """Returns the named test models and files. Without either, returns every test model that the build may know."""
     known = tiny.known_to(build.base)
     found = []
     for name in architectures or ([] if files else known or KEYS):
-        subjects = tuple(Subject(path, gpu_layers) for path in tiny.candidates(name, build.base))
+        subjects = tuple(Subject(path, gpu_layers, 1, kv_offload) for path in tiny.candidates(name, build.base))
         found.append(Model(name, name, subjects, required=bool(architectures or known)))
     for path in files:
-        subject = Subject(files_of(path)[0], gpu_layers, threads=_cpus.threads())
+        subject = Subject(files_of(path)[0], gpu_layers, _cpus.threads(), kv_offload)
         found.append(Model(path.name, architecture_of(path), (subject,), required=True, file=path))
     return found
 
 
 def limits(chosen: Sequence[Model]) -> tuple[int | None, float]:
     """Returns the number of workers and their patience. A user's model gets one worker, so that it is loaded once."""
-    return (1, _PATIENCE_WITH_REAL_MODELS) if any(model.file for model in chosen) else (None, pool.PATIENCE)
+    if any(model.file for model in chosen):
+        return 1, _PATIENCE_WITH_REAL_MODELS
+    if any(subject.gpu_layers for model in chosen for subject in model.subjects):
+        return min(_cpus.cores(), _MOST_WORKERS_WITH_OFFLOAD), _PATIENCE_WITH_OFFLOAD
+    return None, pool.PATIENCE
 
 
 def require_recurrent(chosen: Sequence[Model], loaded: Sequence[Model]) -> None:

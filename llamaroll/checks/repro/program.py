@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError
+from llamaroll.checks.driver.placement import Placement
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario import steps
 from llamaroll.checks.scenario.format import Scenario
@@ -40,12 +41,14 @@ def require_writable(scenario: Scenario) -> None:
         )
 
 
-def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str) -> str:
+def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str, placement: Placement) -> str:
     """`outcome` is a run of the scenario: it gives the settings, and the call whose refusal broke a promise."""
     settings = {name.upper(): -1 if value is None else int(value) for name, value in vars(outcome.settings).items()}
     settings["MODES"] = int(outcome.settings.replay or steps.Reopen(replay=True) in scenario.steps)
     settings["ADAPTER"] = int(needs_adapter(scenario))
-    defines = [f"#define {name:<9} {value}" for name, value in (settings | {"TOLERANCE": f"{tolerance:.1e}"}).items()]
+    settings |= {"GPU_LAYERS": placement.gpu_layers, "KV_OFFLOAD": int(placement.kv_offload)}
+    settings["RPC"] = int(placement.backend == "rpc")
+    defines = [f"#define {name:<10} {value}" for name, value in (settings | {"TOLERANCE": f"{tolerance:.1e}"}).items()]
     names = list(dict.fromkeys(step.name for step in scenario.steps if isinstance(step, steps.Save)))
     lines = [f"static struct saved saves[{len(names)}];"] * bool(names)
     for index, step in enumerate(scenario.steps):
@@ -53,7 +56,7 @@ def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: st
         if index not in outcome.skipped and (call := _call(step, index, names, promised)):
             lines.append(f"STEP({json.dumps(str(step))}, {call});")
     fields = {
-        "TITLE": re.sub(r"[^ -\[\]-~]", " ", scenario.about or scenario.name),
+        "TITLE": re.sub(r"[^ -\[\]-~]", " ", placement.after(scenario.about or scenario.name)),
         "MODEL": re.sub(r"[^\w./-]", "?", model),
         "MODEL_STRING": json.dumps(model, ensure_ascii=False),
         "SETTINGS": "\n".join(defines),

@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError
 from llamaroll._process import raise_if_killed, run
 from llamaroll.build.options import compiler
 from llamaroll.build.result import Build
+from llamaroll.checks.driver import rpc
 from llamaroll.checks.repro.program import ADAPTER
 
 _MODEL_NOT_LOADED = 2
@@ -18,12 +20,14 @@ _MODEL_NOT_LOADED = 2
 def failure(source: Path, model: Path, build: Build, patience: float) -> str | None:
     """Returns how the program fails on this build, or None if it passes. It may run for `patience` seconds."""
     flags = [*(f"-I{folder}" for folder in build.include_dirs), f"-L{build.lib_dir}"]
-    flags += ["-Xlinker", "-rpath", "-Xlinker", str(build.lib_dir), "-lllama", "-lggml-base", "-lm"]
+    flags += ["-Xlinker", "-rpath", "-Xlinker", str(build.lib_dir), "-lllama", "-lggml", "-lggml-base", "-lm"]
     if build.manifest.get("options", {}).get("sanitize"):
         flags.append("-fsanitize=address,undefined")
     # `llamaroll env` may have put another libllama first in the search path.
     env = {"ASAN_OPTIONS": "detect_leaks=0", **os.environ, **build.search_path(), "GGML_NO_BACKTRACE": "1"}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        if build.backend == "rpc":
+            env["LLAMA_ARG_RPC"] = stack.enter_context(rpc.Server(build)).endpoint
         program = Path(folder) / "repro"
         run(*compiler("CC"), source.resolve(), *flags, "-o", program)
         try:
