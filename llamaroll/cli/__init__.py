@@ -18,6 +18,7 @@ from llamaroll.cli import (
     generating,
     patching,
     running,
+    sending,
     server_fuzzing,
 )
 
@@ -34,7 +35,18 @@ def llamaroll(verbose: bool) -> None:
     logging.getLogger("llamaroll.llama").setLevel(logging.INFO if verbose else logging.ERROR)
 
 
-for _module in (building, checking, diagnosing, server_fuzzing, patching, benchmarking, counting, running, generating):
+for _module in (
+    building,
+    checking,
+    diagnosing,
+    server_fuzzing,
+    patching,
+    benchmarking,
+    counting,
+    running,
+    generating,
+    sending,
+):
     for _command in _module.COMMANDS:
         llamaroll.add_command(_command)
 

@@ -31,6 +31,7 @@ def package(tmp_path_factory):
         ("checks/server/spy.c", "int limit;", {"server"}),
         ("checks/fuzz/shrink.py", "LIMIT = 1", set()),
         ("checks/repro/repro.c.in", "int limit;", set()),
+        ("checks/upstream/cpp.py", "LIMIT = 1", set()),
         ("models/weights.py", '# A comment.\n"""A docstring."""', set()),
         ("native/gates.c", "// A comment.\n/* And\n   another. */", set()),
     ],

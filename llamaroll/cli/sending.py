@@ -1,0 +1,85 @@
+"""The command that prepares the fixes for upstream: send."""
+
+import functools
+import json
+from pathlib import Path
+
+import click
+
+from llamaroll import _files
+from llamaroll._errors import LlamarollError
+from llamaroll._progress import progress
+from llamaroll.build.choice import compile_
+from llamaroll.cli.common import json_option
+
+_NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("names", metavar="[FIX]...", nargs=-1)
+@click.option("-o", "--out", type=_NEW_FOLDER, default="upstream", help="Where the folders go. [default: upstream]")
+@click.option("--verify", is_flag=True, help="Build each test, and see it fail without its fix and pass with it.")
+@json_option
+def send(names: tuple[str, ...], out: Path, verify: bool, as_json: bool) -> int:
+    """Write a folder for each fix to stock, with a test in llama.cpp's own harness, for you to submit.
+
+    This sends nothing, and writes no post.
+    """
+    from llamaroll.checks.upstream import fixes, submission, verification
+
+    full = fixes.newest()
+    chosen = fixes.find(full, [Path(name).name.removesuffix(".patch") for name in names])
+    for fix in chosen:
+        if (out / fix.name).exists():
+            raise LlamarollError(f"{out / fix.name} exists, and may hold your edits. Remove it, or name another --out.")
+    build = functools.partial(compile_, quiet=True)
+    submissions = []
+    prepared = submission.prepare(full, chosen, stock=build(submission.stock_of(full)), patched=build(full))
+    with progress("Writing tests") as report:
+        for each in prepared:
+            with _files.staged(out / each.fix.name) as folder:
+                submission.write(full, each, folder)
+            submissions.append(each)
+            report(len(submissions), len(chosen))
+
+    def say(line: str) -> None:
+        click.echo(line, err=as_json)
+
+    margin = max((len(fix.name) for fix in chosen), default=0)
+    for each in submissions:
+        needs = ", ".join(patch.name for patch in each.fix.needs)
+        test = f"tested on {each.test.architecture}" if each.test else f"no test, since {each.no_test}"
+        say(f"{each.fix.name:{margin}}  {f'needs {needs}' if needs else 'stands alone'}; {test}")
+    ready = [each.fix.name for each in submissions if each.test and not each.fix.needs]
+    say(f"\nFolders written to {out}: {len(submissions)}. Fixes that stand alone and have a test: {len(ready)}.\n")
+
+    verdicts = {}
+    for verdict in verification.verify(full, submissions, build) if verify else ():
+        verdicts[verdict.name] = verdict.holds
+        say(f"{verdict.name:{margin}}  {'verified' if verdict.holds else 'NOT VERIFIED'}; {verdict}")
+        outputs = f"{verdict}\n\n--- without the fix\n{verdict.before.output}\n--- with it\n{verdict.after.output}"
+        _files.write(out / verdict.name / ("verified.txt" if verdict.holds else "not-verified.txt"), outputs)
+    if verify:
+        alone = sum(verdicts[name] for name in ready)
+        say(f"\nVerified: {sum(verdicts.values())} of {len(verdicts)}. Of those, {alone} stand alone.\n")
+
+    say("Nothing was sent. llama.cpp's CONTRIBUTING.md requires this of the person who submits a fix:")
+    for duty in submission.DUTIES:
+        say(f"- {duty}")
+    if as_json:
+        entries = [
+            {
+                "name": each.fix.name,
+                "folder": str(out / each.fix.name),
+                "needs": [patch.name for patch in each.fix.needs],
+                "test": each.test and {"case": each.test.name, "architecture": each.test.architecture},
+                "no_test": each.no_test or None,
+                "verified": verdicts.get(each.fix.name),
+            }
+            for each in submissions
+        ]
+        click.echo(json.dumps({"format": 1, "base": full.base.version, "fixes": entries}, indent=2))
+    return int(not all(verdicts.values()))
+
+
+COMMANDS = (send,)

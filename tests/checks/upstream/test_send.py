@@ -1,0 +1,129 @@
+"""`llamaroll send`: the folders that it writes, and how it judges a test's two runs."""
+
+import re
+
+import pytest
+import support
+
+from llamaroll._errors import LlamarollError
+from llamaroll.build.result import Build
+from llamaroll.checks.upstream import fixes, planning, submission, verification
+from llamaroll.source import apply, patch
+
+NAMES = ["recurrent-stale-rewind", "recurrent-fork-pending", "state-truncated-file", "swa-closed-range", "no-tokenizer"]
+
+
+@pytest.fixture(scope="module")
+def sent(tmp_path_factory, stock, patched):
+    out = tmp_path_factory.mktemp("sent")
+    return out, {entry["name"]: entry for entry in support.report("send", *NAMES, "--out", out)["fixes"]}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_folders_patches_apply_to_stock_in_the_order_of_its_commands(sent, name):
+    folder = sent[0] / name
+    order = re.findall(r'git apply "\$HERE/(.*)"', (folder / "README.md").read_text()) or ["fix.patch"]
+    assert sorted(order) == sorted(path.name for path in folder.glob("*.patch"))
+    assert not apply.apply(*fixes.newest().pristine(), [patch.read(folder / file) for file in order]).conflicts
+    assert all((folder / file).read_text().startswith("diff --git") for file in order)  # There is no commit message.
+    assert "a/tests/" not in (folder / "fix.patch").read_text()
+
+
+def test_the_report_says_what_a_fix_needs_and_why_it_has_no_test(sent):
+    out, report = sent
+    assert {name: entry["needs"] for name, entry in report.items() if entry["needs"]} == {
+        "swa-closed-range": ["swa-evicted"]
+    }
+    assert [name for name, entry in report.items() if not entry["test"]] == ["no-tokenizer"]
+    assert "llama-server" in report["no-tokenizer"]["no_test"]
+    assert report["recurrent-fork-pending"]["test"]["case"] == "rs-cp"
+    assert {entry["verified"] for entry in report.values()} == {None}
+    notes = (out / "no-tokenizer/README.md").read_text()
+    assert all(duty in notes for duty in submission.DUTIES)
+    assert "Proved-By" not in notes
+
+
+def test_a_fix_needs_the_patches_that_its_trailer_names():
+    [fix] = fixes.find(fixes.newest(), ["failed-restore"])
+    assert [each.name for each in fix.needs] == ["recurrent-remove-all"]
+
+
+def test_a_case_spells_out_its_calls_and_stops_where_stock_goes_wrong(sent):
+    text = (sent[0] / "recurrent-stale-rewind/test.patch").read_text()
+    assert re.findall(r"\b(?:decode_\w+|llama_memory_seq_(?:rm|keep))\((?:[^()]|\(\))*\)", text) == [
+        "decode_gen(ctx.get(), n_vocab, 0, 0, 8)",
+        "decode_gen(ctx.get(), n_vocab, 1, 0, 8)",
+        "decode_gen(ctx.get(), n_vocab, 1, 8, 12)",
+        "llama_memory_seq_rm(mem, 1, 10, -1)",
+        "llama_memory_seq_keep(mem, 0)",
+        "decode_one(ctx.get(), token, 0, 1)",
+        "decode_one(ref.get(), token, 0, 1)",
+    ]
+    assert "+    cases.push_back(std::make_unique<case_recurrent_stale_rewind>());" in text
+    truncated = (sent[0] / "state-truncated-file/test.patch").read_text()
+    assert "+#include <filesystem>" in truncated
+    assert "CTX_REQUIRE(!llama_state_seq_load_file(" in truncated
+
+
+def test_a_bug_that_stock_does_not_have_gets_no_test(patched):
+    full = fixes.newest()
+    [made] = submission.prepare(full, fixes.find(full, ["recurrent-shift-out"]), stock=patched, patched=patched)
+    assert made.test is None
+    assert "fails on stock" in made.no_test
+
+
+def test_each_narrowed_scenario_is_named_after_a_fix():
+    assert {path.stem for path in planning.NARROWED.iterdir()} <= {each.name for each in fixes.newest().patches}
+
+
+def test_misuse_is_explained_and_loses_nothing(tmp_path):
+    assert "Did you mean fork-range?" in support.error("send", "fork-rang", cwd=tmp_path)
+    assert "not a fix" in support.error("send", "replay-mode", cwd=tmp_path)
+    (tmp_path / "upstream/fork-range").mkdir(parents=True)
+    (tmp_path / "upstream/fork-range/test.patch").write_text("mine")
+    assert "exists" in support.error("send", "small-ubatch", "patches/fork-range.patch", cwd=tmp_path)
+    assert support.contents(tmp_path) == {"upstream/fork-range/test.patch": b"mine"}
+
+
+PASSES = r"printf 'rs-cp  \033[1;32mOK\033[0m\n'"
+FAILS = r"printf 'rs-cp  \033[1;31mFAIL\033[0m  it differs\n'; exit 1"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "statuses"),
+    [
+        (FAILS, PASSES, ("failed", "passed")),
+        ("ulimit -c 0; kill -ABRT $$", PASSES, ("failed", "passed")),
+        (PASSES, PASSES, ("passed", "passed")),
+        (FAILS, FAILS, ("failed", "failed")),
+        (FAILS, "echo 'rs-cp  SKIP  requires lfm3'", ("failed", "not run")),
+        ("echo 'selected no cases'; exit 1", PASSES, ("not run", "passed")),
+        (FAILS, None, ("failed", "not run")),
+    ],
+)
+def test_only_a_failure_and_then_a_pass_verify_a_fix(tmp_path, before, after, statuses):
+    """The two programs are stand-ins here. None is a fix that does not compile."""
+
+    def build(source, options):
+        fixed = source.patches[-1].name == "recurrent-fork-pending"
+        if (script := after if fixed else before) is None:
+            raise LlamarollError("the build failed")
+        folder = tmp_path / str(fixed)
+        (folder / "bin").mkdir(parents=True)
+        for program, text in zip(options.programs, ("true", script), strict=True):
+            (folder / "bin" / program).write_text(f"#!/bin/sh\n{text}\n")
+            (folder / "bin" / program).chmod(0o755)
+        (folder / "manifest.json").write_bytes((support.ROOT / "tests/data/manifest-format-1.json").read_bytes())
+        return Build.at(folder)
+
+    full = fixes.newest()
+    made = submission.Submission(*fixes.find(full, ["recurrent-fork-pending"]), submission.Test("rs-cp", "lfm3", None))
+    [verdict] = verification.verify(full, [made], build)
+    assert (verdict.before.status, verdict.after.status) == statuses
+    assert verdict.holds == (statuses == ("failed", "passed"))
+
+
+@pytest.mark.slow
+def test_each_test_fails_without_its_fix_and_passes_with_it(tmp_path):
+    report = support.report("send", "--verify", "--out", tmp_path)["fixes"]
+    assert len([entry for entry in report if entry["verified"] and not entry["needs"]]) >= 15
