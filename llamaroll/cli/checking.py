@@ -117,6 +117,7 @@ def check(
 @click.option("--seed", type=click.IntRange(0), help="[default: a new one]")
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), help="[default: 60, unless --steps is given]")
 @click.option("--steps", type=click.IntRange(1), help="Stop after this many steps.")
+@click.option("--window", metavar="K|wide", multiple=True, help="Use only this window, or only windows above 16.")
 @click.option("--damaged", type=click.IntRange(1), help="Restore this many damaged states, instead of walking.")
 @click.option("--findings", type=click.IntRange(1), default=5, show_default=True, help="Stop after this many failures.")
 @click.option(
@@ -131,6 +132,7 @@ def fuzz(
     seed: int | None,
     seconds: float | None,
     steps: int | None,
+    window: tuple[str, ...],
     damaged: int | None,
     findings: int,
     out: Path,
@@ -139,8 +141,10 @@ def fuzz(
     """Walk at random through decodes, rewinds, forks, saves and aborts. Failures are shrunk and saved."""
     from llamaroll.checks.driver.placement import Placement
     from llamaroll.checks.fuzz import campaign as fuzzing
+    from llamaroll.checks.fuzz.walk import windows_named
     from llamaroll.report import summary, terminal
 
+    windows = windows_named(_split(window))
     build, chosen = prepare(choice, arch, model)
     seed = secrets.randbelow(1_000_000) if seed is None else seed
     placement = Placement.find(build, chosen[0].subjects[0])
@@ -175,6 +179,7 @@ def fuzz(
             damaged=damaged,
             most_findings=findings,
             replay=None if mode is None else mode == "replay",
+            windows=windows,
             on_finding=save,
             progress=lambda share: bar(int(100 * share), 100),
         )

@@ -8,6 +8,7 @@ from llamaroll.checks.oracle import inputs
 from llamaroll.checks.oracle.comparison import Observation
 from llamaroll.checks.oracle.inputs import Tokens
 from llamaroll.checks.oracle.ledger import Entry
+from llamaroll.checks.oracle.phase import STRIDE
 from llamaroll.checks.oracle.reference import state_of
 from llamaroll.checks.scenario import steps
 from llamaroll.native.context import AbortedError, FullError, Logits
@@ -65,7 +66,8 @@ def decode_once_more(stage: Stage, seq: int) -> None:
     """The closing decode of a sequence, which shows any harm that the last steps did to it."""
     count = 1
     if stage.compares_states and stage.context.replay:  # push all earlier tokens out of the replay log, into the state
-        count = max(1, min(stage.context.window, stage.settings.length - len(stage.entries[seq].tokens)))
+        needed = stage.context.window + (stage.context.window > STRIDE)
+        count = max(1, min(needed, stage.settings.length - len(stage.entries[seq].tokens)))
     if stage.context.length(seq) < _LAST_POSITION:
         decode(stage, steps.Decode((steps.Chunk(seq, count),)), closing=True)
 
@@ -114,6 +116,8 @@ def _record(stage: Stage, seq: int, new: Tokens, logits: Logits, *, alone: bool,
     )
     # In replay mode, a state equals the reference's only when its replay log is full.
     comparable = not shared and (not entry.replay or entry.reach == window < len(entry.tokens))
+    if entry.replay and window > STRIDE:  # The anchor must also stand where the reference's does.
+        comparable &= alone and window < len(new) <= max(settings.ubatch, window + 1)
     state = state_of(context, seq) if stage.compares_states and comparable else None
     stage.reached["decodes past a sliding window"] += 0 < stage.model.sliding_window < len(entry.tokens)
     return Observation(stage.index, seq, entry.tokens, logits, state)

@@ -16,7 +16,10 @@ def same(stage: Stage, saves: Saves, step: steps.Same) -> None:
     one = stage.entries[step.seq]
     if isinstance(step.other, int):
         other, data = stage.entries[step.other], None
-    elif (saved := saves.named.get(step.other)) and saved.replay == stage.context.replay:
+    elif (saved := saves.named.get(step.other)) and (saved.replay, saved.window) == (
+        stage.context.replay,
+        stage.context.window,
+    ):
         other, data = saved.entries[0], saved.data
     else:
         raise SkipError

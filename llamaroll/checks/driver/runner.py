@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from llamaroll.checks.driver import decoding, editing, identity
+from llamaroll.checks.driver import boundaries, decoding, editing, identity
 from llamaroll.checks.driver.saving import Saves
 from llamaroll.checks.driver.stage import SkipError, Stage
 from llamaroll.checks.oracle import inputs
@@ -44,7 +44,9 @@ def _play(stage: Stage, script: tuple[Step, ...], beat: Callable[[int], None]) -
         for stage.index, step in enumerate(script):
             beat(stage.index)
             try:
+                before = list(stage.entries)
                 _step(stage, saves, step)
+                boundaries.count(stage, saves, step, before)
                 stage.reached["steps"] += 1
                 stage.reached["steps in replay mode"] += stage.context.replay
                 stage.reached["steps with flash attention"] += stage.settings.flash or stage.settings.quantized
@@ -98,8 +100,8 @@ def _step(stage: Stage, saves: Saves, step: Step) -> None:
             saves.save(step)
         case steps.Restore():
             saves.restore(step)
-        case steps.Reopen(replay):
-            stage.reopen(replay=replay)
+        case steps.Reopen(replay, window):
+            stage.reopen(replay=replay, window=window)
             saves.context_closed()
         case steps.Same():
             identity.same(stage, saves, step)

@@ -20,6 +20,7 @@ class Saved:
     """What the saved sequences held."""
     replay: bool
     """Whether a context in replay mode wrote it."""
+    window: int
     stranded: bool = False
     """Whether its tensors were on the device of a context that has since been closed."""
 
@@ -50,7 +51,7 @@ class Saves:
         if step.device:  # llama.h says that it replaces the sequence's earlier saves on the device
             self.named = {k: v for k, v in self.named.items() if not (v.how.device and v.how.seq == step.seq)}
         entries = list(stage.entries) if step.seq == ALL else [stage.entries[step.seq]]
-        self.named[step.name] = Saved(step, data, entries, stage.context.replay)
+        self.named[step.name] = Saved(step, data, entries, stage.context.replay, stage.context.window)
         stage.reached["saves with a rewind pending"] += any(entry.pending for entry in entries)
 
     def restore(self, step: steps.Restore) -> None:
@@ -71,7 +72,9 @@ class Saves:
                 step.seq, how, saved.data if step.cut is None else saved.data[: len(saved.data) * step.cut // 100]
             )
         except NativeError:
-            unreadable = saved.stranded or (saved.replay and not stage.context.replay)
+            longest_log = min(saved.window, max(len(entry.tokens) for entry in saved.entries))
+            fits = stage.context.replay and longest_log <= stage.context.window
+            unreadable = saved.stranded or (saved.replay and not fits)
             if step.cut is None and not stage.may_fill and not unreadable:
                 raise
             stage.reached["failed restores"] += 1
@@ -81,9 +84,9 @@ class Saves:
         stage.reached["restores from snapshots into replay"] += stage.context.replay and not saved.replay
         if step.seq == ALL:
             stage.reached["whole-context restores"] += 1
-            stage.entries = [entry.restored() for entry in saved.entries]
+            stage.entries = [entry.restored(stage.context.window) for entry in saved.entries]
             return
-        stage.entries[step.seq] = first.restored()
+        stage.entries[step.seq] = first.restored(stage.context.window)
         if how.partial:
             stage.context.truncate(step.seq, length=first.length)
 

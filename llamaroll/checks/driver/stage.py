@@ -64,13 +64,16 @@ class Stage:
             self._context.close()
         self._context = None
 
-    def reopen(self, *, replay: bool | None) -> None:
-        """Go on in a new context, in another mode if `replay` names one."""
+    def reopen(self, *, replay: bool | None, window: int | None) -> None:
+        """Go on in a new context, with another mode or window if one is given."""
         self.close()
         self.adapter = 0
         if replay is not None:
             self.compares_states &= replay == self.settings.replay  # the reference's states are of the first mode
             self.settings = replace(self.settings, replay=replay)
+        if window is not None:
+            self.compares_states &= window == self.settings.window
+            self.settings = replace(self.settings, window=window)
         self.forget(ALL)
 
     def forget(self, seq: int) -> None:

@@ -53,14 +53,15 @@ def fuzz(
     steps: int | None,
     most_findings: int,
     replay: bool | None = None,
+    windows: Sequence[int] = (),
     damaged: int | None = None,
     on_finding: Callable[[Finding], None] = lambda finding: None,
     progress: Callable[[float], None] = lambda share: None,
 ) -> Campaign:
     """Walk N of a seed on a model is always the same. Only how many are run depends on the machine.
 
-    `replay` limits the walks to one mode, on the models that have both. With `damaged`, the walks restore damaged
-    states, and stop after that many.
+    `replay` limits the walks to one mode, on the models that have both. `windows` limits them to those windows. With
+    `damaged`, the walks restore damaged states, and stop after that many.
     """
     campaign = Campaign(seed)
     started, lock, turns = time.monotonic(), threading.Lock(), iter(range(1 << 62))
@@ -120,7 +121,9 @@ def fuzz(
             for number in range(lap * _WALKS_PER_TURN, (lap + 1) * _WALKS_PER_TURN):
                 if over():
                     break
-                settings, script = make(f"{seed} {model.architecture} {number}", long_range=long_range, modes=modes)
+                settings, script = make(
+                    f"{seed} {model.architecture} {number}", long_range=long_range, modes=modes, windows=windows
+                )
                 outcome = worker.run(subject, script, settings)
                 with lock:
                     campaign.reached += outcome.reached + Counter(walks=1)

@@ -41,7 +41,7 @@ def _shorter(script: Script, failure: Outcome) -> Iterator[tuple[Script, Setting
         setup = itertools.takewhile(lambda step: not isinstance(step, steps.Restore), script)
         if len(shorter := (*setup, script[-1])) < len(script) and _readable(shorter):
             yield shorter, failure.settings
-    for size in (16, 8, 4, 2, 1):
+    for size in (*[64] * (len(script) > 128), 16, 8, 4, 2, 1):
         for start in range(0, len(script) - size + 1, max(1, size // 2)):
             shorter = script[:start] + script[start + size :]
             if _readable(shorter):
@@ -64,8 +64,14 @@ def _plainer_settings(script: Script, failure: Outcome) -> Iterator[tuple[Script
         current = getattr(failure.settings, name)
         if name == "sequences" and any(isinstance(step, steps.Misuse) for step in script):
             continue  # more sequences would make its bad id a good one
+        if name == "batch" and any(_size(step) > value for step in script):
+            continue
         if current != value and not (name in ("sequences", "length") and current > value):
             yield script, replace(failure.settings, **{name: value})
+
+
+def _size(step: Step) -> int:
+    return sum(chunk.count for chunk in step.chunks) if isinstance(step, steps.Decode) else 0
 
 
 def _simpler_steps(script: Script, failure: Outcome) -> Iterator[tuple[Script, Settings]]:
@@ -86,7 +92,9 @@ def _simpler(step: Step) -> Iterator[Step]:
                 for simpler in _simpler_chunks(chunk, alone=len(chunks) == 1):
                     yield replace(step, chunks=(*chunks[:i], simpler, *chunks[i + 1 :]))
         case steps.Rewind(count=count):
-            yield from (replace(step, count=fewer) for fewer in (1, max(1, count - 1)))
+            yield from (replace(step, count=fewer) for fewer in (1, max(1, count // 2), max(1, count - 1)))
+        case steps.Reopen():
+            yield replace(step, window=None)
         case steps.Fork():
             yield replace(step, first=None)
         case steps.Save():

@@ -28,6 +28,8 @@ class TextWalker:
             threads=2 if rng.random() < 0.03 else 1,
             dirty=rng.choice([None, DIRTY, NAN]),
         )
+        self._longest = 100
+        """A sequence is dropped before it gets this long, unless the walk is a long one."""
         self._sequences = range(self.settings.sequences)
         self._lengths = [0] * self.settings.sequences
         self._reach = [0] * self.settings.sequences
@@ -77,7 +79,7 @@ class TextWalker:
         equal = self._count() if rng.random() < 0.4 else None
         chunks = tuple(Chunk(seq, equal or self._count()) for seq in (sorted(seqs) if rng.random() < 0.7 else seqs))
         for chunk in chunks:
-            if self._lengths[chunk.seq] + chunk.count >= (self.settings.length if self._long else 100):
+            if self._lengths[chunk.seq] + chunk.count >= (self.settings.length if self._long else self._longest):
                 self._set(chunk.seq, 0)
                 return steps.Drop(chunk.seq)
         for chunk in chunks:
@@ -95,11 +97,14 @@ class TextWalker:
             self._set(chunk.seq, 0)
         return steps.Decode(step.chunks, self._rng.randrange(self._rng.choice([20, 100, 400])))
 
-    def _rewind(self) -> Step | None:
-        rng, seq = self._rng, self._prefer(lambda seq: self._reach[seq])
-        reach, window = self._reach[seq], self.settings.window
+    def _depth(self, reach: int) -> int:
+        rng, window = self._rng, self.settings.window
         inside = [reach, rng.randint(1, reach), rng.randint(1, reach)] * 2 if reach else []
-        count = rng.choice([*inside, reach + 1, rng.randint(1, window + 1), rng.randint(1, 40)])
+        return rng.choice([*inside, reach + 1, rng.randint(1, window + 1), rng.randint(1, 40)])
+
+    def _rewind(self) -> Step | None:
+        seq = self._prefer(lambda seq: self._reach[seq])
+        count = self._depth(reach := self._reach[seq])
         if count > self._lengths[seq]:
             return None
         if count <= reach or count == self._lengths[seq]:

@@ -4,6 +4,7 @@ import bisect
 from dataclasses import dataclass, field, replace
 
 from llamaroll.checks.oracle.inputs import Tokens
+from llamaroll.checks.oracle.phase import Phase
 from llamaroll.native.context import Logits
 
 
@@ -25,6 +26,7 @@ class Entry:
     """Whether its state has a replay log. Its reach then follows promise 4 of the contract, and otherwise promise 3."""
     exact: bool = True
     """False after a step that is inexact by design. `tokens` then only bounds the cells that the sequence holds."""
+    phase: Phase = field(default=Phase(), compare=False)
 
     @property
     def length(self) -> int:
@@ -41,7 +43,8 @@ class Entry:
         consecutive = new[-1].position - new[0].position == len(new) - 1
         inside_batch = len(new) - 1 if consecutive and len(new) <= window + 1 else 0
         reach = min(window, self.reach + len(new)) if replay else inside_batch
-        return Entry(self.tokens + new, reach, False, lineage, self.relocated, logits[-1], replay)
+        phase = self.phase.decoded(len(new), window) if replay else Phase()
+        return Entry(self.tokens + new, reach, False, lineage, self.relocated, logits[-1], replay, phase=phase)
 
     def cut(self, length: int) -> "Entry":
         """The entry without its tokens at positions from `length` on."""
@@ -52,11 +55,14 @@ class Entry:
         if not (kept := bisect.bisect_left(self.tokens, length, key=lambda token: token.position)):
             return Entry()
         reach = max(0, self.reach - (len(self.tokens) - kept)) if self.replay else 0
-        return Entry(self.tokens[:kept], reach, True, hash((self.lineage, kept)), self.relocated, None, self.replay)
+        lineage, phase = hash((self.lineage, kept)), self.phase.cut(len(self.tokens) - kept)
+        return Entry(self.tokens[:kept], reach, True, lineage, self.relocated, None, self.replay, phase=phase)
 
     def forked(self) -> "Entry":
         """The entry of a fork's source or destination. Snapshot mode refuses to rewind a shared cell."""
         return self if self.replay else replace(self, reach=0)
 
-    def restored(self) -> "Entry":
-        return replace(self.forked(), pending=False, relocated=True) if self.tokens else Entry()
+    def restored(self, window: int) -> "Entry":
+        """The entry after a restore into a context with this window."""
+        reach = min(window, self.forked().reach)
+        return replace(self, reach=reach, pending=False, relocated=True) if self.tokens else Entry()

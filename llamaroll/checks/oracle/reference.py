@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from llamaroll.checks.oracle import inputs
 from llamaroll.checks.oracle.inputs import Tokens
+from llamaroll.checks.oracle.phase import STRIDE
 from llamaroll.checks.scenario.steps import token
 from llamaroll.native.context import Context, Logits, Settings
 from llamaroll.native.model import Model
@@ -167,6 +168,11 @@ class Reference:
 
     def _decode(self, context: Context, tokens: Tokens, size: int) -> _Answer:
         rows = list(self._feed(context, tokens, size))
+        if self.compares_states and (window := self._settings.window) > STRIDE:
+            # In a wide window, only a batch that is longer than the window leaves the anchor at a known place.
+            context.clear()
+            list(self._feed(context, tokens[: -window - 1], size))
+            list(self._feed(context, tokens[-window - 1 :], window + 1))
         return _Answer(np.concatenate(rows), state_of(context, 0) if self.compares_states else np.empty(0, np.float32))
 
     def _feed(self, context: Context, tokens: Tokens, size: int) -> Iterator[Logits]:

@@ -44,7 +44,8 @@ def require_writable(scenario: Scenario) -> None:
 def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str, placement: Placement) -> str:
     """`outcome` is a run of the scenario: it gives the settings, and the call whose refusal broke a promise."""
     settings = {name.upper(): -1 if value is None else int(value) for name, value in vars(outcome.settings).items()}
-    settings["MODES"] = int(outcome.settings.replay or steps.Reopen(replay=True) in scenario.steps)
+    replays_later = any(isinstance(step, steps.Reopen) and step.replay for step in scenario.steps)
+    settings["MODES"] = int(outcome.settings.replay or replays_later)
     settings["ADAPTER"] = int(needs_adapter(scenario))
     settings |= {"GPU_LAYERS": placement.gpu_layers, "KV_OFFLOAD": int(placement.kv_offload)}
     settings["RPC"] = int(placement.backend == "rpc")
@@ -105,6 +106,8 @@ def _call(step: Step, index: int, names: list[str], promised: bool) -> str | Non
             return f"save(&saves[{names.index(name)}], {seq}, {' | '.join(flags) or 0}, {path})"
         case steps.Restore(seq, name, cut):
             return f"restore(&saves[{names.index(name)}], {seq}, {100 if cut is None else cut}, {must})"
-        case steps.Reopen(replay):
-            return "reopen()" if replay is None else f"(replay = {str(replay).lower()}, reopen())"
+        case steps.Reopen(replay, window):
+            changes = [f"replay = {str(replay).lower()}"] * (replay is not None)
+            changes += [f"window = {window}"] * (window is not None)
+            return f"({', '.join(changes)}, reopen())" if changes else "reopen()"
     return None  # `same` and `warned` only look; the program judges by logits

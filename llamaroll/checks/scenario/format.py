@@ -62,9 +62,15 @@ class Scenario:
         return [f"{name.replace('_', '-')} {_word(name, value)}" for name, value in self.settings.items()]
 
     def __str__(self) -> str:
-        head = [f"format {max([1 + ('quantized' in self.settings), *map(format_of, self.steps)])}"]
+        versions = [*map(format_of, self.steps), *(format_of_setting(*each) for each in self.settings.items())]
+        head = [f"format {max(versions, default=1)}"]
         head += [f"about {self.about}"] * bool(self.about) + [f"only {' '.join(self.only)}"] * bool(self.only)
         return "\n".join([*head, *self.setting_lines(), "", *map(str, self.steps)]) + "\n"
+
+
+def format_of_setting(name: str, value: int | None) -> int:
+    """The first version of the file format that can say this setting."""
+    return 2 if name == "quantized" or (name == "window" and (value or 0) > 128) else 1
 
 
 def _word(name: str, value: int | None) -> str:

@@ -10,17 +10,18 @@ from typing import Any
 
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll.checks.scenario import steps
-from llamaroll.checks.scenario.format import DIRTY, FORMAT, NAN, Scenario
+from llamaroll.checks.scenario.format import DIRTY, FORMAT, NAN, Scenario, format_of_setting
 from llamaroll.checks.scenario.steps import ALL, UNNAMED, Chunk, Step
 from llamaroll.models import tiny
 from llamaroll.native.context import Settings
 
 MOST_BYTES = 256 * 1024
 MOST_STEPS = 2000
+WIDEST = 256
 BUILT_IN = Path(__file__).with_name("suite")
 
 _RANGES = {
-    "window": (0, 128),
+    "window": (0, WIDEST),
     "sequences": (1, 16),
     "length": (256, 8192),
     "batch": (1, 2048),
@@ -52,7 +53,7 @@ _FORMS = {
         rf"(?: {_NAME})? into (\d{{1,9}}|all)(?: cut (\d\d?)%?| damage {_N})?",
         "[NAME] into SEQ|all [cut PERCENT|damage NUMBER]",
     ),
-    "reopen": (r"(?: (replay|snapshots))?", "[replay|snapshots]"),
+    "reopen": (rf"(?: (replay|snapshots))?(?: window {_N})?", "[replay|snapshots] [window N]"),
     "same": (rf" {_N} (\d{{1,9}}|[a-z_][\w-]*)", "SEQ SEQ|NAME"),
     "warned": ("", ""),
     "remove": (rf" {_N} from {_N} to {_N}", "SEQ from POSITION to POSITION"),
@@ -150,8 +151,8 @@ class _Reader:
         elif name in (*_RANGES, *_SWITCHES, "dirty"):
             if self.steps or name in self.settings:
                 raise _MistakeError(f"set {word} once, before the first step.")
-            self._require_format(2 if name == "quantized" else 1)
             self.settings[name] = _setting(name, " ".join(rest))
+            self._require_format(format_of_setting(name, self.settings[name]))
         else:
             switches = [switch.replace("_", "-") for switch in _SWITCHES]
             nearest = difflib.get_close_matches(word, [*_FORMS, *_RANGES, *switches, "dirty"], 1)
@@ -202,7 +203,7 @@ class _Reader:
                     raise _MistakeError(f"`same` compares partial states. Save {parts[1]} with `partial` alone.")
                 return steps.Same(self._seq(parts[0]), parts[1])
             case "reopen":
-                return steps.Reopen(parts[0] and parts[0] == "replay")
+                return steps.Reopen(parts[0] and parts[0] == "replay", parts[1] and _setting("window", parts[1]))
             case "remove":
                 if int(parts[1]) >= int(parts[2]):
                     raise _MistakeError("a range must end after its start.")

@@ -152,9 +152,12 @@ class Restore:
 class Reopen:
     replay: bool | None = None
     """The mode from here on, if it changes."""
+    window: int | None = None
+    """The window from here on, if it changes."""
 
     def __str__(self) -> str:
-        return "reopen" + {None: "", True: " replay", False: " snapshots"}[self.replay]
+        mode = {None: "", True: " replay", False: " snapshots"}[self.replay]
+        return f"reopen{mode}" + f" window {self.window}" * (self.window is not None)
 
 
 @dataclass(frozen=True)
@@ -234,4 +237,6 @@ def format_of(step: Step) -> int:
     """The first version of the file format that can say this step."""
     if isinstance(step, Decode):
         return 2 if step.embeddings or any(chunk.others or chunk.vectors or chunk.gap for chunk in step.chunks) else 1
+    if isinstance(step, Reopen):
+        return 1 if step.window is None else 2
     return 2 if isinstance(step, _NewInFormat2) or (isinstance(step, Restore) and step.damage is not None) else 1

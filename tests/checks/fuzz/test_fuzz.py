@@ -22,7 +22,7 @@ REACHED = [
     "steps in replay mode",
     "whole-context restores",
 ]
-WIDER = [
+MIXED = [
     "adapter changes",
     "bad sequence ids",
     "closed ranges",
@@ -37,6 +37,23 @@ WIDER = [
     "steps with flash attention",
 ]
 """The operations beyond plain text. These counts leave out the refusals."""
+MOMENTS = ["just before the anchor's step", "just after the anchor's step", "with a deep rewind pending"]
+BOUNDARIES = [
+    *(f"rewinds of {depth:>2} accepted" for depth in range(1, 19)),
+    "rewinds of K-1 accepted",
+    "rewinds of K accepted",
+    "rewinds of K+1 refused",
+    "rewinds across the anchor's step accepted",
+    *(f"batches of {size}" for size in (15, 16, 17, 18, "K-1", "K", "K+1", "K+15", "K+16", "K+17", "K+18", "2K+40")),
+    *(f"{what}, {when}" for what in ("forks", "saves", "restores") for when in MOMENTS),
+    "restores into a wider window accepted",
+    "restores into a narrower window accepted",
+    "restores into a narrower window refused",
+    "runs of single tokens that wrap the ring",
+    "batches of sequences at different phases, one deeply rewound",
+    "batches in which only some anchors step",
+]
+"""The boundaries of a wide window."""
 
 
 @pytest.fixture
@@ -52,7 +69,26 @@ def fuzz(tmp_path):
 def test_a_seeded_run_reaches_everything_and_finds_nothing(fuzz):
     found = fuzz("--seed", 1, "--steps", 20_000)
     assert found["steps_by_model"].keys() == KEYS.keys()
-    assert [what for what in REACHED + WIDER if found["reached"].get(what, 0) < 20] == []
+    assert [what for what in REACHED + MIXED if found["reached"].get(what, 0) < 20] == []
+    assert [what for what in BOUNDARIES if f"wide: {what}" not in found["reached"]] == []
+
+
+def windows_of(found):
+    return {int(what.split()[-1]) for what in found["reached"] if "with a window of" in what}
+
+
+def test_a_run_keeps_to_the_given_windows(fuzz):
+    found = fuzz("--arch", "lfm2", "--mode", "replay", "--window", "19,20", "--seed", 1, "--steps", 500)
+    assert windows_of(found) == {19, 20}
+    assert "is no window" in support.error("fuzz", "--window", 257)
+
+
+@pytest.mark.slow
+def test_wide_windows_meet_every_boundary_and_find_nothing(fuzz):
+    found = fuzz("--mode", "replay", "--window", "wide", "--seed", 2026, "--steps", 60_000)
+    assert windows_of(found) == {16, 17, 24, 33, 64, 256}
+    carried = [f"restores into a wider window, {when}" for when in MOMENTS]
+    assert [what for what in BOUNDARIES + carried if found["reached"].get(f"wide: {what}", 0) < 10] == []
 
 
 @pytest.mark.slow
@@ -121,7 +157,7 @@ def test_a_long_run_finds_nothing(fuzz, choice, steps):
     assert found["reached"]["steps"] >= steps
     assert choice or found["reached"]["steps in replay mode"] >= 500_000
     assert found["not_checked"] == {}
-    assert choice or [what for what in WIDER if found["reached"].get(what, 0) < 1000] == []
+    assert choice or [what for what in MIXED if found["reached"].get(what, 0) < 1000] == []
 
 
 @pytest.mark.parametrize(
@@ -138,3 +174,28 @@ def test_damaged_states_do_no_harm(fuzz, choice, count):
     assert reached["damaged states"] >= count
     assert reached["damaged states refused"] > count / 2
     assert reached["damaged states accepted"] > 0
+
+
+WRONG_AFTER_A_DEEP_REWIND = """
+from llamaroll.native.context import Context
+
+def truncate(self, seq, *, length, original=Context.truncate):
+    if self.replay and seq >= 0 and length > 1 and 16 < self.length(seq) - length < self.reach(seq):
+        original(self, seq, length=length - 1)
+        self.decode({seq: [0]})
+    else:
+        original(self, seq, length=length)
+
+Context.truncate = truncate
+"""
+
+
+@pytest.mark.slow
+def test_a_fault_that_needs_a_deep_rewind_is_found_and_shrunk(patched, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WRONG_AFTER_A_DEEP_REWIND)
+    options = {"env": {"PYTHONPATH": str(tmp_path)}, "status": 1}
+    chosen = "--arch", "mamba2", "--seed", 1, "--steps", 5000, "--findings", 1
+    finding = support.report("fuzz", *chosen, "--out", tmp_path, **options)["findings"][0]
+    assert len(finding["steps"]) <= 6
+    assert any(step.startswith("rewind") and step.endswith(" 17") for step in finding["steps"])
+    assert list(support.verdicts(*shlex.split(finding["command"])[2:], **options).values()) == ["wrong"]

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 import support
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamaroll._errors import LlamarollError
-from llamaroll.checks.fuzz.walk import damage_walk, walk
+from llamaroll.checks.fuzz.walk import WIDE, damage_walk, walk
 from llamaroll.checks.scenario import parse, steps
 from llamaroll.checks.scenario.format import Scenario
 
@@ -42,7 +42,10 @@ def test_files_as_people_type_them(tmp_path, data):
         ("decode 0:1 0:2", "twice"),
         ("decode 0:300", "Raise `length`"),
         ("decode 0:1\nwindow 2", "line 2: set window once"),
-        ("window 1000", "from 0 to 128"),
+        ("window 1000", "from 0 to 256"),
+        ("decode 0:1; reopen window 257", "from 0 to 256"),
+        ("format 1; window 129", "Write `format 2`"),
+        ("format 1; decode 0:1; reopen window 17", "Write `format 2`"),
         ("decode 0:1; restore into 1", "nothing has been saved"),
         ("decode 0:1; save all; restore into 1", "`all` into `all`"),
         ("only qwen53", "line 1: unknown architecture"),
@@ -74,9 +77,10 @@ def test_an_endless_file_is_refused_at_once():
         parse.load(Path("/dev/zero"))
 
 
-@given(st.integers(), st.sampled_from([walk, walk, damage_walk]))
-def test_what_the_fuzzer_writes_reads_back(seed, make):
-    settings, script = make(str(seed), long_range=True)
+@settings(deadline=None)
+@given(st.integers(), st.sampled_from([walk, walk, damage_walk]), st.sampled_from([(), (), WIDE, (0, 128, 129, 256)]))
+def test_what_the_fuzzer_writes_reads_back(seed, make, windows):
+    settings, script = make(str(seed), long_range=True, modes=(True,) if windows else (False,), windows=windows)
     read = parse.parse(str(Scenario("s", (*script, steps.Decode((steps.Chunk(0, 1),)))).fixed(settings)), Path("s"))
     assert (read.steps[:-1], read.variants()) == (script, [settings])
 

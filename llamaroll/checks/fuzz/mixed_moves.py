@@ -10,14 +10,21 @@ from llamaroll.checks.scenario import steps
 from llamaroll.checks.scenario.steps import Chunk, Step
 
 
-class WideWalker(TextWalker):
-    def __init__(self, rng: random.Random, long_range: bool, modes: Sequence[bool], *, mrope: bool) -> None:
-        """`mrope` is for models that have M-RoPE, where images and gaps can do the most harm."""
+class MixedWalker(TextWalker):
+    def __init__(
+        self, rng: random.Random, long_range: bool, modes: Sequence[bool], *, mrope: bool, mixed: bool
+    ) -> None:
+        """`mrope` is for models that have M-RoPE, where images and gaps can do the most harm.
+
+        Without `mixed`, the walk keeps to plain text.
+        """
         super().__init__(rng, long_range, modes)
-        precision = rng.random()
-        self.settings = replace(self.settings, flash=precision < 0.25, quantized=precision < 0.1)
         self._queue: deque[Step] = deque()
         """The rest of a move that takes several steps."""
+        if not mixed:
+            return
+        precision = rng.random()
+        self.settings = replace(self.settings, flash=precision < 0.25, quantized=precision < 0.1)
         weights: dict[Callable[[], Step | None], float] = {
             self._image: 6 if mrope else 2,
             self._vectors: 2,
@@ -80,7 +87,7 @@ class WideWalker(TextWalker):
         """Make some sequences equal, in one of the ways that there are, and then give them the same tokens."""
         rng, source = self._rng, self._used()
         others = [seq for seq in self._sequences if seq != source]
-        if not others or self._lengths[source] > 60:
+        if not others or self._lengths[source] > self._longest - 40:
             return None
         others = rng.sample(others, min(len(others), rng.choice([1, 1, 2])))
         way = rng.choice(["empty", "fork", "restore", "restore", "as they are"])
@@ -108,7 +115,7 @@ class WideWalker(TextWalker):
                 self._set(seq, length, reach=min(self.settings.window, chunks[0].count))
             # Other sequences may ride along, and the last batch may go on with tokens for one sharer alone.
             for seq in self._sequences:
-                if (again == 1 or seq not in group) and self._lengths[seq] < 80 and rng.random() < 0.2:
+                if (again == 1 or seq not in group) and self._lengths[seq] < self._longest - 20 and rng.random() < 0.2:
                     chunks.append(Chunk(seq, rng.choice([1, 2, chunks[0].count])))
                     self._set(seq, self._lengths[seq] + chunks[-1].count)
             abort_after = rng.randrange(100) if rng.random() < 0.2 else None
