@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -32,6 +33,17 @@ def python(*arguments, status=0, env=None, **options):
 
 def llamaroll(*arguments, **options):
     return python(*COMMAND[1:], *arguments, **options)
+
+
+def as_visitor(cache, *command, env, status=0, python=sys.executable, cwd=None):
+    """Runs Python as someone who can only read the cache. Root gives the files and its right to ignore that away."""
+    prefix = [shutil.which("setpriv"), "--bounding-set=-dac_override,-fowner"] if os.getuid() == 0 else []
+    subprocess.run(["chown", "-R", "65534", cache] if prefix else ["chmod", "-R", "a-w", cache], check=True)
+    env = os.environ | env | {"LLAMAROLL_CACHE": str(cache)}
+    done = subprocess.run([*prefix, python, *command], env=env, cwd=cwd, capture_output=True, text=True)
+    subprocess.run(["chmod", "-R", "u+w", cache], check=True)
+    assert done.returncode == status, done.stderr
+    return done
 
 
 def tiny_model(architecture):

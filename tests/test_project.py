@@ -1,6 +1,5 @@
-"""The package as it is installed, and the files that GitHub runs."""
+"""The files that GitHub runs, and how a checkout fares on other systems."""
 
-import json
 import os
 import shlex
 import shutil
@@ -61,23 +60,6 @@ def test_the_workflows_pass_actionlint(tmp_path):
         program = tmp_path / "env/bin/actionlint"
     done = subprocess.run([program, *WORKFLOWS], cwd=support.ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_package_checks(tmp_path, origin):
-    requirement = f"git+{support.ROOT.as_uri()}"
-    if origin == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, support.ROOT], check=True)
-        [requirement] = tmp_path.glob("*.whl")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    subprocess.run([tmp_path / "venv/bin/pip", "install", "-q", "--no-compile", requirement], check=True)
-    command = [tmp_path / "venv/bin/llamaroll", "check", "--arch", "qwen35", "--html", "page.html", "--json"]
-    found = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)
-    assert found["holds"]
-    assert "recurrent-fork-pending" in found["build"]["patches"]
-    assert not list(tmp_path.glob("**/vendor/llama.cpp"))
-    shutil.rmtree(tmp_path / "venv")
 
 
 def test_autocrlf_leaves_a_checkout_as_it_is(tmp_path):

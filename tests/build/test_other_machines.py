@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,19 +16,6 @@ with llamaroll.load(sys.argv[1], build=sys.argv[2] or None) as model:
     sequence.extend(range(9))
     print(sequence.rewind(3).how)
 """
-
-
-def as_visitor(cache, *command, env, status=0):
-    """Runs Python as someone who can only read the cache. Root gives the files and its right to ignore that away."""
-    prefix = ["setpriv", "--bounding-set=-dac_override,-fowner"] if os.getuid() == 0 else []
-    subprocess.run(["chown", "-R", "65534", cache] if prefix else ["chmod", "-R", "a-w", cache], check=True)
-    env = os.environ | env | {"LLAMAROLL_CACHE": str(cache)}
-    done = subprocess.run([*prefix, sys.executable, *command], env=env, capture_output=True, text=True)
-    subprocess.run(["chmod", "-R", "u+w", cache], check=True)
-    assert done.returncode == status, done.stderr
-    return done
-
-
 NO_COMPILER = {"CC": "absent-cc", "CXX": "absent-c++"}
 
 
@@ -39,8 +24,10 @@ def test_a_cache_serves_without_a_compiler_or_the_right_to_write(project):
     command = ("-m", "llamaroll", "build", "--json")
     assert support.report("build", env=project.env | NO_COMPILER) == built
     assert "Install one" in project.error("build", "--stock", env=NO_COMPILER)
-    assert json.loads(as_visitor(project.cache, *command, env=project.env).stdout) == built
-    assert "cannot be written" in as_visitor(project.cache, *command, "--stock", env=project.env, status=2).stderr
+    assert json.loads(support.as_visitor(project.cache, *command, env=project.env).stdout) == built
+    assert (
+        "cannot be written" in support.as_visitor(project.cache, *command, "--stock", env=project.env, status=2).stderr
+    )
 
 
 @pytest.mark.slow
@@ -62,7 +49,7 @@ def test_python_loads_the_real_build_without_a_compiler(tmp_path, named):
     folder = Path(support.report("build")["lib_dir"]).parent
     copy = shutil.copytree(folder, tmp_path / "cache" / ("copy" if named else f"builds/{folder.name}"), symlinks=True)
     arguments = support.tiny_model("qwen35"), copy if named else ""
-    assert as_visitor(tmp_path / "cache", "-c", EXAMPLE, *arguments, env=NO_COMPILER).stdout == "window\n"
+    assert support.as_visitor(tmp_path / "cache", "-c", EXAMPLE, *arguments, env=NO_COMPILER).stdout == "window\n"
 
 
 @pytest.mark.slow
