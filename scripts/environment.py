@@ -17,7 +17,9 @@ def install(venv: Path, requirement: str, stamp: Path, wanted: str) -> None:
         if python.exists() and stamps.get(stamp) == wanted:
             return
         print(f"Setting up {venv}")
-        if not python.exists() or wanted not in stamps.values():
+        # An active environment is updated in place, since this very program and maybe the tests run from it.
+        active = Path(sys.prefix).resolve() == venv.resolve()
+        if not active and (not python.exists() or wanted not in stamps.values()):
             shutil.rmtree(venv)
             subprocess.run([sys.executable, "-m", "venv", venv], check=True, capture_output=True, text=True)
         for_tests = requirement.endswith("[dev]")

@@ -92,3 +92,15 @@ def test_the_action_prunes_and_saves_its_cache_after_a_failure_too(tmp_path):
     assert len(list((tmp_path / "builds").iterdir())) == 2
     assert save["uses"].startswith("actions/cache/save@")
     assert all("!cancelled()" in step["if"] for step in (prune, save))
+
+
+def test_set_up_keeps_the_environment_that_it_runs_in(tmp_path):
+    """As when pyproject.toml has changed, and the checkout's environment is the active one. pip is a stand-in."""
+    venv = tmp_path / ".venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (next(venv.glob("lib/*/site-packages")) / "pip.py").touch()
+    (tmp_path / "pyproject.toml").touch()
+    (stamp := venv / "ready-hub").write_text("old")
+    script = support.ROOT / "scripts/environment.py"
+    subprocess.run([venv / "bin/python", script, venv, f"{tmp_path}[hub]", stamp, "new"], check=True)
+    assert stamp.read_text() == "new"
