@@ -253,15 +253,15 @@ class Context(Handle):
         """The state of a sequence, or of ALL."""
         c, context = self._c, self.pointer
         if seq == ALL:
-            data = bytearray(c.llama_state_get_size(context))
+            data = np.empty(c.llama_state_get_size(context), np.uint8)
             size = c.llama_state_get_data(context, self._ffi.from_buffer("uint8_t[]", data), len(data))
         else:
             which = self._checked(seq), self._flags(partial, device)
-            data = bytearray(c.llama_state_seq_get_size_ext(context, *which))
+            data = np.empty(c.llama_state_seq_get_size_ext(context, *which), np.uint8)
             size = c.llama_state_seq_get_data_ext(context, self._ffi.from_buffer("uint8_t[]", data), len(data), *which)
         if not size:
             raise self._library.failure("the save failed")
-        return bytes(data[:size])
+        return data[:size].tobytes()
 
     def restore(self, seq: int, data: bytes, *, partial: bool = False, device: bool = False) -> None:
         c, context, source = self._c, self.pointer, self._ffi.from_buffer("uint8_t[]", data)
