@@ -6,6 +6,7 @@ turn, the end of the last prompt, and the junction where the last prompt parted 
 """
 
 import bisect
+import itertools
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -16,9 +17,14 @@ How = Literal["window", "checkpoint", "start"]
 
 BUDGET = 512 << 20
 MAX_PER_SEQUENCE = 32
-_PROMPT_STRIDE = 512
+_PROMPT_STRIDE = 1024
+_BATCH = 512
+"""Between other checkpoints, a prompt gets one after each full batch."""
 _STRIDES_NEAR_END = (256, 128, 64)
 """A prompt gets one checkpoint for each of these, at a multiple of it that is one to two strides from the end."""
+_LONG_BATCH = 64
+"""A CPU's flash attention rounds a shorter batch differently, which changes the text that a seed gives on a quantized
+model. The checkpoints near a prompt's end must therefore cut off no batch that is shorter."""
 _REPLY_STRIDE = 48
 """The distance between checkpoints where tokens come a few at a time. With a draft on top, it stays under 64."""
 _NEAR = 64
@@ -87,13 +93,15 @@ class Checkpoints:
 
     def stops(self, start: int, end: int) -> set[int]:
         """Return the positions at which to end a batch and take a checkpoint, while decoding from `start` to `end`."""
-        regular = range(start - start % _PROMPT_STRIDE + _PROMPT_STRIDE, end + 1, _PROMPT_STRIDE)
-        near_end = ((end - stride) // stride * stride for stride in _STRIDES_NEAR_END)
-        return {
-            *regular,
-            *(position for position in near_end if position >= start + _REPLY_STRIDE),
-            *(position for position in (*self.landmarks.values(), *self.pins) if start < position <= end),
-        }
+        fixed = (*self.landmarks.values(), *self.pins, *range(start - start % _PROMPT_STRIDE, end + 1, _PROMPT_STRIDE))
+        stops = {position for position in fixed if start < position <= end}
+        for first, last in itertools.pairwise(sorted({start, *stops, end + 1})):
+            stops.update(range(first + _BATCH, last, _BATCH))
+        for stride in _STRIDES_NEAR_END:
+            position = (end - stride) // stride * stride
+            if position > start and all(abs(position - other) >= _LONG_BATCH for other in (start, *stops)):
+                stops.add(position)
+        return stops
 
     def due(self, length: int) -> bool:
         """Return whether a memory of `length` tokens should get a checkpoint before it decodes more."""

@@ -84,6 +84,7 @@ class Engine:
         parted = kept < len(track.tokens)
         track.cut(kept)
         track.append(new)
+        track.resumed_at = min(kept, track.slot.length())
         if prompt:
             track.checkpoints.note_prompt(new, kept, self._ends, parted=parted and bool(new))
 
@@ -176,7 +177,8 @@ class Engine:
             track.agreed = len(track.tokens)
             if (held := track.slot.length()) < end:
                 self._checkpoint_if_due(track)
-                stops[track] = track.checkpoints.stops(held, end) if self._checkpointing else set()
+                start = min(held, track.resumed_at)
+                stops[track] = track.checkpoints.stops(start, end) if self._checkpointing else set()
         while batch := self._next_batch(stops, ends):
             for track, rows in self._submit(batch, outputs=1).items():
                 logits, length = rows[0].copy(), track.slot.length()
