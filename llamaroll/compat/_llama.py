@@ -6,13 +6,16 @@ import ctypes
 import itertools
 import warnings
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import llama_cpp
 import llama_cpp.llama_cpp
 import numpy as np
 
+from llamaroll.native.context import Logits
+from llamaroll.native.library import ClosedError
 from llamaroll.runtime import arguments, checkpoints
 from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
 
@@ -85,7 +88,7 @@ class Llama(llama_cpp.Llama):
         self._budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
         self._checkpoints = Checkpoints()
         self._evaluated = self._text_from = 0
-        self._next_is_prompt = self._generating = self._parted = False
+        self._next_is_prompt = self._generating = self._parted = self._copying_state = False
         self._scores_missing = False
         """Whether `scores` lacks the logits of some of the tokens."""
         token = _mode.set(_SNAPSHOTS if on_gpu else _REPLAY)
@@ -114,6 +117,27 @@ class Llama(llama_cpp.Llama):
         params.n_rs_seq = self._window
         self._context_params = params
 
+    @property
+    def scores(self) -> Logits:
+        """The logits of each position. With a drafter they are stored only from the first time that they are wanted."""
+        if not self._copying_state:
+            self._keep_all_scores()
+            self._fill_scores()
+        return self._stored_scores
+
+    @scores.setter
+    def scores(self, scores: Logits) -> None:
+        self._stored_scores = scores
+
+    @contextmanager
+    def _scores_as_stored(self) -> Iterator[None]:
+        """The base class reads `scores` to save or load a state, which does not mean that the caller wants them."""
+        self._copying_state = True
+        try:
+            yield
+        finally:
+            self._copying_state = False
+
     def __getstate__(self) -> Any:
         return super().__getstate__() | {"n_rs_seq": self._window, "checkpoint_bytes": self._budget}  # type: ignore[no-untyped-call]
 
@@ -127,7 +151,8 @@ class Llama(llama_cpp.Llama):
         self._scores_missing = False
 
     def save_state(self) -> llama_cpp.LlamaState:
-        state, checkpoints = super().save_state(), self._checkpoints.copy()
+        with self._scores_as_stored():
+            state, checkpoints = super().save_state(), self._checkpoints.copy()
         checkpoints.thin_to(_CHECKPOINTS_IN_A_STATE)
         # These are plain values, so that a pickled state also loads where llamaroll is not installed.
         vars(state)["_llamaroll"] = {
@@ -140,12 +165,13 @@ class Llama(llama_cpp.Llama):
         return state
 
     def load_state(self, state: llama_cpp.LlamaState) -> None:
-        ours, rows = getattr(state, "_llamaroll", {}), len(self.scores[: state.n_tokens])
+        ours, rows = getattr(state, "_llamaroll", {}), len(self._stored_scores[: state.n_tokens])
         self._scores_missing = not (self._logits_all and ours.get("all_scores", len(state.scores) >= rows))
         if len(state.scores) != rows:  # only one of the two objects stores the logits of every position
             state = copy.copy(state)
-            state.scores = np.resize(state.scores, (rows, self.scores.shape[1]))
-        super().load_state(state)
+            state.scores = np.resize(state.scores, (rows, self._n_vocab))
+        with self._scores_as_stored():
+            super().load_state(state)
         self._forget_checkpoints()
         if ours.get("format") == 1:
             self._checkpoints = Checkpoints(
@@ -158,6 +184,19 @@ class Llama(llama_cpp.Llama):
         if self.draft_model is not None and not self._logits_all:
             self.scores = np.zeros((self._n_ctx, self._n_vocab), np.single)
             self._logits_all = True
+
+    def _fill_scores(self) -> None:
+        """Decode the tokens again if `scores` lacks some of their logits. That cannot be done for an image."""
+        if not (self._logits_all and self._scores_missing) or self._text_from:
+            return
+        if self._ctx.ctx is None:
+            raise ClosedError("this model is closed. Read `scores` before closing it, or pass logits_all=True.")
+        tokens, kept, parted = self.input_ids[: self.n_tokens].tolist(), self._checkpoints, self._parted
+        self.reset()
+        # An open stream may still have to sample from the logits of its draft, so the last batch is a full one.
+        for part in (tokens[: -self.n_batch], tokens[-self.n_batch :]):
+            self._eval_with_checkpoints(part, is_prompt=False)
+        self._checkpoints, self._parted = kept, parted
 
     def _create_completion(self, *arguments: Any, **options: Any) -> Any:
         if options.get("logprobs") is not None:
@@ -212,11 +251,7 @@ class Llama(llama_cpp.Llama):
         is_prompt, self._next_is_prompt = self._next_is_prompt, False
         if not self._generating:
             self._keep_all_scores()
-        if self._logits_all and self._scores_missing and not self._text_from:
-            # Only decoding the earlier tokens again gives their logits. That cannot be done for an image.
-            earlier = self.input_ids[: self.n_tokens].tolist()
-            self.reset()
-            self._eval_with_checkpoints(earlier, is_prompt=True)
+        self._fill_scores()
         self._eval_with_checkpoints(tokens, is_prompt=is_prompt)
 
     def _eval_with_checkpoints(self, tokens: Sequence[int], *, is_prompt: bool) -> None:

@@ -98,7 +98,9 @@ def test_a_drafter_reserves_no_logits_for_the_whole_context_until_they_are_asked
     rows, ours, theirs = run("""
 llm = load(draft_model=LlamaPromptLookupDecoding(), n_batch=64)
 llm("abc" * 30, max_tokens=5)
-rows, state = len(llm.scores), llm.save_state()
+state = llm.save_state()
+llm.load_state(state)
+rows = len(llm._stored_scores)
 def logprobs(llm):
     [choice] = llm("abc" * 30, max_tokens=5, temperature=0, logprobs=1, echo=True)["choices"]
     return choice["logprobs"]["token_logprobs"]
@@ -161,6 +163,49 @@ print(json.dumps([name for name, right in found.items() if not right]))
 @pytest.mark.parametrize("architecture", ["qwen35", pytest.param("llama", marks=pytest.mark.slow)])
 def test_with_a_drafter_the_scores_are_whole_once_they_are_needed(run, architecture):
     assert run(SCORES, architecture) == []
+
+
+READING_SCORES = """
+import itertools, llama_cpp
+plain, found = reply(whole := load(logits_all=True, n_ctx=256), TEXT[:60], 31), {}
+
+def drafting():
+    guesses = [(t + (i % 7 == 0)) % 128 for i, t in enumerate(TEXT[:60] + plain)]
+    return load(draft_model=lambda ids: np.array(guesses[len(ids):][:5], np.intc), n_batch=32, n_ctx=256)
+
+def right(rows):
+    return len(rows) >= 60 and bool(np.allclose(rows, whole.scores[: len(rows)], atol=1e-3))
+
+llm = drafting()
+llm(TEXT[:60], max_tokens=1, temperature=0)
+found["after a completion"] = llm.scores.shape == whole.scores.shape and right(llm.scores[:60])
+llm = drafting()
+reply(llm, TEXT[:60], 20)
+found["eval_logits"] = right(list(llm.eval_logits)[:79])
+found["the checkpoints stay"] = reply(llm, TEXT[:60], 1) == plain[:1] and sum(llm.decoded) == 1
+for count in range(1, 9):
+    stream = (llm := drafting()).generate(TEXT[:60], temp=0)
+    tokens, rows = list(itertools.islice(stream, count)), llm.scores[: 59 + count]
+    found[f"after {count} of a stream"] = right(rows) and tokens + list(itertools.islice(stream, 30 - count)) == plain[:30]
+llm, seen = drafting(), []
+reading = llama_cpp.LogitsProcessorList([lambda _, logits: (seen.append(len(seen) < 2 or right(llm.scores[:61])), logits)[1]])
+tokens = list(itertools.islice(llm.generate(TEXT[:60], temp=0, logits_processor=reading), 30))
+found["in a logits processor"] = all(seen) and tokens == plain[:30]
+reply(llm := drafting(), TEXT[:60], 2)
+llm.close()
+try:
+    found["closed"] = llm.scores is None
+except Exception as error:
+    found["closed"] = "logits_all" in str(error)
+print(json.dumps([name for name, right in found.items() if not right]))
+"""
+
+
+@pytest.mark.parametrize(
+    "architecture", ["qwen35", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama", "rwkv7", "deepseek4"))]
+)
+def test_with_a_drafter_the_scores_are_whole_whenever_they_are_read(run, architecture):
+    assert run(READING_SCORES, architecture) == []
 
 
 @pytest.mark.slow
