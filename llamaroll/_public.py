@@ -20,6 +20,7 @@ from llamaroll.runtime.drafters import Drafter, PromptLookup
 from llamaroll.runtime.generation import Generation
 from llamaroll.runtime.logprobs import Logprob
 from llamaroll.runtime.model import DraftModel, Model, load
+from llamaroll.runtime.options import Options
 from llamaroll.runtime.reply import Reply, ToolCall
 from llamaroll.runtime.statistics import Statistics
 
@@ -39,6 +40,7 @@ __all__ = [
     "Model",
     "NoFreeSequenceError",
     "OffloadError",
+    "Options",
     "PromptLookup",
     "Reply",
     "Rewind",

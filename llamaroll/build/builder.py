@@ -24,7 +24,8 @@ def cached() -> Iterator[Build]:
             yield Build.at(path.parent)
 
 
-def _usable(folder: Path) -> Build | None:
+def usable(folder: Path) -> Build | None:
+    """Returns the build in a folder if its files are whole, and notes that it has been used."""
     with suppress(OSError, ValueError):
         build = Build.at(folder)
         if all((folder / name).stat().st_size == size for name, size in build.manifest["files"].items()):
@@ -46,7 +47,7 @@ def _twin(wanted: dict[str, Any], fields: list[str]) -> Build | None:
             all(build.manifest.get(name) == wanted[name] for name in fields)
             and options | {"targets": targets} == wanted["options"]
             and set(targets) <= set(options["targets"])
-            and _usable(build.folder)
+            and usable(build.folder)
         ):
             return build
     return None
@@ -56,7 +57,7 @@ def _ready_made(recipe: Recipe, options: Options) -> Build | None:
     """Finds a build of a recipe that can run here, although another compiler or another machine may have made it."""
     wanted = recipe.describe().items()
     fitting = (build for build in cached() if wanted <= build.manifest.items() and options.served_by(build.manifest))
-    return next((build for build in fitting if _usable(build.folder)), None)
+    return next((build for build in fitting if usable(build.folder)), None)
 
 
 def build(
@@ -82,14 +83,14 @@ def build(
     how = machine | {"options": settings | {"cmake": options.all_defines()}}
     manifest = {"format": FORMAT} | recipe.describe() | how
     folder = _places.cache() / "builds" / f"{recipe.name}-{_files.digest(manifest)}"
-    if found := _usable(folder):
+    if found := usable(folder):
         return found
     if not _places.cache_is_writable() and (found := _ready_made(recipe, options)):
         return found
 
     place = _places.cache() / "work" / f"{recipe.name}-{_files.digest([machine, options.library_defines()])}"
     with _files.locked(place) as lock:
-        if found := _usable(folder):
+        if found := usable(folder):
             return found
         _files.remove(folder)
         log.info("Building llama.cpp %s", recipe.folder or recipe.base.version)

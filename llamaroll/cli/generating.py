@@ -57,6 +57,7 @@ def _variables(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) ->
 @click.argument("prompt")
 @chooses_library(foreign=False)
 @click.option("--file", help="The GGUF in MODEL, if that is a Hugging Face repository.")
+@click.option("--revision", help="With --file, the branch, tag or commit to download from.  [default: the main branch]")
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, through the model's template.")
 @click.option("--tools", type=FILE, callback=_json_file, help="With --chat, a JSON list of tools in OpenAI's format.")
 @click.option(
@@ -95,6 +96,7 @@ def generate(
     model: str,
     prompt: str,
     file: str | None,
+    revision: str | None,
     chat: bool,
     tools: Any,
     variables: dict[str, object],
@@ -113,6 +115,8 @@ def generate(
         raise LlamarollError("--tools and --variable are for the model's template. Add --chat.")
     if options["logprobs"] is not None and not as_json:
         raise LlamarollError("--logprobs are printed as JSON. Add --json.")
+    if revision and not file:
+        raise LlamarollError("--revision is for a download. Name a repository as MODEL, and add --file.")
     kind = (draft or "").lower()
     if draft and kind not in ("lookup", "mtp"):
         header.architecture_of(Path(draft))
@@ -124,7 +128,7 @@ def generate(
     prompt = sys.stdin.read() if prompt == "-" else prompt
     with ExitStack() as stack:
         mtp = (options["depth"] or _MTP_DEPTH) if kind == "mtp" else 0
-        target = stack.enter_context(llamaroll.load(model, file, mtp_depth=mtp, **how))
+        target = stack.enter_context(llamaroll.load(model, file, revision=revision, mtp_depth=mtp, **how))
         if kind == "mtp":
             options["draft"] = kind
         elif kind == "lookup":

@@ -52,7 +52,7 @@ def prepare(build: Build) -> tuple[Path, Path]:
     key = _files.digest([_identity(build), _files.sha256(HEADER), _files.sha256(_SOURCE)])
     shim = _places.cache() / "declarations" / f"common-{key}.so"
     lenders = (each for each in (build, *builder.cached()) if _identity(each) == _identity(build) and _library_in(each))
-    lender = next((each for each in lenders if builder._usable(each.folder)), None)
+    lender = next((each for each in lenders if builder.usable(each.folder)), None)
     if not (lender and shim.exists()):
         source = _recipe_of(build)
         tree = source.tree(quiet=True)

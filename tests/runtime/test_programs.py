@@ -4,6 +4,7 @@ import io
 import json
 import re
 import runpy
+from unittest.mock import Mock
 
 import pytest
 import support
@@ -79,6 +80,21 @@ def test_the_commands_options(chatting, patched, tmp_path, monkeypatch):
         ("--tools tools", "Add --chat"),
         ("--logit-bias a=1", "a token and a number"),
         ("--variable a", "a name and a value"),
+        ("--revision v1", "add --file"),
     ]:
         with pytest.raises(llamaroll.LlamarollError, match=message):
             run(words)
+
+
+def test_the_command_downloads_a_revision(load, patched, monkeypatch):
+    monkeypatch.setattr("llamaroll.build.choice.Choice.build", lambda _: patched)
+    monkeypatch.setattr("llamaroll.models.hub.download", download := Mock(return_value=load("qwen35", text=True).path))
+    words = ["some/model", "Hi", "--file", "a.gguf", "--revision", "v1", "-n", "2", "--threads", "1"]
+    assert CliRunner().invoke(generate, words, catch_exceptions=False).exit_code == 0
+    download.assert_called_once_with("some/model", "a.gguf", "v1")
+
+
+def test_the_options_type_and_the_docs_name_the_same_options():
+    table = (support.ROOT / "docs/python.md").read_text().partition("| option |")[2].partition("\n\n")[0]
+    named = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
+    assert set(named) == set(llamaroll.Options.__annotations__)
