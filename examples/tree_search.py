@@ -11,7 +11,8 @@ import llamaroll
 
 KEPT, BRANCHES, STEPS = 2, 3, 4
 
-with llamaroll.load(sys.argv[1]) as model, model.context(sequences=KEPT * (BRANCHES + 1), length=1024) as context:
+with llamaroll.load(sys.argv[1]) as model:
+    context = model.context(sequences=KEPT * (BRANCHES + 1), length=1024, unified=True)
     root, seeds = context.sequence(), itertools.count()
     root.extend(model.tokenize(sys.argv[2]))
     logprobs: dict[llamaroll.Sequence, list[float]] = {root: []}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,8 +44,8 @@ class Settings:
     swa_full: bool = True
     flash: bool = False
     """Use an F16 cache and flash attention, as users do. An F32 cache without it rounds far less."""
-    force_flash: bool = True
-    """Without this, `flash` leaves it to llama.cpp whether the device gets flash attention."""
+    flash_kernel: Literal["ENABLED", "AUTO", "DISABLED"] = "ENABLED"
+    """With `flash`, AUTO lets llama.cpp choose flash attention or not, and DISABLED keeps only the F16 cache."""
     quantized: bool = False
     """Use a Q8_0 cache. That needs flash attention, so it overrides `flash`."""
     threads: int = 1
@@ -71,8 +71,8 @@ class Context(Handle):
         cache_type = c.GGML_TYPE_Q8_0 if settings.quantized else c.GGML_TYPE_F16 if flash else c.GGML_TYPE_F32
         params.type_k = params.type_v = cache_type
         params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else c.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        if settings.flash and not settings.force_flash:
-            params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_AUTO
+        if settings.flash:
+            params.flash_attn_type = getattr(c, f"LLAMA_FLASH_ATTN_TYPE_{settings.flash_kernel}")
         if has_window := hasattr(params, "n_rs_seq"):
             params.n_rs_seq = settings.window
         if watch := watch or (settings.dirty is not None and model.recurrent):

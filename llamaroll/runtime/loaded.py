@@ -53,6 +53,7 @@ class Loaded:
         mode: Literal["replay", "snapshots"] | None = None,
         budget: int = checkpoints.BUDGET,
         precise: bool = False,
+        unified: bool = False,
     ) -> Engine:
         replay = mode == "replay" or (mode is None and self._on_cpu)
         settings = native_context.Settings(
@@ -62,7 +63,9 @@ class Loaded:
             length=max(length, _MIN_CELLS),
             ubatch=512,
             flash=not precise,
-            force_flash=False,
+            unified=unified,
+            # A CPU's flash attention reads a shared prefix again for each token. Matrix products read it once.
+            flash_kernel="DISABLED" if unified and self._on_cpu else "AUTO",
             threads=self._threads,
         )
         with self._lock:

@@ -97,11 +97,13 @@ class Model(Closing):
         mode: Literal["replay", "snapshots"] | None = None,
         checkpoint_bytes: int = checkpoints.BUDGET,
         precise: bool = False,
+        unified: bool = False,
     ) -> Context:
         """Open a context, in which the last `window` tokens of a sequence can be taken back without decoding.
 
         `mode` defaults to replay on the CPU, and to snapshots on a GPU. `precise` keeps the attention cache in F32,
-        so that the logits depend on the sizes of batches as little as possible.
+        so that the logits depend on the sizes of batches as little as possible. `unified` gives the sequences one
+        attention cache, which is faster for a batch of forks of a long prompt.
         """
         window, sequences = arguments.whole("window", window, 0, 254), arguments.whole("sequences", sequences, 1, 256)
         usual = min(self._loaded.trained_length, DEFAULT_LENGTH)
@@ -111,7 +113,14 @@ class Model(Closing):
             raise ArgumentError(f'mode is {mode!r}. Pass "replay" or "snapshots".')
         guard = Guard(self._loaded.native.library)
         engine = self._loaded.engine(
-            guard, length=length, window=window, sequences=sequences, mode=mode, budget=budget, precise=precise
+            guard,
+            length=length,
+            window=window,
+            sequences=sequences,
+            mode=mode,
+            budget=budget,
+            precise=precise,
+            unified=bool(unified),
         )
         return Context(self._loaded, engine, window)
 

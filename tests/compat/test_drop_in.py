@@ -166,7 +166,7 @@ def test_with_a_drafter_the_scores_are_whole_once_they_are_needed(run, architect
 
 
 READING_SCORES = """
-import itertools, llama_cpp
+import itertools
 plain, found = reply(whole := load(logits_all=True, n_ctx=256), TEXT[:60], 31), {}
 
 def drafting():
@@ -186,10 +186,13 @@ found["the checkpoints stay"] = reply(llm, TEXT[:60], 1) == plain[:1] and sum(ll
 for count in range(1, 9):
     stream = (llm := drafting()).generate(TEXT[:60], temp=0)
     tokens, rows = list(itertools.islice(stream, count)), llm.scores[: 59 + count]
-    found[f"after {count} of a stream"] = right(rows) and tokens + list(itertools.islice(stream, 30 - count)) == plain[:30]
+    tokens += itertools.islice(stream, 30 - count)
+    found[f"after {count} of a stream"] = right(rows) and tokens == plain[:30]
 llm, seen = drafting(), []
-reading = llama_cpp.LogitsProcessorList([lambda _, logits: (seen.append(len(seen) < 2 or right(llm.scores[:61])), logits)[1]])
-tokens = list(itertools.islice(llm.generate(TEXT[:60], temp=0, logits_processor=reading), 30))
+def reading(_, logits):
+    seen.append(len(seen) < 2 or right(llm.scores[:61]))
+    return logits
+tokens = list(itertools.islice(llm.generate(TEXT[:60], temp=0, logits_processor=[reading]), 30))
 found["in a logits processor"] = all(seen) and tokens == plain[:30]
 reply(llm := drafting(), TEXT[:60], 2)
 llm.close()
@@ -202,7 +205,8 @@ print(json.dumps([name for name, right in found.items() if not right]))
 
 
 @pytest.mark.parametrize(
-    "architecture", ["qwen35", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama", "rwkv7", "deepseek4"))]
+    "architecture",
+    ["qwen35", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama", "rwkv7", "deepseek4"))],
 )
 def test_with_a_drafter_the_scores_are_whole_whenever_they_are_read(run, architecture):
     assert run(READING_SCORES, architecture) == []

@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import threading
 import time
 from unittest.mock import Mock
@@ -7,6 +8,7 @@ import pytest
 from scripted import saying
 
 import llamaroll
+from llamaroll.checks.oracle.reference import distance
 
 TEXT = [5 + (i * i + 3 * i) % 120 for i in range(3000)]
 SAMPLED = {"temperature": 1, "max_tokens": 20, "logit_bias": {2: -100}}
@@ -27,6 +29,23 @@ def test_best_of_8_decodes_the_prompt_once_and_shares_every_batch(load, decoded,
     texts, tries = [each.text for each in tries], None
     assert texts == [root.fork().generate(seed=seed, **SAMPLED).read() for seed in range(8)]
     assert len(set(texts)) == 8
+
+
+def test_a_unified_cache_is_exact_and_holds_every_sequence_at_its_full_length(load, caplog):
+    model = load("qwen35", text=True)
+    with caplog.at_level(logging.INFO, "llamaroll.llama"):
+        root = model.context(sequences=4, length=256, unified=True).sequence()
+    said = [line.split()[1:] for line in caplog.messages]
+    assert ["kv_unified", "=", "true"] in said and ["flash_attn", "=", "disabled"] in said
+    root.extend(TEXT[:100])
+    forks = [root.fork() for _ in range(3)]
+    for i, fork in enumerate(forks):
+        fork.move_to(TEXT[: 40 * i] + [7 + i] * 3)
+    tries = [each.generate(seed=i, **SAMPLED | {"max_tokens": 300}) for i, each in enumerate([root, *forks])]
+    llamaroll.Batch(tries).read()
+    assert [each.finish for each in tries] == ["full"] * 4
+    for each in (root, *forks):
+        assert distance(each.logits, model.context(precise=True).sequence().extend(each.tokens)) < 1e-2
 
 
 def test_generations_join_leave_and_fail_without_disturbing_the_others(load):

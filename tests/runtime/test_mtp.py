@@ -31,8 +31,9 @@ def test_the_head_changes_no_token(model, load):
     assert replies[0].statistics.drafted > 60
 
 
+@pytest.mark.parametrize("unified", [False, True])
 @pytest.mark.parametrize("origin", ["fork", "file"])
-def test_after_any_acceptance_the_head_drafts_what_a_fresh_one_does(model, monkeypatch, tmp_path, origin):
+def test_after_any_acceptance_the_head_drafts_what_a_fresh_one_does(model, monkeypatch, tmp_path, origin, unified):
     """A random head is almost never right, so a hook makes the target agree with all but every fifth token."""
     drafts, draft = {}, ContextWithHead.draft
 
@@ -45,7 +46,7 @@ def test_after_any_acceptance_the_head_drafts_what_a_fresh_one_does(model, monke
         if len(tokens) % 5 and len(tokens) - start < 3:
             logits[drafts[start][len(tokens) - start]] = np.float32(50)
 
-    context = model.context(sequences=3, precise=True)
+    context = model.context(sequences=3, precise=True, unified=unified)
     (source := sequence_of(context, PROMPT)).save(tmp_path / "saved")
     sequence = source.fork() if origin == "fork" else context.load(tmp_path / "saved")
     monkeypatch.setattr(ContextWithHead, "draft", noting)

@@ -72,11 +72,12 @@ class Life:
         del self.tokens[kept:]
 
 
+@pytest.mark.parametrize("unified", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["apart", "unified"])
 @pytest.mark.parametrize("mode", ["replay", pytest.param("snapshots", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("architecture", KEYS)
-def test_a_random_life_is_exact(load, tmp_path, architecture, mode):
+def test_a_random_life_is_exact(load, tmp_path, architecture, mode, unified):
     model, rng = load(architecture), random.Random(architecture)
-    context = model.context(window=WINDOW, sequences=3, length=256, mode=mode, precise=True)
+    context = model.context(window=WINDOW, sequences=3, length=256, mode=mode, precise=True, unified=unified)
     sequence, life = context.sequence(), Life(architecture, context.mode)
     sequence.extend(TEXT[:3]), life.extended(TEXT[:3])
     life.went_back(1, sequence.rewind(2))  # chance alone seldom gives a rewind that snapshots can serve
@@ -323,6 +324,16 @@ def test_a_saved_sequence_loads_in_any_context(load, tmp_path):
         assert each.tokens == TEXT[:length]
         assert_exact(model, each)
     assert [path.name for path in tmp_path.iterdir()] == ["é.seq"]
+
+
+@pytest.mark.parametrize(("sequences", "precise"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize("unified", [False, True])
+def test_a_saved_sequence_moves_between_a_unified_cache_and_another(load, tmp_path, sequences, precise, unified):
+    model = load("qwen35")
+    one, other = (model.context(sequences=sequences, precise=precise, unified=each) for each in (unified, not unified))
+    (sequence := one.sequence()).extend(TEXT[:30])
+    sequence.save(tmp_path / "saved")
+    assert distance(other.load(tmp_path / "saved").extend([5]), sequence.extend([5])) < 1e-2
 
 
 def test_a_damaged_or_foreign_file_is_refused(load, tmp_path):

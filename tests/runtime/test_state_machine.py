@@ -24,10 +24,12 @@ from llamaroll.native.context import Context
 WHICH = st.integers(0, 2)
 TOKENS = st.builds(lambda n, first: [20 + (first + i * i) % 300 for i in range(n)], st.sampled_from([1, 3, 60]), WHICH)
 LETTERS = {"grammar": "root ::= [a-c]{9}"}
+NUMBERS = {"schema": {"type": "array", "items": {"enum": [1, 22]}, "maxItems": 4}}
 OPTIONS = st.builds(
     lambda *parts: {"temperature": 1} | {key: value for part in parts for key, value in part.items()},
     st.fixed_dictionaries({"seed": WHICH, "max_tokens": st.sampled_from([1, 10, 55])}),
-    st.sampled_from([{}, {"repeat_penalty": 1.5}, LETTERS, LETTERS | {"ban": ["ab", "cca"]}, {"stop": "e"}]),
+    st.sampled_from([{}, {"repeat_penalty": 1.5}, LETTERS, LETTERS | {"ban": ["ab", "cca"]}, NUMBERS, {"stop": "e"}]),
+    st.sampled_from([{}, {"logit_bias": {30: 2}, "logprobs": 1}, {"reject": lambda text: 2 * text.endswith("bc")}]),
     st.sampled_from([{}, *({"draft": llamaroll.PromptLookup(shortest=1), "depth": depth} for depth in (2, 7))]),
 )
 
@@ -64,10 +66,10 @@ class Stubborn:
 
 
 class Program(RuleBasedStateMachine):
-    def __init__(self, model, mode, path, seen):
+    def __init__(self, model, options, path, seen):
         super().__init__()
         self.model, self.path, self.seen = model, path, seen
-        self.context = model.context(window=4, sequences=6, mode=mode, checkpoint_bytes=1 << 20, precise=True)
+        self.context = model.context(window=4, sequences=6, checkpoint_bytes=1 << 20, precise=True, **options)
         self.reference = model.context(window=0, checkpoint_bytes=0, precise=True)
         self.sequences, self.chat = [self.context.sequence() for _ in range(3)], llamaroll.Conversation(self.context)
         self.tokens, self.messages = [[], [], []], []
@@ -187,20 +189,25 @@ class Program(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "mode", "programs"),
+    ("architecture", "context", "programs"),
     [
-        ("qwen35", "replay", 25),
+        ("qwen35", {}, 25),
         *(
             pytest.param(*case, 100, marks=pytest.mark.slow)
-            for case in [("qwen35", "replay"), ("mamba2", "snapshots"), ("rwkv7", None)]
+            for case in [
+                ("qwen35", {}),
+                ("qwen35", {"unified": True}),
+                ("mamba2", {"mode": "snapshots"}),
+                ("rwkv7", {}),
+            ]
         ),
     ],
 )
-def test_random_programs_agree_with_fresh_decodes(chatting, tmp_path, architecture, mode, programs):
+def test_random_programs_agree_with_fresh_decodes(chatting, tmp_path, architecture, context, programs):
     model, seen = chatting(architecture=architecture), Counter()
     limits = {"max_examples": programs, "stateful_step_count": 25, "suppress_health_check": list(HealthCheck)}
     run_state_machine_as_test(
-        lambda: Program(model, mode, tmp_path / "saved", seen),
+        lambda: Program(model, context, tmp_path / "saved", seen),
         settings=settings(derandomize=True, deadline=None, database=None, **limits),
     )
     assert seen["window"] and seen["stopped"]
