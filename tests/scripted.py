@@ -2,6 +2,10 @@
 
 import numpy as np
 
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS | {"required": ["city"]}}}]
+QWEN_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+
 
 def saying(model, text, *, end="<|im_end|>", firmly=True):
     """Returns the options that make one generation write `text`. Unless `firmly`, other tokens stay possible."""
@@ -14,3 +18,7 @@ def saying(model, text, *, end="<|im_end|>", firmly=True):
         logits[wanted] = 1000
 
     return {"logits_hook": hook, "max_tokens": len(script) + 50}
+
+
+def answer(model, text, thought="Hmm."):
+    return saying(model, f"{thought}\n</think>\n\n{text}")

@@ -2,17 +2,14 @@ import json
 from unittest.mock import Mock
 
 import pytest
-from scripted import saying
+from scripted import QWEN_CALL, TOOLS, answer, saying
 
 import llamaroll
 from llamaroll import Conversation
 from llamaroll.native.common import CommonError, Session
 
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS | {"required": ["city"]}}}]
 ARGUMENTS = {"city": "Zürich", "days": 2}
 CALL = {"id": "call00000", "type": "function", "function": {"name": "weather", "arguments": json.dumps(ARGUMENTS)}}
-QWEN_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
 TEMPLATES = {
     "Qwen3.5-4B": "<|im_end|>",
     "Kimi-K3": "<|end_of_msg|>",
@@ -24,10 +21,6 @@ TEMPLATES = {
 def finished(reply):
     reply.read()
     return reply
-
-
-def answer(model, text, thought="Hmm."):
-    return saying(model, f"{thought}\n</think>\n\n{text}")
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
@@ -211,28 +204,3 @@ def test_a_bad_call_is_named_and_leaves_the_conversation_as_it_was(chatting, tmp
         with pytest.raises(llamaroll.LlamarollError, match=words):
             call()
         assert chat.messages == [{"role": "user", "content": "Hi"}]
-
-
-def run_an_agent(model):
-    """In each turn it thinks, calls a tool up to three times, and answers. Every third turn a fork makes a summary."""
-    chat = Conversation(model.context(sequences=2, length=16384), tools=TOOLS)
-    for turn in range(30):
-        chat.add(f"Question {turn}?")
-        for _ in range(turn % 4):  # the template trims the last space of these thoughts, which parts the prompts there
-            [call] = finished(chat.reply(**answer(model, QWEN_CALL, "I will look that up. " * 3))).tool_calls
-            chat.add({"role": "tool", "tool_call_id": call.id, "content": f"{turn} degrees"})
-        chat.reply(**answer(model, f"Answer {turn}.", "Now I know. " * 3)).read()
-        if turn % 3 == 0:
-            with chat.fork() as side:
-                side.reply("Give this a title.", **answer(model, "Weather")).read()
-
-
-@pytest.mark.slow
-def test_an_agent_decodes_little_more_on_a_hybrid_than_on_an_attention_model(chatting, decoded):
-    counts = {}
-    for architecture in ("llama", "qwen35"):
-        decoded.clear()
-        run_an_agent(chatting(architecture=architecture))
-        counts[architecture] = sum(decoded)
-    print(counts)
-    assert counts["qwen35"] <= 1.05 * counts["llama"]
