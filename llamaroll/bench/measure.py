@@ -4,7 +4,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -69,7 +69,7 @@ def shaped(build: Build, name: str, quant: str = "Q4_0") -> Path:
         return sized.quantized(*sized.REAL[name], wanted, quant, lambda *job: worker.call(_quantize, *job))
 
 
-def paired(turns: dict[str, Callable[[], float]], *, seconds: float, parts: int = 1) -> dict[str, list[float]]:
+def paired(turns: Mapping[str, Callable[[], float]], *, seconds: float, parts: int = 1) -> dict[str, list[float]]:
     """Call the functions in turn, for about `seconds` each, and return the times that each one reported.
 
     A time is the mean of `parts` calls. The order rotates, so that none always runs on the caches that the same other

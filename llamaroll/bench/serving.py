@@ -1,4 +1,4 @@
-"""Generating text end to end on the talking hybrid: stock's server, ours, and the Python API."""
+"""Time generation end to end on a talking hybrid, with stock's server, ours, and the Python API."""
 
 import importlib.util
 import json
@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,14 +28,48 @@ _PASSAGE = (
     "The keeper climbed the stairs of the lighthouse each evening at six. The keeper trimmed the wick, wiped the "
     "glass, and wrote the weather in a green book. When fog came in from the north, the keeper rang a bell until "
     "the boats were home. In winter the keeper mended nets by the stove, and read old letters from a brother who "
-    "had gone to sea. Nobody in the village could remember a night when the lamp had not been lit."
+    "had gone to sea. Nobody in the village could remember a night when the lamp had not been lit. Each spring a "
+    "boat brought oil, flour and paint, and the keeper carried them up the steep path from the harbour."
 )
+"""Its copy is longer than a reply, so that no reply goes on into free text."""
 _TEXTS = {
     "copy and edit": (f"Repeat this text, but write 'seven' for 'six':\n\n{_PASSAGE}", _PASSAGE[:60]),
     "free prose": ("Explain how rivers shape the land over time.", ""),
 }
 """A request, and the start of its reply: a model this small does not copy unless it has begun to."""
-_LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m", "8")
+_TASKS = {
+    "drafter": ("free prose", "hybrid drafter"),
+    "copy": ("copy and edit", "n-gram"),
+    "prose": ("free prose", "n-gram"),
+}
+"""The text and the drafter of each task."""
+_SERVERS = ("stock", "ours", "replay")
+_LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m")
+_SERVER_DRAFT = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to time. An empty collection selects everything."""
+
+    threads: int
+    seconds: float
+    hybrid: str = "talking-hybrid"
+    tasks: Collection[str] = ()
+    programs: Collection[str] = ()
+    draft: int | None = None
+    """The length of the server's n-gram drafts, and the window of the Python API."""
+
+    def runs(self, *programs: str) -> bool:
+        """Whether any of these programs is to be timed."""
+        return not self.programs or any(program in self.programs for program in programs)
+
+    @property
+    def needs_servers(self) -> bool:
+        return self.runs(*_SERVERS)
+
+    def drafted_texts(self) -> list[tuple[str, str]]:
+        return [each for task, each in _TASKS.items() if not self.tasks or task in self.tasks]
 
 
 @dataclass(frozen=True)
@@ -44,7 +78,7 @@ class Speed:
     way: str
     tokens_per_second: float
     over_plain: float
-    """The median of paired ratios, against the same program without drafts."""
+    """The median of paired ratios, against plain decoding in stock's server or in the Python API."""
     quartiles: tuple[float, float]
     over_stock: float | None = None
     """Against the stock server with the same drafter."""
@@ -60,9 +94,9 @@ def _prompt(text: str) -> str:
 
 
 def _speeds(
-    text: str, turns: dict[str, Callable[[], float]], seconds: float, servers: dict[str, Server]
+    text: str, turns: Mapping[str, Callable[[], float]], seconds: float, servers: dict[str, Server]
 ) -> Iterator[Speed]:
-    """A turn gives seconds per `_TOKENS` tokens. The first way is plain decoding."""
+    """Each turn returns the seconds that `_TOKENS` tokens took. The first way is plain decoding."""
     for warm_up in turns.values():
         warm_up()
     times = paired(turns, seconds=seconds)
@@ -75,30 +109,33 @@ def _speeds(
         yield Speed(text, way, _TOKENS / statistics.median(own), middle, (low, high), over_stock, rejected)
 
 
-def servers(stock: Build, patched: Build, *, threads: int, seconds: float) -> Iterator[Speed]:
-    """Both builds need their tools."""
-    target, small = (smollm.cached(name, quantized=True) for name in ("talking-hybrid", "talking-drafter"))
-    model = ("--spec-type", "draft-simple", "-md", small, "-td", threads)
-    for text, name, drafter in [
-        ("free prose", "hybrid drafter", model),
-        *((text, "n-gram", _LOOKUP) for text in _TEXTS),
-    ]:
+def servers(stock: Build, patched: Build, plan: Plan) -> Iterator[Speed]:
+    """Time llama-server, if the plan has it. Both builds then need their tools."""
+    for text, name in plan.drafted_texts() if plan.needs_servers else ():
+        drafter: tuple[object, ...] = (*_LOOKUP, plan.draft or _SERVER_DRAFT)
+        if name == "hybrid drafter":
+            small = smollm.cached("talking-drafter", quantized=True)
+            drafter = ("--spec-type", "draft-simple", "-md", small, "-td", plan.threads)
         ways = {
-            "stock, plain": (stock, ()),
-            f"stock, {name}": (stock, drafter),
-            f"ours, {name}": (patched, drafter),
-            f"ours, {name}, replay": (patched, (*drafter, "--gdn-replay")),
+            "stock, plain": (_SERVERS, stock, ()),
+            "ours, plain": (("ours",), patched, ()),
+            f"stock, {name}": (("stock",), stock, drafter),
+            f"ours, {name}": (("ours",), patched, drafter),
+            f"ours, {name}, replay": (("replay",), patched, (*drafter, "--gdn-replay")),
         }
+        common = ("-m", smollm.cached(plan.hybrid, quantized=True), "-t", plan.threads, "--ctx-checkpoints", 4)
         with ExitStack() as stack:
             running = {
-                way: stack.enter_context(serving(build, "-m", target, "-t", threads, "--ctx-checkpoints", 4, *flags))
-                for way, (build, flags) in ways.items()
+                way: stack.enter_context(serving(build, *common, *flags))
+                for way, (programs, build, flags) in ways.items()
+                if plan.runs(*programs)
             }
+            turns = {way: partial(_generate, server, text) for way, server in running.items()}
+            yield from _speeds(text, turns, plan.seconds, running)
 
-            def turn(server: Server, text: str = text) -> Callable[[], float]:
-                return lambda: float(server.complete(_prompt(text), _TOKENS)["timings"]["predicted_ms"]) / 1000
 
-            yield from _speeds(text, {way: turn(server) for way, server in running.items()}, seconds, running)
+def _generate(server: Server, text: str) -> float:
+    return float(server.complete(_prompt(text), _TOKENS)["timings"]["predicted_ms"]) / 1000
 
 
 _BINDING = """
@@ -131,12 +168,17 @@ def _binding(stock: Build, model: Path, threads: int) -> Iterator[Callable[[str]
         yield turn
 
 
-def python(stock: Build, patched: Build, *, threads: int, seconds: float) -> Iterator[Speed]:
-    path = smollm.cached("talking-hybrid", quantized=True)
+def python(stock: Build, patched: Build, plan: Plan) -> Iterator[Speed]:
+    texts = [text for text, drafter in plan.drafted_texts() if drafter == "n-gram"]
+    if not (texts and plan.runs("python", "binding")):
+        return
+    path, threads = smollm.cached(plan.hybrid, quantized=True), plan.threads
     with ExitStack() as stack:
         model = stack.enter_context(load(path, build=patched.folder, threads=threads))
-        binding = stack.enter_context(_binding(stock, path, threads)) if importlib.util.find_spec("llama_cpp") else None
-        sequence, shares = model.context().sequence(), []
+        with_binding = plan.runs("binding") and importlib.util.find_spec("llama_cpp")
+        binding = stack.enter_context(_binding(stock, path, threads)) if with_binding else None
+        context = model.context(window=plan.draft) if plan.draft else model.context()
+        sequence, shares = context.sequence(), []
 
         def turn(text: str, draft: PromptLookup | None) -> float:
             sequence.move_to(model.tokenize(_prompt(text)))
@@ -148,13 +190,12 @@ def python(stock: Build, patched: Build, *, threads: int, seconds: float) -> Ite
                 shares.append(1 - (sequence._engine.native.seconds_decoding - inside) / taken)
             return taken * _TOKENS / len(reply.tokens)
 
-        for text in _TEXTS:
+        for text in texts:
             shares.clear()
-            turns: dict[str, Callable[[], float]] = {
-                "Python, plain": partial(turn, text, None),
-                "Python, prompt lookup": partial(turn, text, PromptLookup()),
-            }
+            turns: dict[str, Callable[[], float]] = {"Python, plain": partial(turn, text, None)}
+            if plan.runs("python"):
+                turns["Python, prompt lookup"] = partial(turn, text, PromptLookup())
             if binding:
                 turns["llama-cpp-python, plain"] = partial(binding, _prompt(text))
-            for speed in _speeds(text, turns, seconds, {}):
+            for speed in _speeds(text, turns, plan.seconds, {}):
                 yield replace(speed, in_python=statistics.median(shares)) if "lookup" in speed.way else speed

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +13,9 @@ from llamaroll._progress import progress
 from llamaroll.build.options import TOOLS, quick
 from llamaroll.build.result import Build
 from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_option
+
+if TYPE_CHECKING:
+    from llamaroll.bench.serving import Plan
 
 _WINDOW = click.IntRange(1, 256)
 _SWEEP = (1, 2, 3, 15, 31)
@@ -41,7 +44,7 @@ _SWEEP = (1, 2, 3, 15, 31)
     multiple=True,
     help="Time only this way beside the floor.  [default: checkpoints, snapshots, replay]",
 )
-@click.option("--draft", type=_WINDOW, help="The draft tokens of a round that --work selects.  [default: the window]")
+@click.option("--draft", type=_WINDOW, help="The length of a draft, for --work or --end-to-end.")
 @click.option("--window", type=_WINDOW, default=7, show_default=True, help="For all that is measured.")
 @click.option(
     "--sweep",
@@ -66,7 +69,24 @@ _SWEEP = (1, 2, 3, 15, 31)
     show_default=True,
     help="Of a draft token, in plain tokens, for the advice.",
 )
-@click.option("--end-to-end", is_flag=True, help="Instead, time the servers and the Python API on the talking hybrid.")
+@click.option("--end-to-end", is_flag=True, help="Instead, time the servers and the Python API on a talking hybrid.")
+@click.option(
+    "--hybrid",
+    type=click.Choice(["talking-hybrid", "talking-large"], case_sensitive=False),
+    help="For --end-to-end.  [default: talking-hybrid]",
+)
+@click.option(
+    "--task",
+    type=click.Choice(["copy", "prose", "drafter"], case_sensitive=False),
+    multiple=True,
+    help="For --end-to-end.  [default: all]",
+)
+@click.option(
+    "--program",
+    type=click.Choice(["stock", "ours", "replay", "python", "binding"], case_sensitive=False),
+    multiple=True,
+    help="For --end-to-end.  [default: all]",
+)
 @click.option("--reuse", is_flag=True, help="Instead, count the prompt tokens that the servers decode again.")
 @click.option("--workload", metavar="NAME", multiple=True, help="For --reuse.  [default: all]")
 @click.option("--seed", type=click.IntRange(0), help="For the texts of --reuse, and their lengths.  [default: 0]")
@@ -89,6 +109,9 @@ def bench(
     acceptance: float,
     draft_cost: float,
     end_to_end: bool,
+    hybrid: str | None,
+    task: tuple[str, ...],
+    program: tuple[str, ...],
     reuse: bool,
     workload: tuple[str, ...],
     seed: int | None,
@@ -109,8 +132,12 @@ def bench(
         raise LlamarollError(f"{chosen[0]} and {chosen[1]} are separate benchmarks. Pass one of them.")
     if chosen and (model or shape or plot):
         raise LlamarollError(f"{chosen[0]} has its own models, and no plot. Leave out --model, --shape and --plot.")
-    if chosen and (quant or work or way or draft):
-        raise LlamarollError(f"{chosen[0]} times no rounds. Leave out --quant, --work, --way and --draft.")
+    if chosen and (quant or work or way):
+        raise LlamarollError(f"{chosen[0]} times no rounds. Leave out --quant, --work and --way.")
+    if draft and not (work or end_to_end):
+        raise LlamarollError("--draft belongs to --work and --end-to-end. Add one of them, or leave it out.")
+    if not end_to_end and (hybrid or task or program):
+        raise LlamarollError("--hybrid, --task and --program belong to --end-to-end. Add it, or leave them out.")
     if chosen and (choice.lib or choice.backend == "rpc" or choice != choice.without_offload()):
         raise LlamarollError(f"{chosen[0]} runs llama-server as it is. Leave out --lib, RPC and the offload options.")
     if not reuse and (workload or seed is not None):
@@ -121,14 +148,15 @@ def bench(
     if checkpoint_cost:
         return _checkpoint_cost(choice, threads, 40 if seconds is None else seconds, as_json)
     seconds = 2 if seconds is None else seconds
+    if end_to_end:
+        plan = serving.Plan(threads, seconds, hybrid or "talking-hybrid", task, program, draft)
+        return _end_to_end(choice, plan, as_json)
     if model and shape:
         raise LlamarollError("--model and --shape both choose the model. Pass one of them.")
     if model and quant:
         raise LlamarollError("--quant is for the random weights of a --shape. Leave it out, or leave out --model.")
     if plot and work:
         raise LlamarollError("--plot draws the standard rounds. Leave it out, or leave out --work.")
-    if draft and not work:
-        raise LlamarollError("--draft belongs to --work. Add --work round, or leave it out.")
     works = named(work, (window, *sweep), draft) if work else standard(window, sweep or _SWEEP)
     ways = list(dict.fromkeys(["floor", *(way or ("checkpoints", "snapshots", "replay")), *["portable"] * portable]))
     quant = None if model else quant or "Q4_0"
@@ -139,16 +167,9 @@ def bench(
         raise unknown("shape", strange[0], sized.REAL)
     if plot:
         speed.plotter(plot)
-    programs = TOOLS if end_to_end else ()
-    stock, patched = _builds(choice, programs)
+    stock, patched = _builds(choice, ())
     machine = _machine(choice, patched, threads)
     say = (lambda text: None) if as_json else click.echo
-    if end_to_end:
-        speeds = [*serving.servers(stock, patched, threads=threads, seconds=seconds)]
-        speeds += serving.python(stock, patched, threads=threads, seconds=seconds)
-        report = {"format": 1, "hardware": machine, "speeds": list(map(asdict, speeds))}
-        click.echo(json.dumps(report, indent=2) if as_json else "\n".join([machine, *speed.end_to_end(speeds)]))
-        return
     say(f"{machine}. Acceptance is simulated: each round keeps half of its draft.")
     found: dict[str, list[measure.Line]] = {}
     for name in names:
@@ -191,6 +212,20 @@ def _builds(choice: Choice, programs: tuple[str, ...]) -> tuple[Build, Build]:
     if "replay-mode" not in patched.patches:
         raise LlamarollError(f"{patched.title} has no replay mode to measure. Use the default base with its patches.")
     return replace(choice, stock=True, patch=(), without=()).build(programs), patched
+
+
+def _end_to_end(choice: Choice, plan: "Plan", as_json: bool) -> None:
+    from llamaroll.bench import serving
+    from llamaroll.report import speed
+
+    if set(plan.tasks) == {"drafter"} and not plan.needs_servers:
+        raise LlamarollError("only the servers run --task drafter. Add --program replay, or choose another task.")
+    stock, patched = _builds(choice, TOOLS if plan.needs_servers else ())
+    machine = _machine(choice, patched, plan.threads)
+    speeds = [*serving.servers(stock, patched, plan), *serving.python(stock, patched, plan)]
+    report = {"format": 1, "hardware": machine, "model": plan.hybrid, "speeds": list(map(asdict, speeds))}
+    lines = [f"{machine}. {plan.hybrid}, Q8_0.", *speed.end_to_end(speeds)]
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines))
 
 
 def _reuse(choice: Choice, workloads: tuple[str, ...], seed: int, threads: int, as_json: bool) -> None:

@@ -74,8 +74,8 @@ def cache(prune: bool, keep: int, clear: bool) -> None:
 def models(names: tuple[str, ...], out: Path, base: str | None, seed: int, kind: str) -> None:
     """Write test models as GGUF files.
 
-    NAMES are architectures, `tiny` for all of those, and smollm2, talking-hybrid and talking-drafter, which
-    download 270 MB of real weights. The default is `tiny smollm2`.
+    NAMES are architectures, `tiny` for all of those, and smollm2, talking-hybrid, talking-drafter and talking-large,
+    which download 270 MB of real weights. The default is `tiny smollm2`.
     """
     from llamaroll.models import smollm, tiny
     from llamaroll.models.architectures import KEYS

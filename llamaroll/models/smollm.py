@@ -1,13 +1,13 @@
 """Write SmolLM2-135M-Instruct from its real weights, and the talking hybrids that are made from it.
 
-A talking hybrid has SmolLM2's real attention layers, and a random Mamba-2 layer after every fifth one. The random
+A talking hybrid has SmolLM2's real attention layers, with random Mamba-2 layers spread evenly among them. The random
 layers are weak enough to leave the English fluent, and strong enough for a wrong state to show in the logits.
 """
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -19,12 +19,28 @@ from llamaroll.models import hub, tiny, weights, writer
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Tensors = dict[str, NDArray[np.float32]]
 
-_HYBRIDS = {"talking-hybrid": (1, 0.3), "talking-drafter": (2, 0.6)}
-"""The seed and output scale of each hybrid's random layers. The drafter's scale is larger, so some drafts are wrong."""
+
+class _Mamba(NamedTuple):
+    """The random layers of a talking hybrid."""
+
+    seed: int
+    scale: float
+    """The size of a layer's output."""
+    layers: int = 6
+    state: int = 128
+
+
+_HYBRIDS = {
+    "talking-hybrid": _Mamba(1, 0.3),
+    # The scale is larger, so that some of its drafts are wrong.
+    "talking-drafter": _Mamba(2, 0.6),
+    # The recurrent state has 19.4 MiB, and Qwen3.5-0.8B's has 19.3. Together, the layers are as strong as six at 0.3.
+    # With this seed, the benchmark's free prose does not fall into a loop, which would flatter n-gram drafts.
+    "talking-large": _Mamba(4, 0.18, layers=17, state=256),
+}
 NAMES = ("smollm2", *_HYBRIDS)
 
-_MAMBA_INTERVAL = 5
-_STATE, _HEAD, _CONV = 128, 64, 4
+_HEAD, _CONV = 64, 4
 _LAYER_TENSORS = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -80,11 +96,11 @@ def _attention_layers(config: dict[str, Any], real: Tensors) -> Iterator[Tensors
         yield layer
 
 
-def _mamba_layer(like: Tensors, index: int, seed: int, scale: float) -> Tensors:
+def _mamba_layer(like: Tensors, index: int, mamba: _Mamba) -> Tensors:
     """Draw a Mamba-2 layer as wide as the layer `like`. Its feed-forward weights are zero, so they add nothing."""
     width = len(like["attn_norm.weight"])
     inner = 2 * width
-    heads, channels = inner // _HEAD, inner + 2 * _STATE
+    heads, channels = inner // _HEAD, inner + 2 * mamba.state
     shapes = {
         "attn_norm.weight": (width,),
         "ssm_in.weight": (width, inner + channels + heads),
@@ -96,19 +112,20 @@ def _mamba_layer(like: Tensors, index: int, seed: int, scale: float) -> Tensors:
         "ssm_norm.weight": (inner,),
         "ssm_out.weight": (inner, width),
     }
-    layer = {name: weights.draw(f"blk.{index}.{name}", shape, seed) for name, shape in shapes.items()}
-    layer["ssm_out.weight"] *= scale
+    layer = {name: weights.draw(f"blk.{index}.{name}", shape, mamba.seed) for name, shape in shapes.items()}
+    layer["ssm_out.weight"] *= mamba.scale
     return layer | {name: np.zeros_like(values) for name, values in like.items() if name.startswith("ffn_")}
 
 
 def write(path: Path, name: str, *, quantized: bool = False) -> None:
     config, real = json.loads(_fetch("config.json")), _download_weights()
     width, heads = config["hidden_size"], config["num_attention_heads"]
+    depth, mamba = config["num_hidden_layers"], _HYBRIDS.get(name)
     layers: list[Tensors] = []
     for count, layer in enumerate(_attention_layers(config, real), 1):
         layers.append(layer)
-        if name in _HYBRIDS and count % _MAMBA_INTERVAL == 0:
-            layers.append(_mamba_layer(layer, len(layers), *_HYBRIDS[name]))
+        if mamba and count * mamba.layers // depth > len(layers) - count:
+            layers.append(_mamba_layer(layer, len(layers), mamba))
     keys = _tokenizer_keys() | {
         "general.name": f"{name}, from {REPOSITORY}",
         "general.license": "apache-2.0",
@@ -123,13 +140,13 @@ def write(path: Path, name: str, *, quantized: bool = False) -> None:
         "rope.freq_base": float(config["rope_theta"]),
         "rope.dimension_count": width // heads,
     }
-    if name in _HYBRIDS:
-        ssm = {"conv_kernel": _CONV, "inner_size": 2 * width, "state_size": _STATE, "group_count": 1}
+    if mamba:
+        ssm = {"conv_kernel": _CONV, "inner_size": 2 * width, "state_size": mamba.state, "group_count": 1}
         keys |= {f"ssm.{key}": value for key, value in (ssm | {"time_step_rank": 2 * width // _HEAD}).items()}
         keys["rope.scaling.finetuned"] = True  # Granite applies RoPE only if this key is set.
     tensors = {"token_embd.weight": real["model.embed_tokens.weight"], "output_norm.weight": real["model.norm.weight"]}
     tensors |= {f"blk.{i}.{part}": values for i, layer in enumerate(layers) for part, values in layer.items()}
-    writer.write(path, "granitehybrid" if name in _HYBRIDS else "llama", keys, tensors.items(), quantized=quantized)
+    writer.write(path, "granitehybrid" if mamba else "llama", keys, tensors.items(), quantized=quantized)
 
 
 def cached(name: str, *, quantized: bool = False) -> Path:

@@ -103,6 +103,8 @@ def test_advice(acceptance, flags, speedup):
         (["--work", "rewind:8"], "from 1 to 7"),
         (["--work", "round:"], "after its colon"),
         (["--work", "round", "--draft", "8"], "does not fit"),
+        (["--task", "copy"], "belong to --end-to-end"),
+        (["--end-to-end", "--task", "drafter", "--program", "python"], "only the servers"),
         (["--draft", "3"], "belongs to --work"),
         (["--reuse", "--quant", "q8_0"], "times no rounds"),
     ],

@@ -2,6 +2,7 @@ import gguf
 import pytest
 import support
 
+from llamaroll.bench import measure
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.model import Model
 
@@ -21,7 +22,7 @@ def write(tmp_path):
         path.unlink()
 
 
-@pytest.mark.parametrize("name", ["smollm2", "talking-hybrid", "talking-drafter"])
+@pytest.mark.parametrize("name", ["smollm2", "talking-hybrid", "talking-drafter", "talking-large"])
 def test_it_talks(library, write, name):
     path = write(name, "q8_0")
     vocabulary = gguf.GGUFReader(path).fields["tokenizer.ggml.tokens"].contents()
@@ -33,6 +34,14 @@ def test_it_talks(library, write, name):
             tokens = [int(context.decode({0: tokens})[0][-1].argmax())]
             reply.append(vocabulary[tokens[0]])
     assert "ĠParis" in reply
+
+
+def test_the_large_hybrid_has_the_state_of_a_real_model(library, talking):
+    sizes = []
+    for path in (talking("talking-large", quantized=True), measure.shaped(library.build, "qwen3.5-0.8b")):
+        with Model(library, path) as model:
+            sizes.append(Context(model, Settings(window=0, sequences=1)).recurrent_bytes)
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.02)
 
 
 @pytest.mark.parametrize("kind", ["f32", "q8_0"])
