@@ -105,7 +105,7 @@ class Model(Closing):
         so that the logits depend on the sizes of batches as little as possible. `unified` gives the sequences one
         attention cache, which is faster for a batch of forks of a long prompt.
         """
-        window, sequences = arguments.whole("window", window, 0, 254), arguments.whole("sequences", sequences, 1, 256)
+        window, sequences = arguments.whole("window", window, 0, 256), arguments.whole("sequences", sequences, 1, 256)
         usual = min(self._loaded.trained_length, DEFAULT_LENGTH)
         length = arguments.whole("length", usual if length is None else length, 1, 2**30 // sequences)
         budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)

@@ -1,7 +1,7 @@
 """Chooses how many tokens to draft, from what drafts have cost and gained so far."""
 
-_ACCEPTANCE_DECAY = 0.85
-"""How much of the acceptance record is kept at each token. A text can change from copied to free within a few dozen."""
+_KEPT_AT_A_REJECTION = 0.5
+"""How much of the record of guesses survives a wrong one. A text can change from copied to free at any token."""
 _SMOOTHING = 0.25
 _UNTRIED_COST = 0.1
 """The assumed cost of one more draft token, as a share of a plain round. It is low, so that new depths get tried."""
@@ -22,16 +22,18 @@ class Pacer:
         """`costs` maps a depth to the seconds of a round. The context keeps it from one generation to the next."""
         self._costs = costs
         self._drafting: float | None = None
-        self._accepted, self._tried = 1.0, 2.0
+        self._right, self._wrong = 1.0, 0.5
         self._credit = 0.0
 
     def depth(self, most: int) -> int:
         if 0 not in self._costs:
             return 0
-        plain, chance = self._costs[0], self._accepted / (self._tried + _PRIOR_REJECTIONS)
+        plain, chance = self._costs[0], 1.0
         best, best_rate, tokens, cost = 0, _MIN_SPEEDUP / plain, 1.0, plain
         for depth in range(1, most + 1):
-            tokens += chance**depth
+            right = self._right + depth - 1  # Each guess that is right makes the next one more likely.
+            chance *= right / (right + self._wrong + _PRIOR_REJECTIONS)
+            tokens += chance
             cost = self._costs.get(depth, cost + _UNTRIED_COST * plain)
             if (rate := tokens / (cost + depth * (self._drafting or 0))) > best_rate:
                 best, best_rate = depth, rate
@@ -53,6 +55,7 @@ class Pacer:
         self._credit = min(self._credit, 0) + _PROBE_SHARE * seconds
 
     def judged(self, accepted: int, offered: int) -> None:
-        for right in [True] * accepted + [False] * (accepted < offered):
-            self._accepted = _ACCEPTANCE_DECAY * self._accepted + right
-            self._tried = _ACCEPTANCE_DECAY * self._tried + 1
+        self._right += accepted
+        if accepted < offered:
+            self._right *= _KEPT_AT_A_REJECTION
+            self._wrong = _KEPT_AT_A_REJECTION * self._wrong + 1

@@ -209,7 +209,7 @@ def test_a_bad_context(load, bad):
 
 @pytest.mark.parametrize("architecture", ["qwen35", "deepseek4", "mamba"])
 @pytest.mark.parametrize(
-    "extreme", [{"window": 254}, {"sequences": 256, "length": 1, "window": 1}, {"window": 0, "length": 1}]
+    "extreme", [{"window": 256}, {"sequences": 256, "length": 1, "window": 1}, {"window": 0, "length": 1}]
 )
 def test_an_extreme_context(load, architecture, extreme):
     if (architecture, len(extreme)) == ("deepseek4", 3):
