@@ -74,7 +74,7 @@ class Options:
         tools = any(not name.startswith("test-") for name in self.programs)
         parts = {"COMMON": tests or tools, "TESTS": tests, "TOOLS": tools, "EXAMPLES": tools, "SERVER": tools}
         if "llama-server" in self.programs and "CMAKE_PROJECT_INCLUDE" not in self.defines:  # A quick build has no UI.
-            parts["UI"] = _can_build_ui()
+            parts["UI"] = can_build_ui()
         return {f"LLAMA_BUILD_{part}": _on(wanted) for part, wanted in parts.items()} | self.library_defines()
 
     def machine(self) -> dict[str, object]:
@@ -125,7 +125,14 @@ def quick() -> dict[str, str]:
     return {"CMAKE_PROJECT_INCLUDE": str(script)}
 
 
-def _can_build_ui() -> bool:
+def gpu_backend() -> str | None:
+    """Returns the GPU backend that this machine is sure to be able to build and use, if there is one."""
+    if sys.platform == "darwin":
+        return "metal"
+    return "cuda" if cuda.compiler({}) and cuda.gpus() else None
+
+
+def can_build_ui() -> bool:
     """Returns whether this machine has a Node.js that can build the server's web UI from its pinned source."""
     if not (shutil.which("node") and shutil.which("npm")):
         return False

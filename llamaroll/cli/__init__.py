@@ -68,11 +68,16 @@ def _explain(error: OSError) -> str:
 
 
 def main() -> None:
+    run_command(llamaroll, "llamaroll")
+
+
+def run_command(command: click.Command, name: str) -> None:
+    """Runs a command, turns each of its errors into one line, and exits with its status."""
     logging.getLogger("llamaroll").addHandler(_Notices())
     logging.getLogger("unearth").addHandler(logging.NullHandler())
     signal.signal(signal.SIGTERM, _terminated)
     try:
-        sys.exit(llamaroll.main(prog_name="llamaroll", standalone_mode=False))
+        sys.exit(command.main(prog_name=name, standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)

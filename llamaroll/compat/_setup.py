@@ -7,8 +7,8 @@ from importlib.abc import MetaPathFinder
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError
-from llamaroll.build import cuda
 from llamaroll.build.choice import Choice
+from llamaroll.build.options import gpu_backend
 from llamaroll.build.result import Build
 from llamaroll.runtime import library
 from llamaroll.source import bases
@@ -19,13 +19,6 @@ _CUDA_NOTICE = (
     "To use the CPU instead, stop this program and start it as `llamaroll run -- python ...`. "
     "To compile beforehand, run `llamaroll build --backend cuda`."
 )
-
-
-def _backend() -> str:
-    """Returns the backend that `n_gpu_layers` can use on this machine."""
-    if sys.platform == "darwin":
-        return "metal"
-    return "cuda" if cuda.compiler({}) and cuda.gpus() else "cpu"
 
 
 class _Vision(MetaPathFinder):
@@ -65,7 +58,7 @@ def prepare() -> None:
             "Import llamaroll.compat first, or start the program with `llamaroll run --`."
         )
     if not build:
-        backend = _backend()
+        backend = gpu_backend() or "cpu"
         build = Choice(backend=backend).build(quiet=True, notice=_CUDA_NOTICE if backend == "cuda" else "")
     os.environ["LLAMA_CPP_LIB_PATH"] = str(build.lib_dir)
     sys.meta_path.insert(0, _Vision(build))

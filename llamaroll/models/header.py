@@ -22,6 +22,11 @@ def architecture_of(path: Path) -> str:
     return name.decode(errors="replace")
 
 
+def has_mtp_head(path: Path) -> bool:
+    layers = _read_key(files_of(path)[0], f"{architecture_of(path)}.nextn_predict_layers".encode())
+    return any(layers or b"")
+
+
 def files_of(path: Path) -> list[Path]:
     """Return the absolute paths of a model's files, given any one of them. llama.cpp must be given the first.
 

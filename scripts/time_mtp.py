@@ -1,0 +1,73 @@
+"""Times llama-server's MTP drafts at one depth, with snapshots and with replay. scripts/gpu-check runs this."""
+
+import statistics
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import click
+import numpy as np
+
+from llamaroll import _cpus
+from llamaroll._errors import LlamarollError
+from llamaroll.bench import measure
+from llamaroll.build.options import TOOLS
+from llamaroll.checks.driver.lab import Subject
+from llamaroll.checks.driver.placement import Placement
+from llamaroll.checks.server import models
+from llamaroll.checks.server.process import Server, serving
+from llamaroll.cli import run_command
+from llamaroll.cli.common import FILE, Choice, chooses_library
+from llamaroll.models import header, sized
+
+_SHAPE = "qwen3.5-0.8b"
+_PROMPT = "Rivers shape the land over time. Here is how that happens, step by step:"
+_TOKENS = 64
+_ACCEPTANCE = 0.7
+"""The chance of each draft token on a random model, whose own drafts would all be rejected."""
+
+
+def _seconds(server: Server, prompt: str | list[int]) -> float:
+    return float(server.complete(prompt, _TOKENS, cache_prompt=False)["timings"]["predicted_ms"]) / 1000
+
+
+@click.command()
+@chooses_library(foreign=True)
+@click.option("--depth", type=click.IntRange(1, 16), required=True)
+@click.option("--model", type=FILE, help=f"A GGUF with an MTP head.  [default: random weights, shaped as {_SHAPE}]")
+@click.option("--tiny", is_flag=True, help="Use a tiny random model, and the fewest turns.")
+def time_mtp(choice: Choice, depth: int, model: Path | None, tiny: bool) -> None:
+    build, threads = choice.build(TOOLS), _cpus.threads()
+    # llama-server would go on without a device, on the CPU.
+    placement = Placement.find(build, Subject(Path(), choice.layers, threads, not choice.no_kv_offload))
+    drafts: list[object] = ["--spec-type", "draft-mtp", "--spec-draft-n-max", depth]
+    if model:
+        path, about = header.files_of(model)[0], model.name
+    else:
+        keys = models.MTP if tiny else sized.REAL[_SHAPE][1] | {"block_count": 25, "nextn_predict_layers": 1}
+        path = models.model(build, "qwen35", "target", keys, q4_0=not tiny)
+        about = f"Random weights, {'tiny' if tiny else _SHAPE}. Acceptance is simulated, at {_ACCEPTANCE} a token."
+        drafts += ["--spec-synth-rates", ",".join(f"{_ACCEPTANCE ** (i + 1):.4f}" for i in range(depth))]
+    shared = ["-m", path, "-t", threads, "-ngl", choice.layers, *["--no-kv-offload"] * choice.no_kv_offload]
+    ways = {"no drafts": [], "snapshots": drafts, "replay": [*drafts, "--gdn-replay"]}
+    with ExitStack() as stack:
+        servers = {way: stack.enter_context(serving(build, *shared, *flags)) for way, flags in ways.items()}
+        prompt = _PROMPT if model else [*range(10, 40)]
+        turns = {way: partial(_seconds, server, prompt) for way, server in servers.items()}
+        for warm_up in turns.values():
+            warm_up()
+        for way in ("snapshots", "replay"):
+            if not servers[way].rounds or f"target = {way}" not in servers[way].log:
+                raise LlamarollError(f"llama-server made no MTP drafts with {way}. Use another --model.")
+        times = measure.paired(turns, seconds=0 if tiny else 10)
+        click.echo(f"{placement.after(measure.hardware(threads))}\n{about}")
+        click.echo(f"{f'depth {depth}':12}{'tokens/s':>10}{'over no drafts':>20}{'tokens a round':>16}")
+        for way, own in times.items():
+            low, middle, high = np.percentile(np.divide(times["no drafts"], own), [25, 50, 75])
+            kept = 1 + statistics.fmean([accepted for accepted, _ in servers[way].rounds] or [0])
+            ratio = f"{middle:.2f} ({low:.2f}-{high:.2f})"
+            click.echo(f"{way:12}{_TOKENS / statistics.median(own):10.1f}{ratio:>20}{kept:16.2f}")
+
+
+if __name__ == "__main__":
+    run_command(time_mtp, "scripts/time_mtp.py")
