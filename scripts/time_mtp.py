@@ -1,6 +1,8 @@
 """Times llama-server's MTP drafts at one depth, with snapshots and with replay. scripts/gpu-check runs this."""
 
+import itertools
 import statistics
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -27,8 +29,10 @@ _ACCEPTANCE = 0.7
 """The chance of each draft token on a random model, whose own drafts would all be rejected."""
 
 
-def _seconds(server: Server, prompt: str | list[int]) -> float:
-    return float(server.complete(prompt, _TOKENS, cache_prompt=False)["timings"]["predicted_ms"]) / 1000
+def _seconds(server: Server, prompt: str | list[int], seeds: Iterator[int]) -> float:
+    """Times one reply. Each way has the same seed in a turn, and so the same simulated acceptances."""
+    reply = server.complete(prompt, _TOKENS, cache_prompt=False, seed=next(seeds))
+    return float(reply["timings"]["predicted_ms"]) / 1000
 
 
 @click.command()
@@ -53,7 +57,7 @@ def time_mtp(choice: Choice, depth: int, model: Path | None, tiny: bool) -> None
     with ExitStack() as stack:
         servers = {way: stack.enter_context(serving(build, *shared, *flags)) for way, flags in ways.items()}
         prompt = _PROMPT if model else [*range(10, 40)]
-        turns = {way: partial(_seconds, server, prompt) for way, server in servers.items()}
+        turns = {way: partial(_seconds, server, prompt, itertools.count(1)) for way, server in servers.items()}
         for warm_up in turns.values():
             warm_up()
         for way in ("snapshots", "replay"):

@@ -1,0 +1,41 @@
+"""The options and the environment for the two backends that run without a GPU."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import platformdirs
+
+# With glslang 16.6, the optimizer rejects two of ggml's shaders.
+_PACKAGES = ("mesa-lavapipe", "shaderc", "glslang=16.3", "libvulkan-headers", "libvulkan-loader", "spirv-headers")
+_DRIVER = "share/vulkan/icd.d/lvp_icd.*.json"
+
+
+def _vulkan_prefix():
+    """VULKAN_SDK if that has Mesa's software driver, or else a folder that stays, so that the build stays cached."""
+    if (given := os.environ.get("VULKAN_SDK")) and any(Path(given).glob(_DRIVER)):
+        return Path(given)
+    prefix = platformdirs.user_cache_path("llamaroll-tests") / "vulkan"
+    if not (prefix / "complete").exists():
+        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *_PACKAGES], check=True)
+        (prefix / "complete").touch()
+    return prefix
+
+
+def environment(backend):
+    if backend != "vulkan":
+        return {}
+    prefix = _vulkan_prefix()
+    return {
+        "VULKAN_SDK": str(prefix),
+        "LD_LIBRARY_PATH": str(prefix / "lib"),
+        "VK_DRIVER_FILES": str(next(prefix.glob(_DRIVER))),
+        "GGML_VK_VISIBLE_DEVICES": "0",
+        "GGML_VK_DISABLE_F16": "1",
+        "GGML_VK_DISABLE_COOPMAT": "1",
+    }
+
+
+def options(backend):
+    compiler = ["-D", f"Vulkan_GLSLC_EXECUTABLE={_vulkan_prefix()}/bin/glslc"] if backend == "vulkan" else []
+    return ["--backend", backend, *compiler]
