@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamaroll._process import run
-from llamaroll.checks.proof.prover import needs_server
+from llamaroll.checks.proof.prover import backend_of, needs_server
 from llamaroll.source import bases, patch, series
 from llamaroll.source.patch import Patch
 from llamaroll.source.series import Series
 
 LIBRARY, SERVER, CHECK, FUZZ, TESTS = 3.0, 5.0, 1.5, 0.5, 8.0
 """The most minutes that a build after a change to a header, or a run, takes on 2 cores with a warm cache."""
-_PROOF_TRAILERS = ("Proved-By", "Proved-On", "Enables", "Lowers", "Needs", "Caught-By")
+_PROOF_TRAILERS = ("Proved-By", "Proved-On", "Enables", "Lowers", "Needs", "Caught-By", "Backend")
 _SCENARIOS = "llamaroll/checks/scenario/suite/"
 
 
@@ -27,6 +27,8 @@ class Step:
     build: tuple[str, float]
     """The base and the minutes of a build of the whole series, which the first step that needs it must make."""
     required: bool = True
+    backend: str | None = None
+    """The backend that a proof needs. Such a step is only listed, since this machine may not have the device."""
 
     def cost(self, earlier: Sequence["Step"]) -> float:
         """Returns the most minutes that this step takes after the earlier ones."""
@@ -93,6 +95,10 @@ def _steps_on(base: str, old: Series, new: Series, scenarios: set[str], *, check
         elif used := scenarios.intersection(entry.trailer("Proved-By") + entry.trailer("Caught-By")):
             reasons.setdefault(name, f"its scenario {min(used)} has changed")
     for name, why in reasons.items():
+        if backend := backend_of(after[name], after):
+            words = ("prove", name, "--base", base, "--backend", backend)
+            steps.append(Step(words, why, 0, (backend, 0), required=False, backend=backend))
+            continue
         build = SERVER if needs_server(after[name], after) else LIBRARY
         steps.append(Step(("prove", name, "--base", base), why, build, (base, build), required=name in touched))
     return steps

@@ -86,7 +86,12 @@ class Results:
 def perform(step: Step) -> Result:
     started = time.monotonic()
     with subprocess.Popen(
-        step.command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
+        step.command,
+        env=os.environ | step.env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        process_group=0,
     ) as child:
         try:
             output = child.communicate(timeout=STEP_SECONDS)[0]
@@ -145,6 +150,7 @@ def report(choice: Choice, steps: list[Step], results: Results) -> str:
             continue
         words = step.command[len(gpu_steps.LLAMAROLL) :]
         command = (program(), *words) if step.command == (*gpu_steps.LLAMAROLL, *words) else step.command
+        command = (*(f"{name}={value}" for name, value in step.env.items()), *command)
         hidden = step.kind == "timing" and results.software and result.outcome == PASSED
         text = f"$ {shlex.join(command)}\n{'' if hidden else result.output}".replace(f"{Path.home()}/", "~/")
         lines += [f"## {_plain(step.name)}: {result.outcome} ({result.seconds:.0f} s)", ""]
@@ -209,7 +215,8 @@ def gpu_check(
     checks = gpu_steps.checks(choice, architectures, model, seconds, out)
 
     def plan() -> list[Step]:
-        return checks + gpu_steps.timings(choice, model, software=results.software)
+        timings = gpu_steps.timings(choice, model, software=results.software)
+        return gpu_steps.with_and_without_the_cuda_op(choice, checks + timings)
 
     # When every step has run, another call repeats those that ended in an error or at the time limit.
     again = [] if results.waiting(plan()) else [step for step in plan() if results.outcome(step) in (ERROR, STOPPED)]

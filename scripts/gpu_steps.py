@@ -1,7 +1,7 @@
 """The steps of scripts/gpu-check. Each is one command."""
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llamaroll.build.choice import Choice
@@ -23,6 +23,7 @@ class Step:
     kind: str = "check"
     """A `build` goes on where it was stopped. Nothing runs after a `build` or the `device` has ended in an error. The
     output of a `timing` holds times."""
+    env: dict[str, str] = field(default_factory=dict)
 
 
 def _step(name: str, command: str, choice: Choice, *words: object, kind: str = "check") -> Step:
@@ -75,6 +76,18 @@ def timings(choice: Choice, model: Path | None, *, software: bool) -> list[Step]
         Step(f"MTP depth {depth}", (*_TIME_MTP, *choice.words(), "--depth", str(depth), *which), "timing")
         for depth in (1, 2, 3)
     ]
+
+
+def with_and_without_the_cuda_op(choice: Choice, steps: list[Step]) -> list[Step]:
+    """CUDA's replay op is opt-in, so on CUDA each step that decodes is followed by a copy that turns the op on."""
+    if choice.backend != "cuda":
+        return steps
+    both = []
+    for step in steps:
+        both.append(replace(step, env={"GGML_CUDA_REPLAY": "0"}))
+        if step.kind in ("check", "timing"):
+            both.append(replace(step, name=f"{step.name}, with the CUDA op", env={"GGML_CUDA_REPLAY": "1"}))
+    return both
 
 
 def why_no_mtp(choice: Choice) -> str:

@@ -29,7 +29,7 @@ def execute(step: Step) -> int:
 def run_within(steps: list[Step], minutes: float, execute: Callable[[Step], int], clock: Callable[[], float]) -> int:
     """Starts each step that can end within the limit, and returns the exit status. `clock` gives seconds."""
     started, ran, failed, left_out = clock(), [], [], []
-    for step in steps:
+    for step in (step for step in steps if not step.backend):
         if (clock() - started) / 60 + step.cost(ran) > minutes:
             left_out.append(step)
             continue
@@ -42,6 +42,8 @@ def run_within(steps: list[Step], minutes: float, execute: Callable[[Step], int]
     print(f"\nRan {len(ran)} of {len(steps)} steps in {(clock() - started) / 60:.1f} minutes.")
     for step in failed:
         print(f"FAILED: {typed(step)}")
+    for step in (step for step in steps if step.backend):
+        print(f"NOT PROVED HERE, since it needs --backend {step.backend}: {typed(step)}")
     for step in left_out:
         print(f"NOT RUN{'' if step.required else ' (optional)'}: {typed(step)}")
     if left_out:
@@ -66,7 +68,8 @@ def main() -> int:
     print(f"The changes since {revision} call for {'these steps:' if steps else 'no check.'}")
     for i, step in enumerate(steps):
         why = step.why if step.required else f"optional: {step.why}"
-        print(f"  {typed(step)}  # {why}; up to {step.cost(steps[:i]):g} min")
+        cost = "not run here" if step.backend else f"up to {step.cost(steps[:i]):g} min"
+        print(f"  {typed(step)}  # {why}; {cost}")
     return 0 if options.dry_run or not steps else run_within(steps, options.minutes, execute, time.monotonic)
 
 

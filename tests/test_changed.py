@@ -55,6 +55,7 @@ FAULT = toy.mail("bad", toy.diff(toy.changed(), toy.changed(line_0=1)), "Bases: 
         ("patches/first.patch", "105", "205", [*WHOLE, "prove first --base 1.0", *OLDER, "prove first --base 0.9"]),
         ("patches/0.9/first.patch", "", VARIANT, [*OLDER, "prove first --base 0.9"]),
         ("patches/far.patch", "isolation", "drop-all", ["prove far --base 1.0"]),
+        ("patches/far.patch", "Needs:", "Backend: vulkan\nNeeds:", ["prove far --base 1.0 --backend vulkan?"]),
         ("patches/faults/bad.patch", "", FAULT, ["prove bad --base 1.0"]),
         ("patches/series", "served.patch\nfar.patch", "far.patch\nserved.patch", WHOLE),
         ("patches/second.patch", "A reason.", "A better reason.", []),
@@ -99,6 +100,12 @@ def test_no_step_starts_that_might_end_too_late(script, capsys, takes, fails, ra
     done, steps = [], [script.Step((name,), "", 5, ("1.0", 3), required=name != "c") for name in "abc"]
     assert script.run_within(steps, 15, execute, lambda: 60 * takes * len(done)) == status
     assert ("".join(done), capsys.readouterr().out.count("NOT RUN")) == (ran, 3 - len(ran))
+
+
+def test_a_proof_that_needs_a_backend_is_listed_and_not_run(script, capsys):
+    steps = [script.Step(("prove", "it"), "", 0, ("cuda", 0), required=False, backend="cuda")]
+    assert script.run_within(steps, 15, pytest.fail, lambda: 0) == 0
+    assert "NOT PROVED HERE, since it needs --backend cuda" in capsys.readouterr().out
 
 
 def test_a_step_pays_for_a_shared_build_that_was_left_out(script):

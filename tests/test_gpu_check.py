@@ -71,6 +71,13 @@ def test_a_software_drivers_times_are_left_out(run, device, shown):
     assert ("42 ms" in run({"device": f"echo '{device}'", "timing": "echo $((6 * 7)) ms"})[1]) == shown
 
 
+def test_cuda_runs_with_its_replay_op_and_without(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("GGML_CUDA_REPLAY", "1")
+    steps = {kind: f"echo {kind}$GGML_CUDA_REPLAY >>ran" for kind in ("build", "check", "timing")}
+    assert "$ GGML_CUDA_REPLAY=1 sh" in run(steps, "--backend", "cuda")[1]
+    assert (tmp_path / "ran").read_text().split() == ["build0", "check0", "check1", "timing0", "timing1"]
+
+
 def test_the_plan_has_every_architecture_and_every_way_of_offloading(script, tmp_path):
     choice = Choice(backend="cuda")
     steps = script.gpu_steps.checks(choice, [], None, 60, tmp_path)

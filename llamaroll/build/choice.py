@@ -62,6 +62,17 @@ class Choice:
         """Returns the choice without the options that say how the library is run."""
         return replace(self, gpu_layers=None, no_kv_offload=False)
 
+    def options(self, programs: tuple[str, ...] = ()) -> Options:
+        """Returns how to compile the chosen library. `programs` are further CMake targets."""
+        for define in self.define:
+            if not re.match(r"[\w.-]+(:\w+)?=", define):
+                raise LlamarollError(f"-D {define} is not a CMake setting. Write -D NAME=VALUE.")
+        if self.gpu_layers and self.backend in (None, "cpu") and not self.define:
+            raise LlamarollError("--gpu-layers needs a GPU build. Add --backend cuda, vulkan, metal or rpc.")
+        defines = {name.partition(":")[0]: value for name, _, value in (item.partition("=") for item in self.define)}
+        programs += (RPC_SERVER,) * (self.backend == "rpc")
+        return Options(self.backend or "cpu", defines, self.sanitize, programs)
+
     def build(self, programs: tuple[str, ...] = (), *, quiet: bool = False, notice: str = "") -> Build:
         """Returns the chosen library, and compiles it if need be, after printing the `notice`.
 
@@ -77,14 +88,7 @@ class Choice:
             if self.without_offload() != Choice(lib=self.lib, include=self.include, backend=self.backend):
                 raise LlamarollError("--lib takes a library as it is. Leave out the options that shape a build.")
             return Build.foreign(self.lib, list(self.include), self.backend or "cpu")
-        for define in self.define:
-            if not re.match(r"[\w.-]+(:\w+)?=", define):
-                raise LlamarollError(f"-D {define} is not a CMake setting. Write -D NAME=VALUE.")
-        if self.gpu_layers and self.backend in (None, "cpu") and not self.define:
-            raise LlamarollError("--gpu-layers needs a GPU build. Add --backend cuda, vulkan, metal or rpc.")
-        defines = {name.partition(":")[0]: value for name, _, value in (item.partition("=") for item in self.define)}
-        programs += (RPC_SERVER,) * (self.backend == "rpc")
-        options = Options(self.backend or "cpu", defines, self.sanitize, programs)
+        options = self.options(programs)
         if not any(builder.cached()):
             options.machine()  # This reports a missing compiler before any download starts.
         source = recipe.choose(

@@ -18,6 +18,8 @@ OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
 
 base_option = click.option("--base", metavar="VERSION", help="The pinned llama.cpp, by its llama-cpp-python release.")
 sdist_option = click.option("--sdist", type=FILE, help="That release's sdist, instead of a download.")
+backend_option = click.option("--backend", type=click.Choice(BACKENDS, case_sensitive=False), help="[default: cpu]")
+define_option = click.option("-D", "define", metavar="NAME=VALUE", multiple=True, help="A CMake setting.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
 
 _SOURCE_OPTIONS = [
@@ -29,8 +31,8 @@ _SOURCE_OPTIONS = [
     click.option("--without", metavar="NAME", multiple=True, help="Leave out a patch, and those that depend on it."),
     click.option("--up-to", metavar="GROUP", help="Leave out the groups of patches after this one, such as `fixes`."),
     click.option("--no-edits", is_flag=True, help="Use patches/ even if vendor/llama.cpp has edits."),
-    click.option("--backend", type=click.Choice(list(BACKENDS), case_sensitive=False), help="[default: cpu]"),
-    click.option("-D", "define", metavar="NAME=VALUE", multiple=True, help="A CMake setting."),
+    backend_option,
+    define_option,
     click.option("--sanitize", is_flag=True, help="Build with AddressSanitizer and UBSan."),
 ]
 _FOREIGN_OPTIONS = [

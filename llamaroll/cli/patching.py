@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -11,7 +13,7 @@ from llamaroll._errors import LlamarollError
 from llamaroll._progress import progress
 from llamaroll.build.choice import compile_
 from llamaroll.build.options import Options, quick
-from llamaroll.cli.common import base_option, json_option, program, sdist_option
+from llamaroll.cli.common import Choice, backend_option, base_option, define_option, json_option, program, sdist_option
 from llamaroll.source import apply, bases, recipe, series, vendor
 from llamaroll.source import export as exporting
 from llamaroll.source import rebase as rebasing
@@ -93,8 +95,10 @@ def patches(base: str | None, as_json: bool) -> int:
 @click.command()
 @click.argument("names", metavar="[PATCH]...", nargs=-1)
 @base_option
+@backend_option
+@define_option
 @json_option
-def prove(names: tuple[str, ...], base: str | None, as_json: bool) -> int:
+def prove(names: tuple[str, ...], base: str | None, backend: str | None, define: tuple[str, ...], as_json: bool) -> int:
     """Show that each patch's checks fail without it, and that each planted fault is caught."""
     from llamaroll.checks.proof.prover import Proof
     from llamaroll.checks.proof.prover import prove as run
@@ -104,7 +108,11 @@ def prove(names: tuple[str, ...], base: str | None, as_json: bool) -> int:
     if tree and tree.base and tree.edited():
         click.echo(f"Proving patches/. The edits in {tree.folder} are left out until they are exported.", err=True)
     # A few proofs are fastest with the usual build's object files. The whole series repays a separate, quick build.
-    options = Options() if names else Options(defines=quick())
+    options = Choice(backend=backend, define=define).options()
+    if not names and options.backend == "cpu":
+        options = replace(options, defines=quick() | options.defines)
+    if backend == "cuda":
+        os.environ["GGML_CUDA_REPLAY"] = "1"  # The op is off by default, and a cached proof must not depend on that.
     proved, caught = run([Path(name).name.removesuffix(".patch") for name in names], base, _compile_quietly, options)
 
     def entries(proofs: list[Proof], word: str) -> list[dict[str, object]]:
@@ -115,7 +123,7 @@ def prove(names: tuple[str, ...], base: str | None, as_json: bool) -> int:
         click.echo(json.dumps(report, indent=2))
     else:
         click.echo("\n".join(terminal.proofs(proved, caught)))
-    return int(not all(proof.holds for proof in proved + caught))
+    return int(any(proof.failed for proof in proved + caught))
 
 
 @click.command()

@@ -108,10 +108,12 @@ def _moves(launch: _Launch, states: dict[int, int]) -> int:
         return 2 * copied
     if not read:
         return 0
+    if launch.op == "CUSTOM":  # The replay op writes the state where it read it. Its result holds none.
+        return 2
     state = states[read[0].owner]
     if written := launch.result.size // state:
         states[launch.result.owner] = state
-    return len(read) + (written or launch.op == "CUSTOM")  # A replay kernel writes the state where it read it.
+    return len(read) + written
 
 
 def _linked_copies(direct: list[_Launch], launches: list[_Launch]) -> int:

@@ -103,16 +103,20 @@ def check(summary: Summary, *, grid: bool = False) -> Iterator[str]:
 
 def proofs(patches: Sequence[Proof], faults: Sequence[Proof]) -> Iterator[str]:
     symbols = {str(verdict): symbol for verdict, symbol in SYMBOLS.items()} | {"more": "+", "fewer": "<"}
-    every = [*patches, *faults]
+    every = [proof for proof in (*patches, *faults) if not proof.needs_backend]
     names = sorted({name for proof in every for name in proof.architectures})
-    yield "What each architecture comes to without the patch, or with the fault:"
     rows = [(proof.name, [symbols.get(proof.architectures.get(name, ""), " ") for name in names]) for proof in every]
-    yield from _matrix(rows, names)
-    yield f"\n{LEGEND}".replace(str(Verdict.EXACT), "unchanged") + "\n+ a higher count\n"
+    if rows:
+        yield "What each architecture comes to without the patch, or with the fault:"
+        yield from _matrix(rows, names)
+        yield f"\n{LEGEND}".replace(str(Verdict.EXACT), "unchanged") + "\n+ a higher count\n"
     for group, yes, no in ((patches, "proved", "NOT PROVED"), (faults, "caught", "NOT CAUGHT")):
         for proof in group:
             also = f" (left out with it: {', '.join(proof.dependants)})" if proof.dependants else ""
-            yield from wrapped(f"{yes if proof.holds else no} {proof.name}: {proof.reason}{also}")
+            if proof.needs_backend:
+                yield from wrapped(f"{proof.name}: not {yes} here: {proof.reason}")
+            else:
+                yield from wrapped(f"{yes if proof.holds else no} {proof.name}: {proof.reason}{also}")
 
 
 def campaign(found: Campaign) -> Iterator[str]:

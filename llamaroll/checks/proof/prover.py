@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.build.options import Options, quick
+from llamaroll.build.choice import ALL_LAYERS
+from llamaroll.build.options import BACKENDS, Options, quick
 from llamaroll.build.result import Build
 from llamaroll.checks.driver import lab, pool, suite
 from llamaroll.checks.driver.pool import Worker
@@ -41,6 +42,12 @@ class Proof:
     """The patches that were left out with it."""
     borrowed_from: str | None = None
     """The patch whose proof stands in for this one's, by an `Enables:` trailer."""
+    needs_backend: str | None = None
+    """The backend that the proof needs, if this run had another. The patch is then neither proved nor at fault."""
+
+    @property
+    def failed(self) -> bool:
+        return not self.holds and not self.needs_backend
 
 
 def _are_server_checks(checks: list[str]) -> bool:
@@ -54,6 +61,17 @@ def needs_server(patch: Patch, patches: Mapping[str, Patch]) -> bool:
     return _are_server_checks(patch.trailer("Proved-By") + patch.trailer("Caught-By"))
 
 
+def backend_of(patch: Patch, patches: Mapping[str, Patch]) -> str | None:
+    """Returns the only backend on which a patch or a fault, or the patch whose proof it borrows, can be proved."""
+    if named := patch.trailer("Backend"):
+        if named[0].lower() not in BACKENDS:
+            raise unknown(f"backend in {patch.name}.patch,", named[0], BACKENDS)
+        return named[0].lower()
+    if (enabled := patch.trailer("Enables")) and enabled[0] in patches:
+        return backend_of(patches[enabled[0]], {name: each for name, each in patches.items() if each is not patch})
+    return None
+
+
 class Prover:
     def __init__(self, full: Recipe, build: Callable[[Recipe, Options], Build], options: Options) -> None:
         self._full, self._build, self._options = replace(full, skipped=()), build, options
@@ -61,6 +79,8 @@ class Prover:
 
     def _cached(self, source: Recipe, question: object, answer: Callable[[Build], Any], *, server: bool = False) -> Any:
         options = self._options
+        if server and options.backend != "cpu":
+            raise LlamarollError("a proof on llama-server runs on the CPU. Leave out --backend.")
         if server:  # With these settings, the object files are those of the server that the tests use.
             options = replace(options, defines=options.defines | quick(), programs=("llama-server",))
         return cache.answer(source, options, question, lambda: answer(self._build(source, options)))
@@ -70,7 +90,14 @@ class Prover:
         return [name for name in tiny.named(patch.trailer("Proved-On")) or known if name in known]
 
     def _models(self, build: Build, architectures: list[str]) -> list[Model]:
-        return [model for model in suite.models(build) if model.name in architectures]
+        layers = 0 if self._options.backend == "cpu" else ALL_LAYERS
+        return [model for model in suite.models(build, gpu_layers=layers) if model.name in architectures]
+
+    def _elsewhere(self, patch: Patch) -> Proof | None:
+        """Returns the entry for a patch or a fault that needs another backend than this run's."""
+        if (backend := backend_of(patch, self._patches)) in (None, self._options.backend):
+            return None
+        return Proof(patch.name, False, f"needs --backend {backend}", needs_backend=backend)
 
     def _verdicts(self, source: Recipe, patch: Patch, checks: list[str]) -> Table:
         def ask_server(build: Build) -> dict[str, str]:
@@ -107,9 +134,11 @@ class Prover:
 
     def patch(self, name: str) -> Proof:
         patch = self._patches[name]
+        if entry := self._elsewhere(patch):
+            return entry
         log.info("Proving %s", name)
         without = self._full.without([name])
-        dependants = [entry.name for entry in self._full.patches if entry not in without.patches and entry is not patch]
+        dependants = [each.name for each in self._full.patches if each not in without.patches and each is not patch]
         if enabled := patch.trailer("Enables"):
             proof = self._borrow(name, enabled[0], dependants)
         elif counts := patch.trailer("Lowers"):
@@ -141,7 +170,8 @@ class Prover:
             return model.name, 0 if isinstance(subject, str) else worker.call(lab.COUNTS[count], subject)
 
         def measure(build: Build) -> dict[str, int]:
-            return dict(pool.spread(build, one, self._models(build, architectures)))
+            jobs, patience = suite.limits(chosen := self._models(build, architectures))
+            return dict(pool.spread(build, one, chosen, jobs=jobs, patience=patience))
 
         after, before = (self._cached(source, [architectures, count], measure) for source in (self._full, without))
         changes = {
@@ -152,6 +182,8 @@ class Prover:
         return Proof(patch.name, holds, reason, changes, [count])
 
     def fault(self, fault: Patch) -> Proof:
+        if entry := self._elsewhere(fault):
+            return entry
         log.info("Planting %s", fault.name)
         if not (scenarios := fault.trailer("Caught-By")):
             return Proof(fault.name, False, "it has no Caught-By trailer")
@@ -173,7 +205,10 @@ class Prover:
 def prove(
     names: Sequence[str], base: str | None, build: Callable[[Recipe, Options], Build], options: Options
 ) -> tuple[list[Proof], list[Proof]]:
-    """Returns the proofs of the named patches and faults, or without names those of all that are for the base."""
+    """Returns the proofs of the named patches and faults, or without names those of all that are for the base.
+
+    With another backend than the CPU and no names, it returns only those that need that backend.
+    """
     full, loaded = recipe.of_series(base), series.load()
     patches, faults = [patch.name for patch in full.patches], loaded.faults(full.base.version)
     known = patches + [fault.name for fault in faults]
@@ -182,6 +217,12 @@ def prove(
             raise LlamarollError(f"{name} is not for base {full.base.version}. Choose another --base.")
         if name not in known:
             raise unknown("patch", name, known)
+    if not names and options.backend != "cpu":
+        every = (*full.patches, *faults)
+        if not (names := [each.name for each in every if backend_of(each, loaded.patches) == options.backend]):
+            raise LlamarollError(
+                f"no patch needs --backend {options.backend}. Name those that you want to prove on it."
+            )
     prover = Prover(full, build, options)
     return (
         [prover.patch(name) for name in patches if name in (names or known)],

@@ -70,6 +70,14 @@ def test_a_fault_in_replay_is_caught(backend, name):
     assert "wrong" in support.verdicts(*backends.options(backend), *planted, *where, status=1).values()
 
 
+def test_the_patches_for_the_backend_are_proved(backend):
+    wanted = [patch.name for patch in series.load().for_base("0.3.38") if patch.trailer("Backend") == [backend]]
+    if not wanted:
+        pytest.skip(f"no patch is for {backend} alone")
+    found = support.report("prove", *backends.options(backend))["patches"]
+    assert set(wanted) <= {proof["name"] for proof in found if proof["proved"]}
+
+
 @offloads
 def test_a_repro_runs_on_the_backend(backend, offload, tmp_path):
     words = [*backends.options(backend), *OFFLOADS[offload], "--arch", "qwen35"]
@@ -88,8 +96,9 @@ def test_the_benchmark_runs(backend, offload):
     assert ("--no-kv-offload" in found["hardware"]) == (offload == "no-kv-offload")
 
 
-def test_replay_has_no_split_that_snapshots_lack(backend):
+def test_replay_is_fused_and_has_no_split_that_snapshots_lack(backend):
     for ways in support.report("count", *backends.options(backend))["models"].values():
+        assert ways["replay"]["moves"] == 2 < ways["portable"]["moves"]
         assert 1 < ways["replay"]["splits"] <= ways["snapshots"]["splits"]
         assert ways["portable"]["splits"] <= ways["snapshots"]["splits"]
 

@@ -1,8 +1,12 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import support
 
+from llamaroll._errors import LlamarollError
+from llamaroll.build.options import Options
+from llamaroll.checks.proof.prover import backend_of, prove
 from llamaroll.source import series
 
 FORK_FIXES = ("recurrent-fork-pending", "dsv4-fork-pending")
@@ -46,6 +50,23 @@ def test_a_patch_that_proves_nothing_fails(home, trailers):
     assert not proof["proved"]
 
 
+def test_a_patch_for_another_backend_is_neither_proved_nor_a_failure(home):
+    home("helper", "Enables: idle", HARMLESS.replace("NOTE", "OTHER"))
+    env = home("idle", "Lowers: replay-copies\nBackend: vulkan\nNeeds: helper", HARMLESS)
+    found = support.report("prove", "helper", "idle", env=env)["patches"]
+    assert [(proof["proved"], proof["needs_backend"]) for proof in found] == [(False, "vulkan")] * 2
+    assert support.llamaroll("prove", "idle", env=env).stdout == "idle: not proved here: needs --backend vulkan\n"
+    home("typo", "Backend: vulcan", HARMLESS.replace("NOTE", "THIRD"))
+    assert "Did you mean vulkan?" in support.error("prove", "typo", env=env)
+
+
+def test_a_proof_on_a_backend_offloads_its_layers(patched, monkeypatch, tmp_path):
+    """The CPU's library stands in for the backend's, so the proof must stop for want of a device."""
+    monkeypatch.setattr("llamaroll.checks.proof.cache.folder", lambda: tmp_path)
+    with pytest.raises(LlamarollError, match="finds no GPU of the backend vulkan"):
+        prove(["replay-in-place"], None, lambda *_: replace(patched, backend="vulkan"), Options("vulkan"))
+
+
 def test_a_fault_that_is_not_caught_fails(home):
     [fault] = support.report("prove", "idle", env=home("faults/idle", "Caught-By: isolation", HARMLESS), status=1)[
         "faults"
@@ -69,7 +90,11 @@ def test_a_speed_patch_is_proved_by_its_count(home):
 @pytest.mark.parametrize("base", ["0.3.38", "0.3.35"])
 def test_every_patch_is_proved_and_every_fault_caught(base):
     found = support.report("prove", "--base", base)
-    assert [p["name"] for p in found["patches"] if p["proved"]] == [p.name for p in series.load().for_base(base)]
+    ours = series.load()
+    assert [p["name"] for p in found["patches"]] == [p.name for p in ours.for_base(base)]
+    # tests/checks/driver/test_backends.py proves the patches for Vulkan and RPC. Those for CUDA need a GPU.
+    elsewhere = {p.name: backend for p in ours.for_base(base) if (backend := backend_of(p, ours.patches))}
+    assert {p["name"]: p["needs_backend"] for p in found["patches"] if not p["proved"]} == elsewhere
     assert [f["caught"] for f in found["faults"]] == [True] * len(series.load().faults(base))
 
 
