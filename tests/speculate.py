@@ -14,13 +14,13 @@ from llamaroll.native.model import Model
 ROOM = 400
 
 
-def speculate(model, *, draft, tokens, stepwise=False, **settings):
+def speculate(model, *, draft, tokens, stepwise=False, only_kept=False, with_logits=False, **settings):
     """Two sequences verify drafts until each has kept `tokens`.
 
-    With `stepwise` there is one, every batch is one token, and rejected ones are decoded only if there is a window.
+    With `stepwise` there is one, every batch is one token, and with `only_kept` no rejected token is decoded.
     """
     rng, digest, kept, rejections = random.Random(draft), hashlib.sha256(), 0, 0
-    sequences = range(1 if stepwise else 2)
+    sequences, logits = range(1 if stepwise else 2), []
     with Context(model, Settings(sequences=len(sequences), length=512, ubatch=256, **settings)) as context:
         assert (context.window, context.replay) == (settings["window"], settings.get("replay", False))
         while kept < tokens:
@@ -30,17 +30,23 @@ def speculate(model, *, draft, tokens, stepwise=False, **settings):
             batch = {seq: [rng.randrange(model.vocabulary) for _ in range(draft + 1)] for seq in sequences}
             keep = [1 + rng.choice([rng.randint(0, draft), *[rng.randint(0, min(draft, 3))] * 5]) for _ in sequences]
             if stepwise:
-                rows = [context.decode({0: [token]})[0] for token in batch[0][: None if context.window else keep[0]]]
+                rows = [context.decode({0: [token]})[0] for token in batch[0][: keep[0] if only_kept else None]]
                 rows = rows[: keep[0]]
             else:
                 rows = context.decode(batch).values()
             for row in rows:
                 assert row.std() > 0, "logits that are all equal, or NaN, would prove nothing"
                 digest.update(row.tobytes())
-            for seq in sequences if context.window else []:
+                logits += row.tolist() if with_logits else []
+            for seq in sequences if context.window and not only_kept else []:
                 context.truncate(seq, length=context.length(seq) - (draft + 1 - keep[seq]))
             kept, rejections = kept + keep[0], rejections + (keep[0] <= draft)
-        return {"digest": digest.hexdigest(), "rejections": rejections, "reused": context.graphs_reused}
+        return {
+            "digest": digest.hexdigest(),
+            "rejections": rejections,
+            "reused": context.graphs_reused,
+            "logits": logits,
+        }
 
 
 if __name__ == "__main__":

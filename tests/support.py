@@ -20,7 +20,6 @@ QUICK = tuple(f"{name}={value}" for name, value in options.quick().items())
 """For a build that one test needs. A proof has often made the same one."""
 QUICKLY = tuple(f"-D{define}" for define in QUICK)
 NO_SNAPSHOTS = {"arwkv7", "jamba", "mamba", "minimax-01", "rwkv6", "rwkv6qwen2", "rwkv7"}
-NO_REPLAY = NO_SNAPSHOTS - {"jamba", "mamba"} | {"deepseek4", "deepseek41"}
 
 
 def python(*arguments, status=0, env=None, **options):

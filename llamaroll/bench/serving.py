@@ -126,7 +126,7 @@ def servers(stock: Build, patched: Build, plan: Plan) -> Iterator[Speed]:
         common = ("-m", smollm.cached(plan.hybrid, quantized=True), "-t", plan.threads, "--ctx-checkpoints", 4)
         with ExitStack() as stack:
             running = {
-                way: stack.enter_context(serving(build, *common, *flags))
+                way: stack.enter_context(serving(build, *common, *flags, paced=True))
                 for way, (programs, build, flags) in ways.items()
                 if plan.runs(*programs)
             }

@@ -60,10 +60,8 @@ def doctor(choice: Choice, model: str, file: str | None, revision: str | None, q
     build = choice.build(quiet=True)
     [tested] = suite.models(build, files=[path], gpu_layers=choice.layers, kv_offload=not choice.no_kv_offload)
     with closing(pool.Worker(build, suite.limits([tested])[1])) as worker:
-        modes = diagnosis.modes(worker, tested, header_only=True)
-        say([printable(f"Library: {build.title}"), f"Modes: {', '.join(mode.name for mode in modes)}"])
-        if any(mode.size == 0 for mode in modes):  # Most kinds of memory report a size only once it is allocated.
-            modes = diagnosis.modes(worker, tested, header_only=False)
+        modes = diagnosis.modes(worker, tested)
+    say([printable(f"Library: {build.title}"), f"Modes: {', '.join(mode.name for mode in modes)}"])
     say(page.memory(modes))
 
     with progress("Checking") as report:

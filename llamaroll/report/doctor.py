@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamaroll.build.choice import Choice
 from llamaroll.build.result import Build
-from llamaroll.checks.driver.diagnosis import WINDOW, Mode
+from llamaroll.checks.driver.diagnosis import SNAPSHOT_WINDOW, Mode
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.scenario.format import Scenario
 from llamaroll.report import files, terminal
@@ -28,7 +28,7 @@ def server_flags(build: Build, modes: list[Mode]) -> list[str]:
     if "replay" in names and "ngram-window" in build.patches:
         return [*drafts, "--gdn-replay"]
     if "snapshots" in names and "rs-window-flag" in build.patches:
-        return [*drafts, "--rs-window", str(WINDOW)]
+        return [*drafts, "--rs-window", str(SNAPSHOT_WINDOW)]
     return drafts if "attention" in names else []
 
 

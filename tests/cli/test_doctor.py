@@ -39,21 +39,30 @@ def test_stock_is_shown_as_wrong_and_gets_no_command(stock, tmp_path):
     assert "\x1b" not in text
 
 
-@pytest.mark.slow
-def test_the_modes_need_only_the_header_and_decide_the_flags(patched):
+def test_the_modes_and_their_sizes_need_only_the_header_and_decide_the_flags(patched, open_model):
     wanted = {
         "jamba": (["replay", "checkpoints"], "--spec-type ngram-mod --gdn-replay"),
-        "deepseek4": (["snapshots", "checkpoints"], "--spec-type ngram-mod --rs-window 16"),
-        "rwkv7": (["checkpoints"], ""),
+        "deepseek4": (["replay", "snapshots", "checkpoints"], "--spec-type ngram-mod --gdn-replay"),
+        "rwkv7": (["replay", "checkpoints"], "--spec-type ngram-mod --gdn-replay"),
         "llama": (["attention"], "--spec-type ngram-mod"),
     }
 
     def modes(worker, name):
         [model] = suite.models(patched, files=[support.tiny_model(name)])
-        return diagnosis.modes(worker, model, header_only=True)
+        return diagnosis.modes(worker, model)
 
     for name, found in zip(wanted, pool.spread(patched, modes, wanted, jobs=1), strict=True):
         assert ([mode.name for mode in found], " ".join(doctor.server_flags(patched, found))) == wanted[name]
+        for mode in found if name != "llama" else []:
+            settings = Settings(window=mode.window, replay=mode.name == "replay", sequences=1)
+            with Context(open_model(name), settings) as context:
+                assert mode.size == context.recurrent_bytes > 0
+
+
+def test_without_replay_mode_only_a_model_with_snapshots_gets_drafts(patched):
+    snapshots, checkpoints = diagnosis.Mode("snapshots", 16, None), diagnosis.Mode("checkpoints", 0, None)
+    assert doctor.server_flags(patched, [snapshots, checkpoints]) == ["--spec-type", "ngram-mod", "--rs-window", "16"]
+    assert doctor.server_flags(patched, [checkpoints]) == []
 
 
 def test_the_command_keeps_the_choice_of_library(patched, tmp_path):
@@ -65,7 +74,10 @@ def test_the_command_keeps_the_choice_of_library(patched, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "words"), [(3, "not a GGUF"), (5000, "Check that the file is whole")])
+@pytest.mark.parametrize(
+    ("size", "words"),
+    [(3, "not a GGUF"), (5000, "Check that the file is whole"), (-5000, "Check that the file is whole")],
+)
 def test_a_damaged_model_is_an_error(patched, tmp_path, size, words):
     (tmp_path / "cut.gguf").write_bytes(support.tiny_model("qwen35").read_bytes()[:size])
     assert words in support.error("doctor", tmp_path / "cut.gguf")

@@ -36,11 +36,19 @@ TEXT = [5 + (i * i + 3 * i) % 120 for i in range(2000)]
 """
 OURS = "from llamaroll.compat import Llama\n" + COMMON
 STOCK = "from llama_cpp import Llama\n" + COMMON
+AS_ON_A_GPU = """
+import functools, llama_cpp
+llama_cpp.llama_cpp.llama_supports_gpu_offload = lambda: True
+load = functools.partial(load, n_gpu_layers=1)
+"""
 
 
 @pytest.fixture
 def run(patched, stock):
-    def run(program, architecture="qwen35", *, ours=True, status=0):
+    def run(program, name="qwen35", *, ours=True, status=0):
+        """A name such as "deepseek4:snapshots" asks for the mode that a GPU gets. RWKV then has no window."""
+        architecture, _, snapshots = name.partition(":")
+        program = AS_ON_A_GPU * bool(snapshots) + program
         env = {} if ours else {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}
         model = models.model(patched, architecture, "test")
         done = support.python("-c", (OURS if ours else STOCK) + program, model, env=env, status=status)
@@ -59,7 +67,7 @@ print(json.dumps([counts, first, reply(llm, TEXT, 200) == first]))
 """
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots"])
 def test_regenerating_and_editing_the_last_token(run, architecture):
     ours, theirs = (run(REGENERATE, architecture, ours=ours) for ours in (True, False))
     assert (ours[0], theirs[0]) == ([1, 1], [2000, 2000])
@@ -80,7 +88,8 @@ print(json.dumps([reply(llm, prompt) == plain, len(llm.decoded), sum(llm.decoded
 
 
 @pytest.mark.parametrize(
-    ("architecture", "depth"), [("qwen35", 5), ("qwen35", 20), ("rwkv7", 5), ("deepseek4", 5), ("llama", 5)]
+    ("architecture", "depth"),
+    [("qwen35", 5), ("qwen35", 20), ("rwkv7:snapshots", 5), ("deepseek4", 5), ("deepseek4:snapshots", 5), ("llama", 5)],
 )
 def test_a_drafter_with_a_prompt_longer_than_a_batch(run, architecture, depth):
     same, decodes, tokens = run(f"LENGTH, DEPTH = 200, {depth}" + DRAFTS, architecture)
@@ -206,7 +215,13 @@ print(json.dumps([name for name, right in found.items() if not right]))
 
 @pytest.mark.parametrize(
     "architecture",
-    ["qwen35", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama", "rwkv7", "deepseek4"))],
+    [
+        "qwen35",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("llama", "rwkv7", "rwkv7:snapshots", "deepseek4", "deepseek4:snapshots")
+        ),
+    ],
 )
 def test_with_a_drafter_the_scores_are_whole_whenever_they_are_read(run, architecture):
     assert run(READING_SCORES, architecture) == []
@@ -224,7 +239,7 @@ print(json.dumps(tokens + [next(later) for _ in range(9)] == alone))
 """)
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots"])
 def test_a_cached_state_keeps_its_checkpoints(run, architecture):
     program = """
 import llama_cpp
@@ -243,7 +258,7 @@ llm.load_state(state)
 tokens = reply(llm, longer, 10)
 print(json.dumps([*counts, sum(llm.decoded) - 9, tokens == reply(load(), longer, 10)]))
 """
-    assert run(program, architecture) == [*[20 + (architecture == "rwkv7")] * 2, True]  # it has no window
+    assert run(program, architecture) == [*[20 + (architecture != "qwen35")] * 2, True]  # it has no window
 
 
 @pytest.mark.parametrize("architecture", ["kimi-linear", "qwen35"])

@@ -35,10 +35,10 @@ def test_the_contract_holds_when_patched():
     assert {
         model["model"] for model in found["models"] if model["window"] == 4
     } == RECURRENT.keys() - support.NO_SNAPSHOTS
-    assert {model["model"] for model in found["models"] if model["replay"]} == RECURRENT.keys() - support.NO_REPLAY
+    assert {model["model"] for model in found["models"] if model["replay"]} == RECURRENT.keys()
     assert {(r["model"], r["verdict"]) for r in found["results"] if r["verdict"] != "exact"} == {
         (model, "no rollback") for model in support.NO_SNAPSHOTS
-    } | {(model, "no replay") for model in support.NO_REPLAY}
+    }
 
 
 @pytest.fixture(scope="module")

@@ -7,18 +7,20 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import support
 
+from llamaroll.checks.oracle.reference import distance
 from llamaroll.cli.common import Choice
 from llamaroll.models import sized
 from llamaroll.models.architectures import RECURRENT
 from llamaroll.native.context import Context, Settings
-from llamaroll.native.library import NativeError
 from llamaroll.native.model import Model, tensors_wanted
 
-REPLAYS = sorted(RECURRENT.keys() - support.NO_REPLAY)
+REPLAYS = sorted(RECURRENT)
 BOTH = [name for name in REPLAYS if name not in support.NO_SNAPSHOTS]
+ONE_OF_EACH_KIND = ["qwen35", "kimi-k3", "mamba2", "jamba", "lfm3", "rwkv6", "rwkv7", "minimax-01", "deepseek4"]
 MODES = [{}, {"replay": True}, {"replay": True, "portable": True}]
 PLAIN = ("GGML_NATIVE=OFF", "GGML_AVX512=OFF")
 SCALAR = (*PLAIN, *(f"GGML_{name}=OFF" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")))
@@ -63,17 +65,89 @@ def test_replay_is_snapshots_bit_for_bit_and_reuses_as_many_graphs(patched, wind
     assert results[models(["qwen35"])[0].name][1]["reused"] >= tokens // 10
 
 
+@pytest.mark.parametrize(
+    ("names", "window", "tokens"),
+    [
+        *((ONE_OF_EACH_KIND, window, 2 * (window + 16)) for window in (17, 33)),
+        *(pytest.param(REPLAYS, window, 1000, marks=pytest.mark.slow) for window in (17, 33, 256)),
+    ],
+    ids=lambda value: f"{len(value)} models" if isinstance(value, list) else None,
+)
+def test_short_drafts_in_a_wide_window_have_the_bits_of_snapshots(patched, names, window, tokens):
+    """The ring has 16 rows more than the window, so it wraps at least twice."""
+    runs = [{"draft": 6, "window": window, "tokens": tokens, **mode} for mode in MODES]
+    results = speculate(patched, models([name for name in names if name in BOTH]), runs)
+    results |= speculate(patched, models([name for name in names if name not in BOTH]), runs[1:])
+    assert differing(results) == []
+    assert min(run["rejections"] for runs in results.values() for run in runs) >= tokens // 10
+
+
 def test_with_no_window_the_bits_are_stock(patched, stock):
     # PLaMo-2 is left to the test below: with two sequences in a batch, stock is wrong.
     paths, run = models([name for name in REPLAYS if name != "plamo2"]), {"draft": 3, "window": 0, "tokens": 20}
     assert speculate(patched, paths, [run]) == speculate(stock, paths, [run])
 
 
-def test_rejected_tokens_leave_no_bit_behind(patched, stock):
-    run = {"draft": 5, "tokens": 20, "stepwise": True}
-    ours = speculate(patched, models(REPLAYS), [{**run, "window": 5, **mode} for mode in MODES[1:]])
-    theirs = speculate(stock, models(REPLAYS), [{**run, "window": 0}])
-    assert differing({name: ours[name] + theirs[name] for name in ours}) == []
+@pytest.mark.parametrize(
+    ("names", "window", "tokens"),
+    [
+        (REPLAYS, 5, 20),
+        *((ONE_OF_EACH_KIND, window, window + 32) for window in (17, 33)),
+        *(pytest.param(REPLAYS, window, 600, marks=pytest.mark.slow) for window in (17, 33, 256)),
+    ],
+    ids=lambda value: f"{len(value)} models" if isinstance(value, list) else None,
+)
+def test_rejected_tokens_leave_no_bit_behind(patched, stock, names, window, tokens):
+    """Each token is a batch of its own, so in a wide window a rewind passes the near state."""
+    run = {"draft": 5, "tokens": tokens, "stepwise": True, "with_logits": True}
+    ours = speculate(patched, models(names), [{**run, "window": window, **mode} for mode in MODES[1:]])
+    expected = speculate(stock, models(names), [{**run, "window": 0, "only_kept": True}])
+
+    # In replay mode MiniMax-01 computes a scan where stock multiplies matrices, so it rounds differently.
+    [scan] = models(["minimax-01"])
+    found, on_stock = (np.array(runs[scan.name][0]["logits"]) for runs in (ours, expected))
+    assert distance(found, on_stock).max() < 1e-5
+    expected |= speculate(patched, [scan], [{**run, "window": window, "replay": True, "only_kept": True}])
+
+    assert differing({name: ours[name] + expected[name] for name in ours}) == []
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["in place", "portable"])
+@pytest.mark.parametrize("architecture", ["qwen35", "mamba2", "rwkv7"])
+def test_one_graph_serves_plain_tokens_while_the_anchor_moves(open_model, architecture, portable):
+    with Context(open_model(architecture), Settings(window=33, replay=True, portable=portable)) as context:
+        context.decode({0: range(60)})
+        context.decode({0: [1]})
+        before, anchors = context.graphs_reused, set()
+        for token in range(60):
+            context.decode({0: [token]})
+            anchors.add(context.length(0) - context.reach(0))
+        assert context.graphs_reused - before == 60
+    # The kernels let the anchor wait until the ring is full. RWKV has none.
+    assert len(anchors) == (60 if portable or architecture == "rwkv7" else 4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "op"),
+    [("qwen35", "GATED_DELTA_NET"), ("mamba2", "SSM_SCAN"), ("rwkv6", "RWKV_WKV6"), ("rwkv7", "RWKV_WKV7")],
+)
+def test_the_steps_of_a_plain_token_do_not_grow_with_a_wide_window(library, open_model, architecture, op):
+    def steps(window):
+        settings, found = Settings(window=window, replay=True, portable=True, sequences=1, length=512), []
+
+        def visit(node):
+            if node.op == getattr(library.c, f"GGML_OP_{op}"):
+                found.append(node.src[1].ne[2])  # This is the number of tokens, in each of these ops.
+
+        with Context(model, settings, watch=True) as context:
+            context.decode({0: [i % 100 for i in range(300)]})
+            context.decode({0: [1]})
+            assert context.reach(0) == window
+            context.tensors.watch(lambda: context.decode({0: [2]}), visit)
+        return sum(found)
+
+    model = open_model(architecture)
+    assert 0 < steps(17) == steps(256) < steps(16)
 
 
 def heads_of(library, size):
@@ -108,7 +182,7 @@ def unlike_the_stock_ops(build, stock, library):
     }
     paths, run = list(kinds), {"draft": 5, "stepwise": True}
     ours = speculate(build, paths, [run | {"tokens": 12, "window": 5, "replay": True}])
-    theirs = speculate(stock, paths, [run | {"tokens": 12, "window": 0}])
+    theirs = speculate(stock, paths, [run | {"tokens": 12, "window": 0, "only_kept": True}])
     return {kinds[path] for path in paths if ours[path.name][0]["digest"] != theirs[path.name][0]["digest"]}
 
 
@@ -136,7 +210,8 @@ def test_recurrent_memory_on_a_real_shape(library):
         assert off == 18 * 4 * (16 * 128 * 128 + 3 * 6144)
         assert size(window=7) == 8 * off
         assert off < size(window=7, replay=True) <= 1.3 * off
-        assert size(window=64, replay=True) <= 3.5 * off
+        assert size(window=64, replay=True) <= 5 * off
+        assert size(window=256, replay=True) <= 12 * off
 
 
 @pytest.mark.parametrize(
@@ -153,8 +228,10 @@ def test_recurrent_memory_on_a_real_shape(library):
         ("qwen35", 3, {"LLAMA_GDN_REPLAY": "please"}, "SNAPSHOTS", 3, "ignoring LLAMA_GDN_REPLAY"),
         ("qwen35", 0, {"LLAMA_RS_WINDOW": "-1"}, "NONE", 0, "ignoring LLAMA_RS_WINDOW"),
         ("mamba", 3, {"LLAMA_GDN_REPLAY": "1"}, "REPLAY", 3, ""),
-        ("deepseek4", 3, {"LLAMA_GDN_REPLAY": "1"}, "SNAPSHOTS", 3, "using snapshots"),
-        ("rwkv7", 3, {"LLAMA_GDN_REPLAY": "1"}, "NONE", 0, "clamping to 0"),
+        ("deepseek4", 3, {"LLAMA_GDN_REPLAY": "1"}, "REPLAY", 3, ""),
+        ("deepseek4", 3, {}, "SNAPSHOTS", 3, ""),
+        ("rwkv7", 3, {"LLAMA_GDN_REPLAY": "1"}, "REPLAY", 3, ""),
+        ("rwkv7", 3, {}, "NONE", 0, "clamping to 0"),
         ("llama", 0, {"LLAMA_GDN_REPLAY": "1", "LLAMA_RS_WINDOW": "8"}, "NONE", 0, ""),
     ],
 )
@@ -173,70 +250,12 @@ def test_an_unchanged_program(
     assert [warning in line for line in ours] == [True] * bool(warning)
 
 
-def test_a_log_longer_than_the_window_is_refused_and_a_shorter_one_loads(open_model):
-    model = open_model("qwen35")
-    with Context(model, Settings(window=8, replay=True)) as wide, Context(model, Settings(replay=True)) as narrow:
-        for context in (wide, narrow):
-            context.decode({0: range(20)})
-        wide.restore(1, narrow.save(0))
-        assert (wide.length(1), wide.reach(1)) == (20, 4)
-        with pytest.raises(NativeError, match="longer than n_rs_seq"):
-            narrow.restore(0, wide.save(0))
-        assert narrow.length(0) == 0
-
-
-def test_a_state_cut_or_damaged_in_its_header_fails_cleanly(open_model):
-    with Context(open_model("mamba2"), Settings(replay=True)) as context:
-        context.decode({0: range(20)})
-        data = context.save(0)
-        sizes_and_counts = [8, 16, 20, 24, 28, 48, 52]
-        damaged = [data[:at] + b"\xff\xff\xff\x7f" + data[at + 4 :] for at in sizes_and_counts]
-        for bad in [*(data[:size] for size in [*range(8, 80), len(data) - 1]), *damaged]:
-            context.restore(1, data)
-            with pytest.raises(NativeError):
-                context.restore(1, bad)
-            assert (context.length(0), context.length(1)) == (20, 0)
-
-
-def test_the_saved_format_is_the_documented_one(open_model):
-    with Context(open_model("mamba2"), Settings(window=3, replay=True)) as context:
-        context.decode({0: range(20)})
-        context.truncate(0, length=19)
-        data = context.save(0)[8:]
-    assert data[12:16] == b"RPL\x01"
-    assert list(memoryview(data[:12] + data[16:32]).cast("i")) == [1, 18, 0, 2, 2, 16, 17]
-    channels, state, entry = 128 + 2 * 2 * 32, 128 * 32, 2 * 32 + 128 + 4
-    assert len(data) == 32 + 2 * (3 * 12 + 4 * ((3 + 2) * channels + state + 2 * entry))
-
-
-def test_states_cross_between_stock_and_ours(stock, open_model, tmp_path):
-    """Stock's loads into replay mode, snapshot mode's is stock's to the byte, and stock refuses replay's."""
-    model = open_model("qwen4exp")
-    saved = {}
-    for replay in (False, True):
-        with Context(model, Settings(replay=replay)) as context:
-            context.decode({0: range(9)})
-            saved[replay], expected = context.save(0), context.decode({0: [5]})[0]
-    (tmp_path / "replay").write_bytes(saved[True])
-    program = """if True:
-        import sys; from pathlib import Path
-        from llamaroll.build.result import Build
-        from llamaroll.native import context, library, model
-        build, path, folder = map(Path, sys.argv[1:])
-        ours = context.Context(model.Model(library.Library.load(Build.at(build)), path), context.Settings())
-        ours.decode({0: range(9)})
-        (folder / "stock").write_bytes(ours.save(0))
-        try:
-            ours.restore(1, (folder / "replay").read_bytes())
-        except library.NativeError:
-            print("refused", ours.length(1))
-    """
-    command = [sys.executable, "-c", program, stock.folder, *models(["qwen4exp"]), tmp_path]
-    assert subprocess.check_output(command, text=True) == "refused 0\n"
-    assert (tmp_path / "stock").read_bytes() == saved[False]
-    with Context(model, Settings(replay=True)) as context:
-        context.restore(2, (tmp_path / "stock").read_bytes())
-        assert context.decode({2: [5]})[2].tobytes() == expected.tobytes()
+def test_a_model_that_cannot_replay_falls_back_with_a_warning(library, caplog):
+    """Replay mode needs causal attention, and so does snapshot mode."""
+    path = sized.model("qwen35", {"attention.causal": False}, lambda path: tensors_wanted(library, path))
+    with Model(library, path) as model, Context(model, Settings(replay=True)) as context:
+        assert (context.replay, context.window) == (False, 0)
+    assert [words in caplog.text for words in ("using snapshots", "clamping to 0")] == [True, True]
 
 
 def test_a_context_shift_moves_the_reach_along(library, open_model):

@@ -15,14 +15,21 @@ CONTROL += [f"<|tool_call_{name}|>" for name in ("start", "end")]
 
 @pytest.fixture
 def load(library):
-    """Loads test models: plain ones, or with `text` a tokenizer of single characters."""
+    """Loads test models: plain ones, or with `text` a tokenizer of single characters.
+
+    After a name such as "deepseek4:snapshots", the model's contexts default to that mode, as they do on a GPU. RWKV has
+    no snapshots, so "rwkv7:snapshots" has no window, and goes back by checkpoints alone.
+    """
     opened = []
 
-    def load(architecture, *, text=False, mtp_depth=0, **keys):
-        build = library.build
+    def load(name, *, text=False, mtp_depth=0, **keys):
+        build, (architecture, _, default) = library.build, name.partition(":")
         path = models.model(build, architecture, "test", keys) if text else tiny.candidates(architecture, build.base)[0]
         opened.append(llamaroll.load(path, threads=1, mtp_depth=mtp_depth))
         opened[-1].path = path
+        if default:
+            loaded, engine = opened[-1]._loaded, opened[-1]._loaded.engine
+            loaded.engine = lambda guard, mode=None, **options: engine(guard, mode=mode or default, **options)
         return opened[-1]
 
     yield load

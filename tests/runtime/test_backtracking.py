@@ -22,7 +22,7 @@ def generate(model, **options):
     return reply
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots"])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_banned_phrase_never_appears_with_or_without_drafts(load, architecture, seed):
     model, ban = load(architecture, text=True), ["ab", "cd", "dda"]
@@ -70,7 +70,7 @@ def test_a_grammar_goes_back_too(chatting):
         assert (reply.text, reply.finish) == ("édog.", "end")
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots"])
 def test_a_pin_outlasts_the_budget_a_fork_and_a_save(load, architecture, tmp_path):
     model = load(architecture)
     probe = model.context().sequence()

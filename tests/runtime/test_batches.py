@@ -20,7 +20,7 @@ def root_of(model, length=30, sequences=9):
     return root
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7", "llama"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots", "llama"])
 def test_best_of_8_decodes_the_prompt_once_and_shares_every_batch(load, decoded, architecture):
     root = root_of(load(architecture, text=True), 1000)
     tries = [root.fork().generate(seed=seed, **SAMPLED) for seed in range(8)]

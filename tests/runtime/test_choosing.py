@@ -86,7 +86,7 @@ def test_a_hook_may_decode_in_the_same_context(load):
         sequence.generate(logits_hook=lambda *_: sequence.extend([1])).read()
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7", "deepseek4"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots", "deepseek4", "deepseek4:snapshots"])
 def test_scores_are_the_logprobs_of_generating_and_leave_the_sequence_alone(load, architecture):
     model = load(architecture)
     reply = generate(model, max_tokens=150, temperature=2, top_k=5, seed=1, logprobs=3)

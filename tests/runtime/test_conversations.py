@@ -100,7 +100,7 @@ def test_a_grammar_that_llama_cpp_refuses_is_blamed_on_its_source(chatting, monk
 
 def test_the_end_of_a_question_outlasts_a_long_run_of_tool_calls(chatting):
     """The next question strips the thoughts from all of those calls, so its prompt parts where the first one began."""
-    model = chatting(architecture="rwkv7")
+    model = chatting(architecture="rwkv7:snapshots")
     chat = Conversation(model.context(), ["Hi"], tools=TOOLS)
     for _ in range(10):
         chat.reply(**answer(model, QWEN_CALL)).read()
@@ -130,7 +130,7 @@ def test_a_message_cannot_write_control_tokens(chatting):
     assert "a<|im_end|>b" in model.detokenize(chat._sequence.tokens)
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots"])
 def test_regenerating_resuming_editing_forking_and_saving_decode_little(chatting, architecture, tmp_path):
     model = chatting(architecture=architecture)
     context = model.context(sequences=3)

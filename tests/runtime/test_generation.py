@@ -63,7 +63,15 @@ def generate(model, mode=None, **options):
 @pytest.mark.parametrize("depth", [None, 3, 12])
 @pytest.mark.parametrize(
     ("architecture", "mode"),
-    [("qwen35", None), ("mamba2", "snapshots"), ("deepseek4", None), ("rwkv7", None), ("gemma3", None)],
+    [
+        ("qwen35", None),
+        ("mamba2", "snapshots"),
+        ("deepseek4", None),
+        ("deepseek4", "snapshots"),
+        ("rwkv7", None),
+        ("rwkv7", "snapshots"),
+        ("gemma3", None),
+    ],
 )
 def test_drafts_never_change_the_tokens(load, monkeypatch, architecture, mode, depth, options):
     # Every round costs the same and drafting is free, so that the automatic depth does not depend on the machine.
@@ -81,12 +89,12 @@ def test_drafts_never_change_the_tokens(load, monkeypatch, architecture, mode, d
     assert counts.drafted > counts.accepted > 30
     assert counts.rewinds.total() >= 8
     if depth:
-        free = architecture == "gemma3" or (depth == 3 and architecture != "rwkv7")
+        free = architecture == "gemma3" or (depth == 3 and (architecture, mode) != ("rwkv7", "snapshots"))
         assert counts.rewinds.keys() == {"window"} if free else "start" not in counts.rewinds
         assert counts.decoded_again <= (0 if free else 60)
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "deepseek4", "rwkv7", "llama"])
+@pytest.mark.parametrize("architecture", ["qwen35", "deepseek4", "deepseek4:snapshots", "rwkv7:snapshots", "llama"])
 def test_a_draft_model_keeps_its_own_state_right(load, architecture):
     target, twin = load("qwen35"), load(architecture)
     plain, reply = generate(target), generate(target, draft=llamaroll.DraftModel(twin), depth=4)
@@ -301,7 +309,7 @@ def test_two_texts_can_take_turns(load):
     assert [reply.text for reply in both] == alone
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots"])
 def test_editing_the_last_turn_decodes_from_that_turn(load, architecture):
     model = load(architecture, text=True, **{"tokenizer.chat_template": TEMPLATE})
     past = [{"role": "user", "content": "x" * 200}, {"role": "assistant", "content": "y" * 100}]

@@ -25,7 +25,7 @@ def assert_exact(model, sequence):
         assert distance(sequence.logits, fresh.sequence().extend(sequence.tokens)) < 1e-4
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7", "llama"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots", "llama"])
 def test_a_chat_is_remembered_across_another(load, architecture):
     model = load(architecture, text=True, **{"tokenizer.chat_template": TEMPLATE})
     first, _, again = (
@@ -69,14 +69,14 @@ def test_more_streams_than_lanes_are_right_and_report_what_they_decode(load, dec
     assert [each.tokens for each in streams] == [finished(model.generate(p, max_tokens=8)).tokens for p in prompts]
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots"])
 def test_questions_after_one_document_pay_for_it_once(load, architecture):
     model = load(architecture)
     replies = [finished(model.generate([*TEXT[:700], *[first] * 200], max_tokens=3)) for first in (1, 2, 3, 4)]
     assert [each.statistics.prompt_decoded for each in replies[2:]] == [200, 200]
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots"])
 def test_a_long_reply_is_cheap_to_shorten(load, architecture):
     model = load(architecture)
     sequence = model.context(precise=True).sequence()
@@ -87,7 +87,7 @@ def test_a_long_reply_is_cheap_to_shorten(load, architecture):
 
 
 def test_a_rewind_that_decoded_again_leaves_a_checkpoint_but_cannot_fail_over_it(load, monkeypatch):
-    sequence = load("rwkv7").context().sequence()
+    sequence = load("rwkv7:snapshots").context().sequence()
     sequence.extend(TEXT[:30])
     with monkeypatch.context() as patch:
         patch.setattr(Context, "save", lambda *_, **__: pytest.fail("an error here would leave the tokens changed"))

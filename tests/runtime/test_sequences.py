@@ -129,7 +129,14 @@ def test_a_rewind_takes_the_cheapest_way(load):
 
 @pytest.mark.parametrize(
     ("architecture", "mode"),
-    [("qwen35", "replay"), ("deepseek4", "snapshots"), ("rwkv7", "checkpoints"), ("llama", "attention")],
+    [
+        ("qwen35", "replay"),
+        ("deepseek4", "replay"),
+        ("rwkv7", "replay"),
+        ("deepseek4:snapshots", "snapshots"),
+        ("rwkv7:snapshots", "checkpoints"),
+        ("llama", "attention"),
+    ],
 )
 def test_regenerating_decodes_nothing_again(load, architecture, mode):
     model = load(architecture)
@@ -142,7 +149,7 @@ def test_regenerating_decodes_nothing_again(load, architecture, mode):
 
 
 def test_checkpoints_stay_within_their_budget_and_the_closest_go_first(load):
-    model = load("rwkv7")
+    model = load("rwkv7:snapshots")
     probe = model.context().sequence()
     probe.extend(TEXT[:2])
     sequence = model.context(checkpoint_bytes=3 * probe._track.checkpoints.kept[0].size, precise=True).sequence()
@@ -207,12 +214,12 @@ def test_a_bad_context(load, bad):
         load("qwen35").context(**bad)
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "deepseek4", "mamba"])
+@pytest.mark.parametrize("architecture", ["qwen35", "deepseek4", "deepseek4:snapshots", "mamba"])
 @pytest.mark.parametrize(
     "extreme", [{"window": 256}, {"sequences": 256, "length": 1, "window": 1}, {"window": 0, "length": 1}]
 )
 def test_an_extreme_context(load, architecture, extreme):
-    if (architecture, len(extreme)) == ("deepseek4", 3):
+    if architecture.startswith("deepseek4") and len(extreme) == 3:
         extreme = extreme | {"sequences": 64}  # its cache is large
     assert np.isfinite(load(architecture).context(**extreme).sequence().extend([1])).all()
 
@@ -286,7 +293,7 @@ def test_a_second_thread_is_turned_away(load):
     assert (len(one), len(other)) == (5, 0)
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7", "deepseek4"])
+@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots", "deepseek4", "deepseek4:snapshots"])
 def test_ctrl_c_anywhere_leaves_the_sequence_usable(load, architecture, request):
     callbacks, gc.callbacks[:] = list(gc.callbacks), []  # Python would drop an interrupt that lands in Hypothesis's.
     request.addfinalizer(lambda: gc.callbacks.extend(callbacks))

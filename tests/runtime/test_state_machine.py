@@ -199,6 +199,8 @@ class Program(RuleBasedStateMachine):
                 ("qwen35", {"unified": True}),
                 ("mamba2", {"mode": "snapshots"}),
                 ("rwkv7", {}),
+                ("rwkv7", {"mode": "snapshots"}),
+                ("deepseek4", {}),
             ]
         ),
     ],

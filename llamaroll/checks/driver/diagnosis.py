@@ -15,8 +15,10 @@ from llamaroll.models.architectures import KEYS
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import NativeError
 
-WINDOW = 16
-"""The window that llama-server gives an n-gram drafter in replay mode."""
+REPLAY_WINDOW = 64
+"""The window that llama-server gives ngram-mod in replay mode."""
+SNAPSHOT_WINDOW = 16
+"""Snapshot mode takes a whole state for each token of its window, so it gets a smaller one."""
 CORE = (
     "rewind-depths",
     "fork-pending",
@@ -39,26 +41,26 @@ class Mode:
     """The bytes of recurrent memory for one sequence, or None if the library cannot tell."""
 
 
-def modes(worker: Worker, model: suite.Model, *, header_only: bool) -> list[Mode]:
-    """Returns the model's modes, with the best first. With `header_only`, no weights are read, and sizes may be 0."""
+def modes(worker: Worker, model: suite.Model) -> list[Mode]:
+    """Returns the model's modes, with the best first. No weights are read."""
     try:
-        return worker.call(_granted_modes, model.subjects[0], header_only)
+        return worker.call(_granted_modes, model.subjects[0])
     except (CrashError, NativeError) as error:
         cause = f"llama.cpp crashed ({error.detail})" if isinstance(error, CrashError) else error
         raise LlamarollError(f"{model.file}: {cause}. Check that the file is whole, and for this llama.cpp.") from None
 
 
-def _granted_modes(lab: Lab, subject: Subject, header_only: bool) -> list[Mode]:
-    with lab.open(subject, header_only=header_only) as model:
+def _granted_modes(lab: Lab, subject: Subject) -> list[Mode]:
+    with lab.open(subject, header_only=True) as model:
         found = []
-        for name, window in (("replay", WINDOW), ("snapshots", WINDOW), ("checkpoints", 0)):
+        for name, window in (("replay", REPLAY_WINDOW), ("snapshots", SNAPSHOT_WINDOW), ("checkpoints", 0)):
             with Context(model, Settings(window=window, replay=name == "replay", sequences=1)) as context:
                 if not (model.generates and context.has_memory):
                     raise LlamarollError(f"{subject.path} does not generate text token by token. Pass a causal model.")
                 if not model.recurrent:
                     return [Mode("attention", 0, None)]
                 if not window or (context.window and context.replay == (name == "replay")):
-                    found.append(Mode(name, context.window, context.recurrent_bytes))
+                    found.append(Mode(name, context.window, context.recurrent_bytes or None))
         return found
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llamaroll.build.result import Build
-from llamaroll.checks.driver import runner
+from llamaroll.checks.driver import products, runner
 from llamaroll.checks.oracle.reference import Calibration, Reference
 from llamaroll.checks.oracle.verdict import Outcome
 from llamaroll.checks.scenario.steps import Step
@@ -154,5 +154,14 @@ def replay_copies(lab: Lab, subject: Subject) -> int:
     return state_copies(lab, subject, replay=True)
 
 
-COUNTS: dict[str, Callable[[Lab, Subject], int]] = {"state-copies": state_copies, "replay-copies": replay_copies}
+def product_variants(lab: Lab, _: Subject) -> int:
+    """This count is the same for every model."""
+    return products.variants(lab.library)
+
+
+COUNTS: dict[str, Callable[[Lab, Subject], int]] = {
+    "state-copies": state_copies,
+    "replay-copies": replay_copies,
+    "product-variants": product_variants,
+}
 """The counts that a patch can name in its `Lowers:` trailer."""

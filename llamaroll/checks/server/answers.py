@@ -15,7 +15,7 @@ EVERY_TOKEN = [*range(5, VOCABULARY)] * 2
 """After this prompt, LOOKUP always finds a draft."""
 _HANG = 20
 """The seconds after which a request of a few milliseconds counts as never answered."""
-_REPEAT = {"logit_bias": [[FIRST_WORD, 100]]}
+REPEAT = {"logit_bias": [[FIRST_WORD, 100]]}
 """The model then repeats one token, so that an n-gram drafter's drafts are long and right."""
 
 
@@ -64,7 +64,7 @@ def _draft_probs(build: Build) -> bool:
 def _draft_batch(build: Build) -> bool:
     """One draft is longer than the batch. Then eight slots draft at once."""
     with connected(build, "-b", 64, "--spec-type", "ngram-mod") as client:
-        drafted = [client.ask([FIRST_WORD] * 200, 150, **_REPEAT)["timings"].get("draft_n")]
+        drafted = [client.ask([FIRST_WORD] * 200, 150, **REPEAT)["timings"].get("draft_n")]
     with connected(build, "-np", 8, "-b", 64, *LOOKUP, "--gdn-replay") as client:
         replies = client.server.post("/completion", prompt=[EVERY_TOKEN] * 8, n_predict=60, ignore_eos=True)
         drafted += [reply["timings"].get("draft_n") for reply in replies]

@@ -113,16 +113,20 @@ class Server:
 
 @contextmanager
 def serving(
-    build: Build, *arguments: object, env: Mapping[str, str] | None = None, defaults: bool = False
+    build: Build, *arguments: object, env: Mapping[str, str] | None = None, defaults: bool = False, paced: bool = False
 ) -> Iterator[Server]:
     """Runs a server until the block ends.
 
     Unless `arguments` say otherwise, the server has one slot of 2,048 tokens, no checkpoints for prompts and no prompt
     cache. With `defaults`, it has llama-server's own defaults instead.
+
+    In both cases the server verifies every draft in full, so that a run can be repeated. With `paced`, it cuts n-gram
+    drafts by the times that it measures, as it does for users.
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     settings = {"HOST": "127.0.0.1", "PORT": port} | ({} if defaults else _MINIMAL)
+    settings |= {} if paced else {"SPEC_PACE": 0}  # Stock ignores the variable, but would refuse the flag.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     variables |= {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()}
     variables |= {"LLAMA_TRACE": "1", "GGML_NO_BACKTRACE": "1", **(env or {})}

@@ -1,13 +1,14 @@
 """Checks of how llama-server takes back rejected drafts. Each returns whether the server behaved correctly."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server import process
-from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP
+from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP, REPEAT
+from llamaroll.checks.server.client import FIRST_WORD
 from llamaroll.checks.server.models import MTP, model
 from llamaroll.checks.server.process import Server
 
@@ -15,9 +16,11 @@ _PROMPT = [*range(10, 40)]
 
 
 @contextmanager
-def _serving(build: Build, target: Path, *arguments: object, **env: str) -> Iterator[Server]:
+def _serving(
+    build: Build, target: Path, *arguments: object, paced: bool = False, env: Mapping[str, str] | None = None
+) -> Iterator[Server]:
     with process.serving(
-        build, "-m", target, "-t", 1, *process.EXACT, *arguments, env=process.spy(build) | env
+        build, "-m", target, "-t", 1, *process.EXACT, *arguments, env={**process.spy(build), **(env or {})}, paced=paced
     ) as running:
         yield running
 
@@ -46,11 +49,30 @@ def _drafter_window(build: Build) -> bool:
 
 
 def _drafter_checkpoint(build: Build) -> bool:
-    return _speculates(build, "llama", _drafter(build, "rwkv7")) == {"drafter"}
+    return _speculates(build, "llama", [*_drafter(build, "rwkv7"), "--rs-window", 0]) == {"drafter"}
 
 
 def _ngram_window(build: Build) -> bool:
     return _speculates(build, "qwen35", [*LOOKUP, "--gdn-replay"], EVERY_TOKEN) == set()
+
+
+def _draft_pace(build: Build) -> bool:
+    """The first reply repeats one token, so its drafts are right. The second is random, so its drafts are wrong.
+
+    The server's times decide only how long a promising draft is. The limits here hold whatever those times are.
+    """
+    path, replies = model(build, "qwen35", "target"), []
+    for paced in (False, True):
+        with _serving(build, path, *LOOKUP, "--gdn-replay", paced=paced) as running:
+            right = running.complete([FIRST_WORD] * 60, 100, **REPEAT)
+            wrong = running.complete(EVERY_TOKEN, 100, temperature=100, samplers=["temperature"], seed=1)
+            replies.append((right, wrong))
+    (full_right, full_wrong), (right, wrong) = replies
+    return bool(
+        (right["tokens"], wrong["tokens"]) == (full_right["tokens"], full_wrong["tokens"])
+        and right["timings"].get("draft_n_accepted", 0) >= 10
+        and 5 * wrong["timings"].get("draft_n", 0) < full_wrong["timings"].get("draft_n", 0)
+    )
 
 
 def _refused_rewind(build: Build) -> bool:
@@ -74,7 +96,7 @@ def _start_up_line(build: Build) -> bool:
 def mtp_depth(build: Build, *arguments: object, **env: str) -> int:
     """The depth that the server drafts at. With SPY_BACKEND, its arguments take the CPU for that backend."""
     with _serving(
-        build, model(build, "qwen35", "target", MTP), "--spec-type", "draft-mtp", *arguments, **env
+        build, model(build, "qwen35", "target", MTP), "--spec-type", "draft-mtp", *arguments, env=env
     ) as running:
         running.complete(_PROMPT, 20)
         return max((offered for _, offered in running.rounds), default=0)
@@ -85,6 +107,7 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "drafter-window": _drafter_window,
     "drafter-checkpoint": _drafter_checkpoint,
     "ngram-window": _ngram_window,
+    "draft-pace": _draft_pace,
     "refused-rewind": _refused_rewind,
     "start-up-line": _start_up_line,
     "mtp-depth": lambda build: (mtp_depth(build, SPY_BACKEND="CUDA"), mtp_depth(build)) == (2, 3),

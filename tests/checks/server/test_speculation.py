@@ -150,8 +150,9 @@ def test_refused_rewinds_cost_time_and_nothing_else():
         (["--gdn-replay", "--rs-window", 20], r"target = replay \(window 20,"),
         (["--gdn-replay", "--rs-window", 0], "target = checkpoints"),
         (["--rs-window", 2], r"target = snapshots \(window 2,"),
+        (["--spec-type", "ngram-mod", "--gdn-replay", "--rs-window", 16], r"target = replay \(window 16,"),
         (["--spec-type", "ngram-mod"], "target = checkpoints"),
-        (["--spec-type", "ngram-mod", "--gdn-replay"], r"target = replay \(window 16,"),
+        (["--spec-type", "ngram-mod", "--gdn-replay"], r"target = replay \(window 64,"),
     ],
     ids=str,
 )
@@ -161,11 +162,12 @@ def test_the_start_up_line(build, options, line):
         assert len(re.findall(f"rollback: {line}", running.log)) == 1
 
 
-def test_a_drafter_that_cannot_replay_keeps_its_checkpoints(build):
+@pytest.mark.parametrize(("options", "checkpoints"), [([], set()), (["--rs-window", 0], {"qwen35", "deepseek4"})])
+def test_deepseek_v4_drafts_from_its_rings_or_from_checkpoints(build, options, checkpoints):
     model, drafter = (models.model(build, name, name) for name in ("qwen35", "deepseek4"))
-    with serving(build, model, "--spec-type", "draft-simple", "-md", drafter, "--gdn-replay") as running:
+    with serving(build, model, "--spec-type", "draft-simple", "-md", drafter, "--gdn-replay", *options) as running:
         running.complete([*range(10, 40)], 20)
-        assert (running.checkpoints, running.rejections > 0) == ({"deepseek4"}, True)
+        assert (running.checkpoints, running.rejections > 0) == (checkpoints, True)
         assert "cannot be rolled back" not in running.log
 
 

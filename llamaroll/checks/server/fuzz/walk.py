@@ -16,6 +16,7 @@ FEATURES = {
     "drafts": 0.6,
     "lora": 0.35,
     "n-cmpl": 0.4,
+    "pace": 0.3,
     "post-sampling": 0.5,
     "save": 0.6,
     "small-batch": 0.5,
@@ -68,6 +69,8 @@ def draw_settings(
         if used and flag in offered:
             flags[flag] = value
     drafter, mtp = None, False
+    if "pace" in features and "--spec-pace" in offered:
+        flags["--spec-pace"] = True  # This overrides the variable with which `serving` turns pacing off.
     if "drafts" in features:
         kinds = ["ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-mod", *["draft-simple"] * 3]
         kind = flags["--spec-type"] = pick(kinds + ["draft-mtp"] * (architecture == "qwen35"))
