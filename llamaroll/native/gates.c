@@ -1,7 +1,9 @@
 #include "gates.h"
 
 bool llamaroll_eval_gate(struct ggml_tensor * node, bool ask, void * slot) {
-    const ggml_backend_sched_eval_callback callback = *(ggml_backend_sched_eval_callback *) slot;
+    const ggml_backend_sched_eval_callback * callbacks = slot;
+    const bool views_stored = node->view_src && node->view_src->op == GGML_OP_NONE;
+    const ggml_backend_sched_eval_callback callback = views_stored ? callbacks[1] : callbacks[0];
     return callback ? callback(node, ask, NULL) : !ask;
 }
 

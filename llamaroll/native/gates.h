@@ -1,7 +1,8 @@
 // Callbacks that keep unwanted calls out of Python. A context logs hundreds of lines, and asks about every graph node.
 #include "llama.h"
 
-// slot points to a ggml_backend_sched_eval_callback, which is called unless it is null.
+// slot points to two of ggml_backend_sched_eval_callback. The second is for the nodes that view a stored tensor, such as
+// a cache, and the first is for all others. A callback that is null is not called.
 bool llamaroll_eval_gate(struct ggml_tensor * node, bool ask, void * slot);
 
 // slot points to a ggml_log_callback, which is called for warnings and errors.

@@ -18,15 +18,14 @@ class StateTensors:
     def __init__(self, library: Library) -> None:
         self._library, self._c, self._ffi = library, library.c, library.ffi
         self._tensors: dict[str, Any] = {}
-        self._slot = self._ffi.new("ggml_backend_sched_eval_callback *")
+        self._slot = self._ffi.new("ggml_backend_sched_eval_callback[2]")
 
     def attach(self, params: Any) -> None:
         params.cb_eval, params.cb_eval_user_data = self._library.gates.llamaroll_eval_gate, self._slot
 
     def find(self, decode: Callable[[], object]) -> None:
         """Take the tensors from the graphs that `decode` runs. A graph writes to a cache through a view of it."""
-        stored = self._c.GGML_OP_NONE
-        self.watch(decode, lambda node: (viewed := node.view_src) and viewed.op == stored and self._note(viewed))
+        self.watch(decode, lambda node: self._note(node.view_src), only_views=True)
 
     def count_copies(self, decode: Callable[[], object]) -> int:
         """Count the nodes that copy to or from a state tensor, in the graphs that `decode` runs."""
@@ -40,8 +39,11 @@ class StateTensors:
         self.watch(decode, visit)
         return sum(copies)
 
-    def watch(self, decode: Callable[[], object], visit: Callable[[Any], object]) -> None:
-        """Call `visit` with each node of the graphs that `decode` runs, before the node is computed."""
+    def watch(self, decode: Callable[[], object], visit: Callable[[Any], object], *, only_views: bool = False) -> None:
+        """Call `visit` with each node of the graphs that `decode` runs, before the node is computed.
+
+        With `only_views`, it gets only the nodes that view a stored tensor, and the others never reach Python.
+        """
 
         def on_node(node: Any, ask: bool, _: Any) -> bool:
             if ask:
@@ -49,11 +51,11 @@ class StateTensors:
             return not ask
 
         callback = self._ffi.callback("ggml_backend_sched_eval_callback", on_node)
-        self._slot[0] = callback
+        self._slot[0], self._slot[1] = self._ffi.NULL if only_views else callback, callback
         try:
             decode()
         finally:
-            self._slot[0] = self._ffi.NULL
+            self._slot[0] = self._slot[1] = self._ffi.NULL
 
     def _note(self, tensor: Any) -> bool:
         name = self._ffi.string(tensor.name).decode()
