@@ -1,4 +1,5 @@
-// Preloaded into a llama.cpp tool. It reports each saved sequence, and can pass the CPU off as another backend.
+// Preloaded into a llama.cpp tool. It reports each saved sequence, and can pass the CPU off as another backend,
+// which lacks the replay op.
 
 #define _GNU_SOURCE
 
@@ -23,4 +24,8 @@ const char * ggml_backend_reg_name(ggml_backend_reg_t reg) {
         return getenv("SPY_BACKEND");
     }
     return REAL(ggml_backend_reg_name)(reg);
+}
+
+bool ggml_backend_dev_supports_replay(ggml_backend_dev_t dev) {
+    return !getenv("SPY_BACKEND") && REAL(ggml_backend_dev_supports_replay)(dev);
 }

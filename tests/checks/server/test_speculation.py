@@ -153,6 +153,7 @@ def test_refused_rewinds_cost_time_and_nothing_else():
         (["--spec-type", "ngram-mod", "--gdn-replay", "--rs-window", 16], r"target = replay \(window 16,"),
         (["--spec-type", "ngram-mod"], "target = checkpoints"),
         (["--spec-type", "ngram-mod", "--gdn-replay"], r"target = replay \(window 64,"),
+        (["--spec-type", "ngram-mod", "--gdn-replay", "-sm", "tensor", "-fa", "on"], "target = checkpoints"),
     ],
     ids=str,
 )
@@ -160,6 +161,26 @@ def test_the_start_up_line(build, options, line):
     with serving(build, models.model(build, "qwen35", "target"), *options) as running:
         running.complete([10], 1)
         assert len(re.findall(f"rollback: {line}", running.log)) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "target", "draft"),
+    [
+        (["--spec-draft-n-max", 4], {}, "snapshots (window 4,", "replay (window 5,"),
+        (["--spec-draft-n-max", 16], {}, "checkpoints", "replay (window 17,"),
+        (["--spec-draft-n-max", 16, "--gdn-replay"], {}, "replay (window 16,", "replay (window 17,"),
+        (["--spec-type", "ngram-mod"], {}, "snapshots (window 3,", "replay (window 65,"),
+        ([], {"SPY_BACKEND": "MTL"}, "snapshots (window 3,", "checkpoints"),
+        (["--gdn-replay"], {"SPY_BACKEND": "MTL"}, "replay", "replay"),
+    ],
+    ids=str,
+)
+def test_a_draft_model_gets_no_larger_or_slower_mode_unasked(build, options, env, target, draft):
+    model, drafter = (models.model(build, "qwen35", name) for name in ("target", "drafter"))
+    with serving(build, model, "--spec-type", "draft-simple", "-md", drafter, *options, **env) as running:
+        running.complete([*range(10, 40)], 20)
+        assert re.search(f"rollback: target = {re.escape(target)}.*, draft = {re.escape(draft)}", running.log)
+        assert (running.rejections > 0, "cannot be rolled back" in running.log) == (True, False)
 
 
 @pytest.mark.parametrize(("options", "checkpoints"), [([], set()), (["--rs-window", 0], {"qwen35", "deepseek4"})])
@@ -177,6 +198,7 @@ def test_the_mtp_depth_in_the_server(base):
     assert speculation.mtp_depth(build, **cuda) == 2
     assert speculation.mtp_depth(build, "--spec-draft-n-max", 3, **cuda) == 3
     assert speculation.mtp_depth(build, LLAMA_ARG_SPEC_DRAFT_N_MAX="3", **cuda) == 3
+    assert speculation.mtp_depth(build, "--spec-draft-n-min", 3, **cuda) == 3
     assert speculation.mtp_depth(build, "-ngl", 0, **cuda) == speculation.mtp_depth(build, "-dev", "none", **cuda) == 3
     assert speculation.mtp_depth(build, SPY_BACKEND="MTL") == 3
 
