@@ -1,4 +1,4 @@
-"""The options and the environment for the two backends that run without a GPU."""
+"""The options and the environment for the backends that can be tested without a GPU."""
 
 import os
 import subprocess
@@ -11,15 +11,25 @@ _PACKAGES = ("mesa-lavapipe", "shaderc", "glslang=16.3", "libvulkan-headers", "l
 _DRIVER = "share/vulkan/icd.d/lvp_icd.*.json"
 
 
-def _vulkan_prefix():
-    """VULKAN_SDK if that has Mesa's software driver, or else a folder that stays, so that the build stays cached."""
-    if (given := os.environ.get("VULKAN_SDK")) and any(Path(given).glob(_DRIVER)):
-        return Path(given)
-    prefix = platformdirs.user_cache_path("llamaroll-tests") / "vulkan"
+def _installed(name, *packages):
+    """A folder with packages of conda-forge. It stays, so that the builds that use it stay cached."""
+    prefix = platformdirs.user_cache_path("llamaroll-tests") / name
     if not (prefix / "complete").exists():
-        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *_PACKAGES], check=True)
+        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages], check=True)
         (prefix / "complete").touch()
     return prefix
+
+
+def cublas_headers():
+    """ggml's CUDA sources include these, and an installation of nvcc need not have them."""
+    return next(_installed("cublas", "--no-deps", "libcublas-dev=13.1").rglob("cublas_v2.h")).parent
+
+
+def _vulkan_prefix():
+    """VULKAN_SDK if that has Mesa's software driver, or else an installation of our own."""
+    if (given := os.environ.get("VULKAN_SDK")) and any(Path(given).glob(_DRIVER)):
+        return Path(given)
+    return _installed("vulkan", *_PACKAGES)
 
 
 def environment(backend):

@@ -203,7 +203,8 @@ def fuzz(
 def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Path, ...], out: Path) -> int:
     """Write a scenario as a C program and its model, for a bug report.
 
-    The scenario is run first, on stock unless another library is chosen, to find a model and settings that fail.
+    The scenario is run first, to find a model and settings that fail. That is on stock, unless another library is
+    chosen or the scenario needs replay mode.
     The program is then run too. The exit status is 1 if only one of the two fails.
     """
     from llamaroll.checks.driver import lab, pool, suite
@@ -220,7 +221,8 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     if (out / "repro.c").exists():
         raise LlamarollError(f"{out / 'repro.c'} exists. Remove it, or choose another --out.")
     plain = Choice(base=choice.base, sdist=choice.sdist)
-    build, chosen = prepare(Choice(choice.base, True, choice.sdist) if choice == plain else choice, arch, model)
+    on_stock = choice == plain and not (script.settings.get("replay") or script.replays_later)
+    build, chosen = prepare(Choice(choice.base, True, choice.sdist) if on_stock else choice, arch, model)
     rows = [row for row in suite.check(build, chosen, [script]).rows if row.cells and row.facts]
     if not rows:
         raise LlamarollError(f"{script.name} is for none of these models. Change --arch.")

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import backends
 import pytest
 
 from llamaroll.build.options import compiler
@@ -42,7 +43,8 @@ def test_a_pass_that_does_not_load_its_state_is_noticed(patched, ggml, tmp_path)
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="It needs the CUDA toolkit.")
 def test_nvcc_compiles_it_and_keeps_a_row_in_registers(ggml, tmp_path):
     command = ["nvcc", "-std=c++17", "-arch=sm_80", "-extended-lambda", "-Xptxas=-v", f"-I{ggml}/include"]
-    command += [f"-I{ggml}/src", "-c", ggml / "src/ggml-cuda/replay.cu"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    command += [f"-I{ggml}/src", f"-Xcompiler=-idirafter,{backends.cublas_headers()}", "-c"]
+    for name in ("ggml-cuda.cu", "replay.cu"):
+        done = subprocess.run([*command, ggml / "src/ggml-cuda" / name], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
     assert " 0 bytes stack frame, 0 bytes spill stores" in done.stderr

@@ -83,8 +83,9 @@ def test_short_drafts_in_a_wide_window_have_the_bits_of_snapshots(patched, names
 
 
 def test_with_no_window_the_bits_are_stock(patched, stock):
-    # PLaMo-2 is left to the test below: with two sequences in a batch, stock is wrong.
-    paths, run = models([name for name in REPLAYS if name != "plamo2"]), {"draft": 3, "window": 0, "tokens": 20}
+    # These are left to the test below: with two sequences in a batch, stock is wrong.
+    mended = {"plamo2", "arwkv7", "rwkv6qwen2"}
+    paths, run = models([name for name in REPLAYS if name not in mended]), {"draft": 3, "window": 0, "tokens": 20}
     assert speculate(patched, paths, [run]) == speculate(stock, paths, [run])
 
 
@@ -117,7 +118,8 @@ def test_rejected_tokens_leave_no_bit_behind(patched, stock, names, window, toke
 def test_one_graph_serves_plain_tokens_while_the_anchor_moves(open_model, architecture, portable):
     with Context(open_model(architecture), Settings(window=33, replay=True, portable=portable)) as context:
         context.decode({0: range(60)})
-        context.decode({0: [1]})
+        context.decode({0: [1]})  # This one takes the near state over the prompt's last micro-batch.
+        context.decode({0: [2]})
         before, anchors = context.graphs_reused, set()
         for token in range(60):
             context.decode({0: [token]})

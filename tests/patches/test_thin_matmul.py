@@ -12,7 +12,7 @@ from llamaroll.native import matrix
 
 ROWS, WIDTH = 72, 768
 """Three threads get uneven shares of these rows, and two get uneven shares of the three blocks of a K-quant."""
-COUNTS = (2, 3, 8, 17, 64, 65)
+COUNTS = (2, 3, 8, 15, 16, 17, 64, 65)
 LAYOUTS = {  # The bytes of a block that hold F16 scales, those that hold quants, and the least and greatest of these.
     "Q8_0": (slice(0, 2), slice(2, None), 0x80, 0x7F),
     "Q4_0": (slice(0, 2), slice(2, None), 0x00, 0xFF),
@@ -118,10 +118,10 @@ def test_the_limit_shows_one_wrong_bit_in_each_row(library, kind, repacked):
 
 
 @each_format
-def test_a_column_has_the_same_bits_in_any_batch_of_2_to_64(library, kind, repacked):
-    rows, columns = weights(kind), random_columns(64)
+def test_a_column_has_the_same_bits_in_any_batch_that_the_kernel_takes(library, kind, repacked):
+    rows, columns = weights(kind), random_columns(16 if library.c.ggml_cpu_has_avx512() else 64)
     expected = matrix.multiply(library, kind, rows, columns, repacked=repacked)
-    for count, threads in itertools.product(COUNTS[:-1], (1, 2, 3)):
+    for count, threads in itertools.product([n for n in COUNTS if n <= len(columns)], (1, 2, 3)):
         found = matrix.multiply(library, kind, rows, columns[-count:], repacked=repacked, threads=threads)
         assert found.tobytes() == expected[-count:].tobytes(), (count, threads)
 

@@ -28,7 +28,7 @@ class MixedWalker(TextWalker):
         weights: dict[Callable[[], Step | None], float] = {
             self._image: 6 if mrope else 2,
             self._vectors: 2,
-            self._gap: 4 if mrope else 1,
+            self._gap: 6 if mrope else 2,
             self._share: 4 if self.settings.unified else 1,
             self._embeddings: 1,
             self._adapter: 0.7,

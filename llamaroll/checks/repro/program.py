@@ -43,9 +43,9 @@ def require_writable(scenario: Scenario) -> None:
 
 def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str, placement: Placement) -> str:
     """`outcome` is a run of the scenario: it gives the settings, and the call whose refusal broke a promise."""
-    settings = {name.upper(): -1 if value is None else int(value) for name, value in vars(outcome.settings).items()}
-    replays_later = any(isinstance(step, steps.Reopen) and step.replay for step in scenario.steps)
-    settings["MODES"] = int(outcome.settings.replay or replays_later)
+    numbers = {name: value for name, value in vars(outcome.settings).items() if name != "flash_kernel"}
+    settings = {name.upper(): -1 if value is None else int(value) for name, value in numbers.items()}
+    settings["MODES"] = int(outcome.settings.replay or scenario.replays_later)
     settings["ADAPTER"] = int(needs_adapter(scenario))
     settings |= {"GPU_LAYERS": placement.gpu_layers, "KV_OFFLOAD": int(placement.kv_offload)}
     settings["RPC"] = int(placement.backend == "rpc")

@@ -38,6 +38,11 @@ class Scenario:
     def applies_to(self, architecture: str) -> bool:
         return not self.only or architecture in self.only
 
+    @property
+    def replays_later(self) -> bool:
+        """Whether a step opens a new context in replay mode."""
+        return any(isinstance(step, Reopen) and step.replay for step in self.steps)
+
     def in_mode(self, *, replay: bool) -> "Scenario":
         """This scenario limited to one mode. A mode that the scenario names itself wins."""
         return replace(self, settings={"replay": replay} | self.settings)
@@ -46,10 +51,8 @@ class Scenario:
         """The settings to run under. Those that the scenario does not fix vary: the cache, and the mode."""
         may_replay = self.settings.get("replay", True)
         every = [Settings(**(each | self.settings)) for each in _VARIANTS if may_replay or "replay" not in each]
-        replays_later = any(isinstance(step, Reopen) and step.replay for step in self.steps)
-        return list(
-            dict.fromkeys(each if each.replay or replays_later else replace(each, portable=False) for each in every)
-        )
+        later = self.replays_later
+        return list(dict.fromkeys(each if each.replay or later else replace(each, portable=False) for each in every))
 
     def fixed(self, settings: Settings) -> "Scenario":
         """The same steps under these settings alone."""

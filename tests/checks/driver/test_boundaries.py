@@ -28,7 +28,7 @@ def run(open_model):
 def test_each_boundary_is_counted_where_it_is_met(run):
     outcome = run(
         "window 20; decode 0:20; decode 0:15; fork 0 1; decode 0:1; save 0; decode 0:1; fork 0 2; rewind 0 19\n"
-        "restore into 3; decode 0:2 1:2; rewind 3 21"
+        "restore into 3; decode 0:2 1:2; rewind 3 21; rewind 2 21"
     )
     assert outcome.verdict is Verdict.EXACT
     assert {what[6:]: count for what, count in outcome.reached.items() if what.startswith("wide: ")} == {
@@ -42,6 +42,7 @@ def test_each_boundary_is_counted_where_it_is_met(run):
         "batches of sequences at different phases": 1,
         "batches of sequences at different phases, one deeply rewound": 1,
         "batches in which only some anchors step": 1,
+        "rewinds of K+1 accepted": 1,
         "rewinds of K+1 refused": 1,
     }
 

@@ -43,6 +43,12 @@ def test_a_repro_fails_on_stock_and_passes_when_patched(tmp_path, stock, patched
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "exact")
 
 
+def test_a_scenario_of_replay_mode_is_not_tried_on_stock(tmp_path, patched):
+    done = support.llamaroll("repro", "replay-reach", "--arch", "qwen35", "--out", tmp_path)
+    assert f"does not fail on {patched.title}" in done.stderr
+    assert run_repro(tmp_path, patched).stdout.endswith("exact\n")
+
+
 def test_a_repro_can_say_every_step(tmp_path, patched):
     support.llamaroll("repro", support.ROOT / "tests/data/scenario-format-1.txt", "--no-edits", "--out", tmp_path)
     assert run_repro(tmp_path, patched).stdout.endswith("exact\n")
