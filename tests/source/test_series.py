@@ -100,8 +100,8 @@ def test_our_patches_name_real_checks_and_are_documented():
         assert patch.trailer("Proved-By") or patch.trailer("Enables") or patch.trailer("Lowers"), patch.name
         assert set(patch.trailer("Proved-By")) <= scenarios.keys() | catalogue.CHECKS.keys(), patch.name
         assert f"`{patch.name}`" in page
-        # A public header only gains lines, and none inside a struct.
-        for header in re.findall(r"^\+\+\+ b/(?:ggml/)?include/.*?(?=^diff |\Z)", patch.diff, re.MULTILINE | re.DOTALL):
+        # A public header of stock only gains lines, and none inside a struct.
+        for header in re.findall(r"(?ms)^--- a/(?:ggml/)?include/(.*?)(?=^diff |\Z)", patch.diff):
             assert not re.search(r"^-|^\+ {8}\w[\w *]+;", header, re.MULTILINE), patch.name
 
 
@@ -131,7 +131,7 @@ def test_a_build_can_stop_after_a_group(project):
 @pytest.mark.parametrize("base", ["0.3.38", pytest.param("0.3.35", marks=pytest.mark.slow)])
 def test_our_fixes_apply_alone(base):
     ours, fixes = series.load(), recipe.choose(base=base, up_to="fixes", edits=False)
-    assert list(ours.groups) == ["fixes", "architectures", "replay", "tools"]
+    assert list(ours.groups) == ["fixes", "architectures", "replay", "tools", "kernels"]
     assert [entry.name for entry in fixes.patches] == [n for n in ours.groups["fixes"] if base in ours.patches[n].bases]
     assert {name for entry in fixes.patches for name in entry.trailer("Needs")} <= set(ours.groups["fixes"])
     assert apply.apply(*fixes.pristine(), fixes.patches).conflicts == {}
