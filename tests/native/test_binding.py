@@ -55,13 +55,14 @@ def test_no_status_is_ignored(open_model):
 
 @pytest.mark.parametrize("replay", [False, True])
 @pytest.mark.parametrize("positions", [[93] * 4, [93] * 8, [93, 94, 94]])
-def test_deepseek4_refuses_a_repeated_position(open_model, replay, positions):
+def test_deepseek4_refuses_a_repeated_position(open_model, caplog, replay, positions):
     model, settings = open_model("deepseek4"), Settings(window=8, replay=replay)
     context, untouched = Context(model, settings), Context(model, settings)
     for each in (context, untouched):
         each.decode({0: range(93)})
-    with pytest.raises(NativeError, match="not repeat"):
+    with pytest.raises(NativeError):
         context.decode_rows([((0,), (position,), 1, True) for position in positions])
+    assert "not repeat" in caplog.text
     np.testing.assert_array_equal(context.decode({0: [5]})[0], untouched.decode({0: [5]})[0])
 
 
