@@ -102,7 +102,7 @@ def build(
             else:
                 if notice:
                     print(notice, file=sys.stderr)
-                workshop = Workshop(place, lock)
+                workshop = Workshop(place, lock, manifest["cpu_features"])
                 stamp = {"LLAMA_BUILD_COMMIT": str(manifest["commit"])[:9], "LLAMA_BUILD_NUMBER": "0"}
                 stamp["LLAMA_BUILD_SERIES"] = f"llamaroll's series for {recipe.name} (source tree {tree.id[:12]})"
                 workshop.compile(tree, stamp | options.all_defines(), targets, progress)

@@ -36,6 +36,7 @@ class Workshop:
     folder: Path
     lock: int
     """The descriptor of the folder's lock. The compilers inherit it."""
+    cpu_features: list[str]
 
     @property
     def source(self) -> Path:
@@ -52,6 +53,7 @@ class Workshop:
     def compile(self, tree: Tree, defines: dict[str, str], targets: list[str], progress: Progress) -> None:
         tree.mirror(self.source, self.folder / "index")
         self.output.write_text("")
+        (self.folder / "cpu").write_text(" ".join(self.cpu_features))
         configured = self.folder / "configured"
         # A first configuration that failed or was killed leaves wrong answers in CMake's cache.
         fresh = [] if configured.exists() else ["--fresh"]
@@ -64,8 +66,13 @@ class Workshop:
 
     def _run(self, command: list[str | Path], progress: Progress) -> None:
         # CCACHE_BASEDIR lets workshops share objects, and CCACHE_SLOPPINESS lets ccache serve precompiled headers.
+        # ccache does not see what -march=native means. Without CCACHE_EXTRAFILES, it serves code for another CPU.
         # GIT_CEILING_DIRECTORIES keeps llama.cpp's version stamp from finding a repository above the cache.
-        env = {"CCACHE_BASEDIR": str(self.folder), "CCACHE_NOHASHDIR": "1"}
+        env = {
+            "CCACHE_BASEDIR": str(self.folder),
+            "CCACHE_NOHASHDIR": "1",
+            "CCACHE_EXTRAFILES": str(self.folder / "cpu"),
+        }
         env |= {"CCACHE_SLOPPINESS": "pch_defines,time_macros"} | dict(os.environ)
         env |= {"NINJA_STATUS": "[%f/%t] ", "GIT_CEILING_DIRECTORIES": str(self.folder)}
         with (

@@ -156,3 +156,19 @@ def test_the_web_ui_is_built_where_node_can_build_it(tmp_path, monkeypatch, node
     assert Options(programs=TOOLS).all_defines()["LLAMA_BUILD_UI"] == wanted
     assert Options(defines={"LLAMA_BUILD_UI": "OFF"}, programs=TOOLS).all_defines()["LLAMA_BUILD_UI"] == "OFF"
     assert "LLAMA_BUILD_UI" not in Options(defines=quick(), programs=TOOLS).all_defines()
+
+
+@pytest.mark.skipif(not shutil.which("ccache"), reason="ccache is not installed")
+def test_ccache_serves_no_code_that_was_made_for_another_cpu(project, monkeypatch, tmp_path):
+    for name, value in (project.env | {"CCACHE_DIR": str(tmp_path / "ccache")}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("CMAKE_C_COMPILER_LAUNCHER", "ccache")
+
+    def served(machine, features):
+        monkeypatch.setenv("LLAMAROLL_CACHE", str(tmp_path / machine))
+        monkeypatch.setenv("CCACHE_STATSLOG", str(log := tmp_path / f"{machine}.log"))
+        monkeypatch.setattr("llamaroll.build.options._cpu_features", lambda: features)
+        Choice().build()
+        return "direct_cache_hit" in log.read_text() or "preprocessed_cache_hit" in log.read_text()
+
+    assert [served("new", ["avx512f"]), served("twin", ["avx512f"]), served("old", ["avx2"])] == [False, True, False]
