@@ -43,6 +43,8 @@ def environment(backend):
         "GGML_VK_VISIBLE_DEVICES": "0",
         "GGML_VK_DISABLE_F16": "1",
         "GGML_VK_DISABLE_COOPMAT": "1",
+        # Without this, the driver makes a folder in /tmp, and crashes if two workers do so at once.
+        "XDG_RUNTIME_DIR": os.environ.get("XDG_RUNTIME_DIR", str(prefix)),
     }
 
 
