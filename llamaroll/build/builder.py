@@ -81,7 +81,7 @@ def build(
     targets = ["llama", *options.programs]
     settings = {"backend": options.backend, "sanitize": options.sanitize, "targets": targets}
     how = machine | {"options": settings | {"cmake": options.all_defines()}}
-    manifest = {"format": FORMAT} | recipe.describe() | how
+    manifest: dict[str, Any] = {"format": FORMAT} | recipe.describe() | how
     folder = _places.cache() / "builds" / f"{recipe.name}-{_files.digest(manifest)}"
     if found := usable(folder):
         return found

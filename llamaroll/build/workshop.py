@@ -25,6 +25,7 @@ Progress = Callable[[int, int], None]
 
 _CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
 _NINJA = Path(ninja.BIN_DIR or "") / "ninja"
+_OWN_SETTINGS = {"CMAKE_MAKE_PROGRAM": _NINJA, "CMAKE_PROJECT_ggml_INCLUDE": Path(__file__).with_name("amx.cmake")}
 _STEP = re.compile(r"\[(\d+)/(\d+)\] ")
 _ERROR = re.compile(
     r"No space left.*|^CMake Error.*(\n+  .*)?|^.*(\berror:|undefined reference|Killed).*", re.MULTILINE
@@ -58,7 +59,7 @@ class Workshop:
         # A first configuration that failed or was killed leaves wrong answers in CMake's cache.
         fresh = [] if configured.exists() else ["--fresh"]
         configured.unlink(missing_ok=True)
-        settings = [f"-D{name}={value}" for name, value in (defines | {"CMAKE_MAKE_PROGRAM": str(_NINJA)}).items()]
+        settings = [f"-D{name}={value}" for name, value in (_OWN_SETTINGS | defines).items()]
         self._run([_CMAKE, *fresh, "-S", self.source, "-B", self.objects, "-G", "Ninja", *settings], progress)
         configured.touch()
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(cores())
