@@ -109,7 +109,7 @@ def proofs(patches: Sequence[Proof], faults: Sequence[Proof]) -> Iterator[str]:
     if rows:
         yield "What each architecture comes to without the patch, or with the fault:"
         yield from _matrix(rows, names)
-        yield f"\n{LEGEND}".replace(str(Verdict.EXACT), "unchanged") + "\n+ a higher count\n"
+        yield f"\n{LEGEND}".replace(str(Verdict.EXACT), "unchanged") + "\n+ a higher count   < a lower count\n"
     for group, yes, no in ((patches, "proved", "NOT PROVED"), (faults, "caught", "NOT CAUGHT")):
         for proof in group:
             also = f" (left out with it: {', '.join(proof.dependants)})" if proof.dependants else ""

@@ -150,8 +150,9 @@ def state_copies(lab: Lab, subject: Subject, replay: bool = False) -> int:
         return context.tensors.count_copies(lambda: context.decode({0: range(settings.window + 1)}))
 
 
-def replay_copies(lab: Lab, subject: Subject) -> int:
-    return state_copies(lab, subject, replay=True)
+def replay_copies(lab: Lab, subject: Subject) -> int | None:
+    """A model without replay mode has no such count."""
+    return state_copies(lab, subject, replay=True) if has_replay(lab, subject) else None
 
 
 def product_variants(lab: Lab, _: Subject) -> int:
@@ -159,7 +160,7 @@ def product_variants(lab: Lab, _: Subject) -> int:
     return products.variants(lab.library)
 
 
-COUNTS: dict[str, Callable[[Lab, Subject], int]] = {
+COUNTS: dict[str, Callable[[Lab, Subject], int | None]] = {
     "state-copies": state_copies,
     "replay-copies": replay_copies,
     "product-variants": product_variants,

@@ -165,20 +165,23 @@ class Prover:
             raise unknown(f"count in {patch.name}.patch,", count, lab.COUNTS)
         architectures = self._architectures(patch)
 
-        def one(worker: Worker, model: Model) -> tuple[str, int]:
+        def one(worker: Worker, model: Model) -> tuple[str, int | None]:
             subject = model.open(worker)
             return model.name, 0 if isinstance(subject, str) else worker.call(lab.COUNTS[count], subject)
 
         def measure(build: Build) -> dict[str, int]:
             jobs, patience = suite.limits(chosen := self._models(build, architectures))
-            return dict(pool.spread(build, one, chosen, jobs=jobs, patience=patience))
+            counts = pool.spread(build, one, chosen, jobs=jobs, patience=patience)
+            return {name: n for name, n in counts if n is not None}
 
         after, before = (self._cached(source, [architectures, count], measure) for source in (self._full, without))
+        # An architecture can lose replay mode with the patch's dependants, and then has no count to compare.
+        after = {name: n for name, n in after.items() if name in before}
         changes = {
             name: "more" if before[name] > n else "fewer" if before[name] < n else "exact" for name, n in after.items()
         }
         holds = "more" in changes.values() and "fewer" not in changes.values()
-        reason = f"{count}: {sum(before.values())} without it, {sum(after.values())} with it"
+        reason = f"{count}: {sum(before[name] for name in after)} without it, {sum(after.values())} with it"
         return Proof(patch.name, holds, reason, changes, [count])
 
     def fault(self, fault: Patch) -> Proof:
