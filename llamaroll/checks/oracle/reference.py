@@ -141,7 +141,9 @@ class Reference:
 
     def _in_small_batches(self, tokens: Tokens) -> list[_Answer]:
         # A saved state that holds attention cells has another size with two sequences, and so counts as pure noise.
-        return [self._fresh(tokens, 1), self._fresh(tokens, 5, sequences=2)]
+        # In a cache with room to spare, the values in use are not contiguous, and Vulkan then rounds them to F16.
+        roomy = replace(self._settings, sequences=2, length=2 * self._settings.length)
+        return [self._fresh(tokens, 1), self._fresh(tokens, 5, settings=roomy)]
 
     def _answer(self, tokens: Tokens) -> _Answer:
         """Decode in a cleared context, which is three times cheaper than a new one, and remember the result."""
@@ -162,8 +164,8 @@ class Reference:
         self._context.set_embeddings(embeddings)
         return self._context
 
-    def _fresh(self, tokens: Tokens, size: int, *, sequences: int = 1) -> _Answer:
-        with Context(self._model, replace(self._settings, sequences=sequences)) as context:
+    def _fresh(self, tokens: Tokens, size: int, *, settings: Settings | None = None) -> _Answer:
+        with Context(self._model, settings or self._settings) as context:
             return self._decode(context, tokens, size)
 
     def _decode(self, context: Context, tokens: Tokens, size: int) -> _Answer:
