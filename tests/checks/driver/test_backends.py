@@ -96,8 +96,12 @@ def test_the_benchmark_runs(backend, offload):
     assert ("--no-kv-offload" in found["hardware"]) == (offload == "no-kv-offload")
 
 
-def test_replay_is_fused_and_has_no_split_that_snapshots_lack(backend):
-    for ways in support.report("count", *backends.options(backend))["models"].values():
+def test_replay_is_fused_and_has_no_split_that_snapshots_lack(backend, patched):
+    # Vulkan leaves a scan to the CPU, in every mode, unless its state has a real model's size.
+    mamba2 = models.model(patched, "nemotron_h", "real state", {"ssm.state_size": 128})
+    found = support.report("count", *backends.options(backend), "--arch", "qwen35,kimi-linear", "--model", mamba2)
+    assert len(found["models"]) == 3
+    for ways in found["models"].values():
         assert ways["replay"]["moves"] == 2 < ways["portable"]["moves"]
         assert 1 < ways["replay"]["splits"] <= ways["snapshots"]["splits"]
         assert ways["portable"]["splits"] <= ways["snapshots"]["splits"]
