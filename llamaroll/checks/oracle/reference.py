@@ -111,8 +111,9 @@ class Reference:
         if far.max() <= self.of_logits.tolerance:
             return np.zeros_like(far)
         whole, others = self._second_opinion(tokens)
+        noise = np.maximum(_logit_noise(whole, others), distance(self._in_company(tokens), whole.logits))
         far = distance(logits, whole.logits[rows])
-        return np.where(far > self.of_logits.tolerance_at(_logit_noise(whole, others)[rows]), far, 0)
+        return np.where(far > self.of_logits.tolerance_at(noise[rows]), far, 0)
 
     def embeddings_error(self, tokens: Tokens, embeddings: Logits) -> NDArray[np.float64]:
         """As `logits_error`, for embeddings. Logits are a linear map of them, so the same tolerance serves."""
@@ -141,9 +142,17 @@ class Reference:
 
     def _in_small_batches(self, tokens: Tokens) -> list[_Answer]:
         # A saved state that holds attention cells has another size with two sequences, and so counts as pure noise.
-        # In a cache with room to spare, the values in use are not contiguous, and Vulkan then rounds them to F16.
-        roomy = replace(self._settings, sequences=2, length=2 * self._settings.length)
-        return [self._fresh(tokens, 1), self._fresh(tokens, 5, settings=roomy)]
+        return [self._fresh(tokens, 1), self._fresh(tokens, 5, settings=self._roomy)]
+
+    def _in_company(self, tokens: Tokens) -> Logits:
+        """The logits when the last token is not alone in its batch, as it is not beside another sequence's."""
+        one_more = tokens[-1]._replace(position=tokens[-1].next_position, y=0, x=0)
+        return self._fresh((*tokens, one_more), 5, settings=self._roomy).logits[:-1]
+
+    @property
+    def _roomy(self) -> Settings:
+        """The values of a partly used cache are not contiguous, and Vulkan rounds those to F16 in a batch."""
+        return replace(self._settings, sequences=2, length=2 * self._settings.length)
 
     def _answer(self, tokens: Tokens) -> _Answer:
         """Decode in a cleared context, which is three times cheaper than a new one, and remember the result."""

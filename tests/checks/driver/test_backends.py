@@ -121,6 +121,13 @@ def test_a_round_sends_no_state_unless_the_state_is_kept_on_the_cpu(backend, pat
 
 
 @only_vulkan
+def test_a_first_token_that_shares_its_batch_is_allowed_the_rounding_of_a_batch(backend):
+    scenario = support.ROOT / "tests/data/first-token-in-a-batch.txt"
+    words = [*backends.options(backend), "--arch", "falcon-h1", "--scenario", scenario]
+    assert set(support.verdicts(*words).values()) == {"exact"}
+
+
+@only_vulkan
 def test_without_a_device_nothing_passes(backend):
     words = ["check", *backends.options(backend), "--arch", "qwen35"]
     assert "finds no GPU of the backend vulkan" in support.error(*words, env={"VK_DRIVER_FILES": os.devnull})
