@@ -145,7 +145,7 @@ class Reference:
         return [self._fresh(tokens, 1), self._fresh(tokens, 5, settings=self._roomy)]
 
     def _in_company(self, tokens: Tokens) -> Logits:
-        """The logits when the last token is not alone in its batch, as it is not beside another sequence's."""
+        """Decode with one more token, so that the last one shares its batch, as it may with another sequence."""
         one_more = tokens[-1]._replace(position=tokens[-1].next_position, y=0, x=0)
         return self._fresh((*tokens, one_more), 5, settings=self._roomy).logits[:-1]
 
