@@ -1,7 +1,6 @@
 """The right answer, from a context that decodes a sequence's tokens alone, and how near to it counts as exact."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -64,7 +63,8 @@ class Calibration:
 
 @dataclass(frozen=True)
 class _Answer:
-    logits: Logits
+    outputs: Logits
+    """The logits of each token, or its embedding."""
     state: State
 
 
@@ -107,52 +107,48 @@ class Reference:
         The rows belong to the last of `tokens`. The reference decodes `within`, which must start with `tokens`.
         """
         rows = slice(len(tokens) - len(logits), len(tokens))
-        far = distance(logits, self._answer(within).logits[rows])
-        if far.max() <= self.of_logits.tolerance:
-            return np.zeros_like(far)
-        whole, others = self._second_opinion(tokens)
-        noise = np.maximum(_logit_noise(whole, others), distance(self._in_company(tokens), whole.logits))
-        far = distance(logits, whole.logits[rows])
-        return np.where(far > self.of_logits.tolerance_at(noise[rows]), far, 0)
+        return self._row_error(tokens, logits, self._answer(within).outputs[rows], embeddings=False)
 
     def embeddings_error(self, tokens: Tokens, embeddings: Logits) -> NDArray[np.float64]:
         """As `logits_error`, for embeddings. Logits are a linear map of them, so the same tolerance serves."""
-        whole = self._embeddings(tokens, self._settings.batch)
-        far = distance(embeddings, whole[-len(embeddings) :])
-        if far.max() <= self.of_logits.tolerance:
-            return np.zeros_like(far)
-        noise = np.max([distance(self._embeddings(tokens, size), whole) for size in (1, 5)], axis=0)
-        return np.where(far > self.of_logits.tolerance_at(noise[-len(embeddings) :]), far, 0)
+        whole = self._feed(self._cleared(len(tokens)), tokens, self._settings.batch, embeddings=True)
+        return self._row_error(tokens, embeddings, whole[-len(embeddings) :], embeddings=True)
 
-    def _embeddings(self, tokens: Tokens, size: int) -> Logits:
-        context = self._cleared(len(tokens), embeddings=True)
-        return np.concatenate([context.embeddings(len(part)) for part in self._feed(context, tokens, size)])
+    def _row_error(self, tokens: Tokens, outputs: Logits, right: Logits, *, embeddings: bool) -> NDArray[np.float64]:
+        """Rows that are too far from `right` get a second opinion, since some texts amplify rounding far more."""
+        if distance(outputs, right).max() <= self.of_logits.tolerance:
+            return np.zeros(len(outputs))
+
+        def again(text: Tokens, size: int, settings: Settings) -> Logits:
+            return self._fresh(text, size, settings, embeddings=embeddings).outputs[: len(tokens)][-len(outputs) :]
+
+        whole = again(tokens, self._settings.batch, self._settings)
+        others = [again(tokens, size, settings) for size, settings in self._small_batches]
+        # With one more token, the last one shares its batch, as it may with another sequence.
+        one_more = tokens[-1]._replace(position=tokens[-1].next_position, y=0, x=0)
+        others.append(again((*tokens, one_more), *self._small_batches[-1]))
+        far = distance(outputs, whole)
+        return np.where(far > self.of_logits.tolerance_at(_row_noise(whole, others)), far, 0)
 
     def state_error(self, tokens: Tokens, state: State) -> float:
-        """The state's distance if it is wrong, else 0."""
+        """The state's distance if it is wrong after a second opinion, else 0."""
         if _state_distance(state, self._answer(tokens).state) <= self.calibration.tolerance:
             return 0
-        whole, others = self._second_opinion(tokens)
+        whole, others = self._fresh(tokens, self._settings.batch, self._settings), self._in_small_batches(tokens)
         far = _state_distance(state, whole.state)
         return far if far > self.calibration.tolerance_at(_state_noise(whole, others)) else 0
 
-    def _second_opinion(self, tokens: Tokens) -> tuple[_Answer, list[_Answer]]:
-        """Decode in new contexts, whole and in small batches. Some texts amplify rounding far more than others."""
-        return self._fresh(tokens, self._settings.batch), self._in_small_batches(tokens)
+    @property
+    def _small_batches(self) -> list[tuple[int, Settings]]:
+        """The batch size and the settings of each run that measures noise.
+
+        The second has room to spare. The values of a partly used cache are not contiguous, and Vulkan rounds those to
+        F16 in a batch. A saved state that holds attention cells has another size there, and so counts as pure noise.
+        """
+        return [(1, self._settings), (5, replace(self._settings, sequences=2, length=2 * self._settings.length))]
 
     def _in_small_batches(self, tokens: Tokens) -> list[_Answer]:
-        # A saved state that holds attention cells has another size with two sequences, and so counts as pure noise.
-        return [self._fresh(tokens, 1), self._fresh(tokens, 5, settings=self._roomy)]
-
-    def _in_company(self, tokens: Tokens) -> Logits:
-        """Decode with one more token, so that the last one shares its batch, as it may with another sequence."""
-        one_more = tokens[-1]._replace(position=tokens[-1].next_position, y=0, x=0)
-        return self._fresh((*tokens, one_more), 5, settings=self._roomy).logits[:-1]
-
-    @property
-    def _roomy(self) -> Settings:
-        """The values of a partly used cache are not contiguous, and Vulkan rounds those to F16 in a batch."""
-        return replace(self._settings, sequences=2, length=2 * self._settings.length)
+        return [self._fresh(tokens, size, settings) for size, settings in self._small_batches]
 
     def _answer(self, tokens: Tokens) -> _Answer:
         """Decode in a cleared context, which is three times cheaper than a new one, and remember the result."""
@@ -160,40 +156,45 @@ class Reference:
             if self._known_bytes > _CACHE_BYTES or len(self._known) > _CACHE_ENTRIES:
                 self._known, self._known_bytes = {}, 0
             answer = self._known[tokens] = self._decode(self._cleared(len(tokens)), tokens, self._settings.batch)
-            self._known_bytes += answer.logits.nbytes + answer.state.nbytes
+            self._known_bytes += answer.outputs.nbytes + answer.state.nbytes
         return self._known[tokens]
 
-    def _cleared(self, room: int, *, embeddings: bool = False) -> Context:
+    def _cleared(self, room: int) -> Context:
         if self._context is None or room > self._settings.length:
             if self._context:
                 self._context.close()
             self._settings = replace(self._settings, length=max(self._settings.length, room))
             self._context = Context(self._model, self._settings)
         self._context.clear()
-        self._context.set_embeddings(embeddings)
         return self._context
 
-    def _fresh(self, tokens: Tokens, size: int, *, settings: Settings | None = None) -> _Answer:
-        with Context(self._model, settings or self._settings) as context:
-            return self._decode(context, tokens, size)
+    def _fresh(self, tokens: Tokens, size: int, settings: Settings, *, embeddings: bool = False) -> _Answer:
+        with Context(self._model, settings) as context:
+            return self._decode(context, tokens, size, embeddings=embeddings)
 
-    def _decode(self, context: Context, tokens: Tokens, size: int) -> _Answer:
-        rows = list(self._feed(context, tokens, size))
+    def _decode(self, context: Context, tokens: Tokens, size: int, *, embeddings: bool = False) -> _Answer:
+        outputs = self._feed(context, tokens, size, embeddings=embeddings)
         if self.compares_states and (window := self._settings.window) > STRIDE:
             # In a wide window, only a batch that is longer than the window leaves the anchor at a known place.
             context.clear()
-            list(self._feed(context, tokens[: -window - 1], size))
-            list(self._feed(context, tokens[-window - 1 :], window + 1))
-        return _Answer(np.concatenate(rows), state_of(context, 0) if self.compares_states else np.empty(0, np.float32))
+            if early := tokens[: -window - 1]:
+                self._feed(context, early, size)
+            self._feed(context, tokens[-window - 1 :], window + 1)
+        return _Answer(outputs, state_of(context, 0) if self.compares_states else np.empty(0, np.float32))
 
-    def _feed(self, context: Context, tokens: Tokens, size: int) -> Iterator[Logits]:
+    def _feed(self, context: Context, tokens: Tokens, size: int, *, embeddings: bool = False) -> Logits:
         """Decode in batches of up to `size`. A batch holds one kind of input, under one adapter."""
+        context.set_embeddings(embeddings)
+        outputs = []
         for (_, adapter), group in itertools.groupby(tokens, lambda token: (token.vector, token.adapter)):
             self._adapted |= bool(adapter)
             if self._adapted:  # an older library lacks the call, and serves for every scenario without an adapter
                 inputs.set_adapter(context, adapter)
             rows = inputs.rows(self._model, (0,), tuple(group))
-            yield from (context.decode_rows(rows[i : i + size]) for i in range(0, len(rows), size))
+            for batch in (rows[i : i + size] for i in range(0, len(rows), size)):
+                logits = context.decode_rows(batch)
+                outputs.append(context.embeddings(len(batch)) if embeddings else logits)
+        return np.concatenate(outputs)
 
     def _text(self, length: int) -> Tokens:
         return inputs.plain([token(0, position, self._model.vocabulary) for position in range(length)])
@@ -207,7 +208,7 @@ class Reference:
         least = _LEAST_TOLERANCE["Q8_0" if self._settings.quantized else "F16" if self._settings.flash else "F32"]
         tokens = self._text(72 + self._settings.window)  # past 64, where attention and scan kernels change
         whole, others = self._answer(tokens), self._in_small_batches(tokens)
-        *_, usual, noise = sorted(map(float, _logit_noise(whole, others)))
+        *_, usual, noise = sorted(map(float, _row_noise(whole.outputs, [each.outputs for each in others])))
         of_logits = Calibration("logits", noise, self.planted(), max(least, _NOISE_MARGIN * noise))
         if of_logits.conclusive or of_logits.planted <= least:
             return of_logits, of_logits
@@ -242,7 +243,7 @@ class Reference:
                 decode(right)
                 for name, data in state.items():
                     context.tensors.write(name, data)
-            return float(distance(decode(after), self._answer(tokens).logits[len(right) :]).max())
+            return float(distance(decode(after), self._answer(tokens).outputs[len(right) :]).max())
 
 
 def _state_distance(state: State, reference: State) -> float:
@@ -253,6 +254,5 @@ def _state_noise(whole: _Answer, others: list[_Answer]) -> float:
     return max(_state_distance(other.state, whole.state) for other in others)
 
 
-def _logit_noise(whole: _Answer, others: list[_Answer]) -> NDArray[np.float64]:
-    """The noise of each row."""
-    return np.asarray(np.max([distance(other.logits, whole.logits) for other in others], axis=0))
+def _row_noise(whole: Logits, others: list[Logits]) -> NDArray[np.float64]:
+    return np.asarray(np.max([distance(other, whole) for other in others], axis=0))

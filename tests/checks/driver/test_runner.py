@@ -1,5 +1,6 @@
 """The tester, tested: each lie that a library could tell is planted in the binding, and must be caught."""
 
+import functools
 import time
 from pathlib import Path
 from unittest.mock import Mock
@@ -215,9 +216,9 @@ def test_what_does_not_load_is_not_checked(patched, tmp_path):
 def test_one_unstable_position_does_not_set_the_tolerance(open_model, monkeypatch, rows, size, conclusive):
     def noisy(self, *arguments, **options):
         answer = fresh(self, *arguments, **options)
-        noise = np.random.default_rng(0).normal(size=answer.logits.shape) * answer.logits.std(axis=1, keepdims=True)
+        noise = np.random.default_rng(0).normal(size=answer.outputs.shape) * answer.outputs.std(axis=1, keepdims=True)
         noise[:rows] *= 10 * size
-        answer.logits[:] += 0.04 * noise
+        answer.outputs[:] += 0.04 * noise
         return answer
 
     fresh = Reference._fresh
@@ -227,18 +228,18 @@ def test_one_unstable_position_does_not_set_the_tolerance(open_model, monkeypatc
     assert (found.conclusive, found.tolerance < 0.2) == (conclusive, conclusive)
 
 
-@pytest.fixture
-def unsteady(open_model, monkeypatch):
+@pytest.fixture(params=["logits", "embeddings"])
+def unsteady(request, open_model, monkeypatch):
     """Gives the rows that read as wrong when some are moved, on a model whose row 2 is ten times noisier than most."""
 
     def moved(logits, by):
         direction = np.random.default_rng(0).normal(size=logits.shape)
         return logits + np.c_[by] * direction / direction.std(axis=1, keepdims=True) * logits.std(axis=1, keepdims=True)
 
-    def noisy(self, tokens, size, **options):
-        answer = fresh(self, tokens, size, **options)
+    def noisy(self, tokens, size, settings, **options):
+        answer = fresh(self, tokens, size, settings, **options)
         if size < len(tokens):
-            answer.logits[:] = moved(answer.logits, [0.43 if row == 2 else 0.04 for row in range(len(tokens))])
+            answer.outputs[:] = moved(answer.outputs, [0.43 if row == 2 else 0.04 for row in range(len(tokens))])
         return answer
 
     fresh = Reference._fresh
@@ -246,8 +247,10 @@ def unsteady(open_model, monkeypatch):
     monkeypatch.setattr(Reference, "planted", lambda self: 0.79)
     reference, tokens = Reference(open_model("llama"), flash=False, threads=1), inputs.plain((5, 6, 7, 8))
     assert reference.calibration.conclusive
-    right = fresh(reference, tokens, len(tokens)).logits
-    return lambda by: list(np.flatnonzero(reference.logits_error(tokens, moved(right, by), within=tokens)))
+    embeddings = request.param == "embeddings"
+    right = fresh(reference, tokens, len(tokens), Settings(), embeddings=embeddings).outputs
+    error = reference.embeddings_error if embeddings else functools.partial(reference.logits_error, within=tokens)
+    return lambda by: list(np.flatnonzero(error(tokens, moved(right, by))))
 
 
 def test_an_unstable_position_excuses_itself_alone(unsteady):
