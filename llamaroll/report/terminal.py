@@ -120,8 +120,8 @@ def proofs(patches: Sequence[Proof], faults: Sequence[Proof]) -> Iterator[str]:
 
 
 def campaign(found: Campaign) -> Iterator[str]:
-    reached = found.reached
-    extent = f"{reached['steps']:,} steps in {reached['walks']:,} walks on {len(found.steps_by_model)} models"
+    reached, models = found.reached, len(found.steps_by_model)
+    extent = f"{reached['steps']:,} steps in {reached['walks']:,} walks on {models} model{'s' * (models != 1)}"
     yield f"Seed {found.seed}: {extent}, {found.seconds:.0f} s"
     for what, count in sorted(reached.items()):
         if what not in ("steps", "walks"):
