@@ -71,7 +71,8 @@ def test_a_foreign_model(tmp_path):
 def test_shards_share_out_the_scenarios():
     shards = [support.verdicts("--arch", "deepseek4,lfm3", "--shard", f"{i}/3") for i in (1, 2, 3)]
     names = [{scenario for _, scenario in shard} for shard in shards]
-    assert sorted(name for share in names for name in share) == list(parse.built_in())
+    wanted = [name for name, each in parse.built_in().items() if any(map(each.applies_to, ("deepseek4", "lfm3")))]
+    assert sorted(name for share in names for name in share) == sorted(wanted)
 
 
 def test_help_imports_nothing_heavy():
