@@ -106,6 +106,14 @@ def _waiting_slot(build: Build) -> bool:
         return len(client.server.post("/completion", prompt=[text(400, 2), text(2, 3)], n_predict=2)) == 2
 
 
+def _lora_cells(build: Build) -> bool:
+    """As in `_waiting_slot`, but the waiting request has another LoRA scale than its slot's old prompt."""
+    with connected(build, "-np", 2, "-c", 512, "--kv-unified", "-b", 32, "--cache-ram", 0, lora=True) as client:
+        client.ask(text(300, 1), id_slot=1)
+        both = {"prompt": [text(400, 2), text(2, 3)], "n_predict": 2, "lora": [{"id": 0, "scale": 0.3}]}
+        return len(client.server.post("/completion", **both)) == 2
+
+
 def _alora_reuse(build: Build) -> bool:
     """The adapter applies from the last invocation on, so the second prompt needs the first one's end without it."""
     invocation = [5, 6]
@@ -125,5 +133,6 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "draft-cache": _draft_cache,
     "deferred-task": _deferred,
     "waiting-slot": _waiting_slot,
+    "lora-cells": _lora_cells,
     "alora-reuse": _alora_reuse,
 }
