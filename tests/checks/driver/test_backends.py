@@ -12,7 +12,9 @@ import backends
 import pytest
 import support
 
-from llamaroll.checks.server import models
+from llamaroll.build.options import TOOLS
+from llamaroll.checks.server import models, process
+from llamaroll.cli.common import Choice
 from llamaroll.source import series
 
 pytestmark = pytest.mark.slow
@@ -131,6 +133,16 @@ def test_a_first_token_that_shares_its_batch_is_allowed_the_rounding_of_a_batch(
 def test_without_a_device_nothing_passes(backend):
     words = ["check", *backends.options(backend), "--arch", "qwen35"]
     assert "finds no GPU of the backend vulkan" in support.error(*words, env={"VK_DRIVER_FILES": os.devnull})
+
+
+@only_vulkan
+def test_a_server_with_tensor_split_takes_checkpoints_although_replay_is_asked_for(backend):
+    """Tensor split needs a device."""
+    build = Choice(backend=backend, define=(backends.options(backend)[-1],)).build(TOOLS)
+    options = ["--spec-type", "ngram-mod", "--gdn-replay", "-sm", "tensor", "-fa", "on"]
+    with process.serving(build, "-m", models.model(build, "qwen35", "target"), *options) as running:
+        running.complete([10], 1)
+        assert running.log.count("rollback: target = checkpoints") == 1
 
 
 def descendants(pid):

@@ -153,7 +153,6 @@ def test_refused_rewinds_cost_time_and_nothing_else():
         (["--spec-type", "ngram-mod", "--gdn-replay", "--rs-window", 16], r"target = replay \(window 16,"),
         (["--spec-type", "ngram-mod"], "target = checkpoints"),
         (["--spec-type", "ngram-mod", "--gdn-replay"], r"target = replay \(window 64,"),
-        (["--spec-type", "ngram-mod", "--gdn-replay", "-sm", "tensor", "-fa", "on"], "target = checkpoints"),
     ],
     ids=str,
 )
@@ -176,7 +175,9 @@ def test_the_start_up_line(build, options, line):
     ids=str,
 )
 def test_a_draft_model_gets_no_larger_or_slower_mode_unasked(build, options, env, target, draft):
-    model, drafter = (models.model(build, "qwen35", name) for name in ("target", "drafter"))
+    model = models.model(build, "qwen35", "target")
+    # A drafter of the same shape would have the same weights, and none of its drafts would be rejected.
+    drafter = models.model(build, "qwen35", "drafter", {"feed_forward_length": 96})
     with serving(build, model, "--spec-type", "draft-simple", "-md", drafter, *options, **env) as running:
         running.complete([*range(10, 40)], 20)
         assert re.search(f"rollback: target = {re.escape(target)}.*, draft = {re.escape(draft)}", running.log)
