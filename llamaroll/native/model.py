@@ -62,6 +62,12 @@ class Model(Handle):
         return c.llama_model_rope_type(self.pointer) in (c.LLAMA_ROPE_TYPE_MROPE, c.LLAMA_ROPE_TYPE_IMROPE)
 
     @functools.cached_property
+    def narrow(self) -> bool:
+        """Whether some weights are narrower than F32. A product with those rounds its input to a narrow type too."""
+        c = self.library.c
+        return bool(c.llama_model_size(self.pointer) < 4 * c.llama_model_n_params(self.pointer))
+
+    @functools.cached_property
     def input_width(self) -> int:
         return int(self.library.c.llama_model_n_embd_inp(self.pointer))
 

@@ -140,6 +140,11 @@ class Summary:
                     f"rounding moves its {found.compared} by {found.noise:.1e}, "
                     f"a planted wrong state by {found.planted:.1e}; exact means within {found.tolerance:.1e}"
                 )
+            if any(cell.too_noisy for cell in row.cells.values()):
+                notes.append(
+                    f"{row.model.name}: with an F16 or Q8_0 cache, rounding hides a planted wrong state, "
+                    "so exact rests on the runs with an F32 cache"
+                )
         for scenario in self.results.scenarios:
             cells = [row.cells[scenario.name] for row in self.results.rows if scenario.name in row.cells]
             if scenario.path and cells:

@@ -64,8 +64,16 @@ class Cell:
     """There is one outcome for each variant that ran. A crash ends the list."""
 
     @property
+    def too_noisy(self) -> list[Outcome]:
+        """The variants that are inconclusive only because their cache is narrow. The others give the verdict."""
+        unclear = [each for each in self.outcomes if each.verdict is Verdict.INCONCLUSIVE]
+        narrow = all(each.settings.flash or each.settings.quantized for each in unclear)
+        return unclear if narrow and len(unclear) < len(self.outcomes) else []
+
+    @property
     def worst(self) -> Outcome:
-        return max(self.outcomes, key=lambda outcome: outcome.verdict.rank)
+        left_out = self.too_noisy
+        return max((each for each in self.outcomes if each not in left_out), key=lambda outcome: outcome.verdict.rank)
 
     @property
     def verdict(self) -> Verdict:

@@ -21,6 +21,7 @@ _NOISE_MARGIN = 3
 """The tolerance over the noise. A run compares thousands of rows, and the noise is the worst of only a hundred."""
 _MOST_LOCAL_NOISE = 10
 """Batch shapes that disagree by more than this many tolerances show a bug, and not rounding."""
+_TEXTS_FOR_RARE_NOISE = 64
 _CACHE_BYTES = 256 << 20
 _CACHE_ENTRIES = 512
 
@@ -196,8 +197,8 @@ class Reference:
                 outputs.append(context.embeddings(len(batch)) if embeddings else logits)
         return np.concatenate(outputs)
 
-    def _text(self, length: int) -> Tokens:
-        return inputs.plain([token(0, position, self._model.vocabulary) for position in range(length)])
+    def _text(self, length: int, seq: int = 0) -> Tokens:
+        return inputs.plain([token(seq, position, self._model.vocabulary) for position in range(length)])
 
     def _misspelt(self, tokens: Tokens) -> Tokens:
         other = (tokens[-1].token + self._model.vocabulary // 2) % self._model.vocabulary
@@ -209,8 +210,10 @@ class Reference:
         tokens = self._text(72 + self._settings.window)  # past 64, where attention and scan kernels change
         whole, others = self._answer(tokens), self._in_small_batches(tokens)
         *_, usual, noise = sorted(map(float, _row_noise(whole.outputs, [each.outputs for each in others])))
+        if self._model.narrow and 0 < noise < _LEAST_TOLERANCE["F32"]:
+            usual = noise = max(noise, self._rare_noise())
         of_logits = Calibration("logits", noise, self.planted(), max(least, _NOISE_MARGIN * noise))
-        if of_logits.conclusive or of_logits.planted <= least:
+        if of_logits.conclusive or of_logits.planted <= _LEAST_TOLERANCE["F32"]:
             return of_logits, of_logits
         # One position can amplify rounding tenfold. Leaving it to the second opinion makes the tolerance tighter.
         tighter = replace(of_logits, noise=usual, tolerance=max(least, _NOISE_MARGIN * usual))
@@ -222,6 +225,18 @@ class Reference:
         planted = _state_distance(self._answer(self._misspelt(tokens[:stored]) + tokens[stored:]).state, whole.state)
         of_state = Calibration("state", noise, planted, max(least, _NOISE_MARGIN * noise))
         return (of_logits, of_state) if of_state.conclusive else (fallback, fallback)
+
+    def _rare_noise(self) -> float:
+        """The worst noise of many texts, for a small model with narrow weights.
+
+        A last bit can decide how the input of a product is quantized, which moves the logits by about 1e-2. A model of
+        a real size does that at nearly every token. A small one does it once in hundreds, so one text may miss it.
+        """
+        worst = 0.0
+        for text in (self._text(72, seq) for seq in range(1, _TEXTS_FOR_RARE_NOISE + 1)):
+            whole, *others = (self._feed(self._cleared(len(text)), text, size) for size in (len(text), 1, 5))
+            worst = max(worst, float(_row_noise(whole, others).max()))
+        return worst
 
     def planted(self, tensors: str = "") -> float:
         """Plant a fault, and return how far it moves the logits.

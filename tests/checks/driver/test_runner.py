@@ -13,7 +13,7 @@ from llamaroll.checks.driver import damaged, lab, runner, suite
 from llamaroll.checks.driver.pool import CrashError, Worker
 from llamaroll.checks.oracle import inputs
 from llamaroll.checks.oracle.reference import Reference, distance
-from llamaroll.checks.oracle.verdict import Verdict
+from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario import parse
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import NativeError, RefusedError
@@ -260,3 +260,20 @@ def test_an_unstable_position_excuses_itself_alone(unsteady):
 
 def test_no_noise_excuses_a_fault_as_large_as_the_planted_one(unsteady):
     assert unsteady([0, 0, 0.8, 0]) == [2]
+
+
+@pytest.mark.parametrize(
+    ("plain", "flash", "verdict"),
+    [
+        ("exact", "inconclusive", "exact"),
+        ("inconclusive", "inconclusive", "inconclusive"),
+        ("inconclusive", "exact", "inconclusive"),
+        ("wrong", "inconclusive", "wrong"),
+        ("exact", "wrong", "wrong"),
+        (None, "inconclusive", "inconclusive"),
+    ],
+)
+def test_a_narrow_cache_that_hides_the_planted_fault_leaves_the_verdict_to_the_others(plain, flash, verdict):
+    found = {Settings(): plain, Settings(flash=True): flash}
+    cell = suite.Cell([Outcome(Verdict(each), settings) for settings, each in found.items() if each])
+    assert cell.verdict == verdict
