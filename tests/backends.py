@@ -20,9 +20,10 @@ def _installed(name, *packages):
     return prefix
 
 
-def cublas_headers():
-    """ggml's CUDA sources include these, and an installation of nvcc need not have them."""
-    return next(_installed("cublas", "--no-deps", "libcublas-dev=13.1").rglob("cublas_v2.h")).parent
+def cuda_headers():
+    """The folders of cuBLAS's and NVML's headers. ggml includes them, and an installation of nvcc may lack them."""
+    wanted = {"cublas": ("libcublas-dev=13.1", "cublas_v2.h"), "nvml": ("cuda-nvml-dev=13.1", "nvml.h")}
+    return [next(_installed(name, "--no-deps", spec).rglob(file)).parent for name, (spec, file) in wanted.items()]
 
 
 def _vulkan_prefix():

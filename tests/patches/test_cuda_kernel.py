@@ -43,7 +43,7 @@ def test_a_pass_that_does_not_load_its_state_is_noticed(patched, ggml, tmp_path)
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="It needs the CUDA toolkit.")
 def test_nvcc_compiles_it_and_keeps_a_row_in_registers(ggml, tmp_path):
     command = ["nvcc", "-std=c++17", "-arch=sm_80", "-extended-lambda", "-Xptxas=-v", f"-I{ggml}/include"]
-    command += [f"-I{ggml}/src", f"-Xcompiler=-idirafter,{backends.cublas_headers()}", "-c"]
+    command += [f"-I{ggml}/src", *(f"-Xcompiler=-idirafter,{folder}" for folder in backends.cuda_headers()), "-c"]
     for name in ("ggml-cuda.cu", "replay.cu"):
         done = subprocess.run([*command, ggml / "src/ggml-cuda" / name], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
