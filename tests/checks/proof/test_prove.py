@@ -89,7 +89,7 @@ def test_a_speed_patch_is_proved_by_its_count(home):
 @pytest.mark.slow
 @pytest.mark.parametrize("base", ["0.3.38", "0.3.35"])
 def test_every_patch_is_proved_and_every_fault_caught(base):
-    found = support.report("prove", "--base", base)
+    found = support.report("prove", "--base", base, *support.QUICKLY)
     ours = series.load()
     assert [p["name"] for p in found["patches"]] == [p.name for p in ours.for_base(base)]
     # tests/checks/driver/test_backends.py proves the patches for Vulkan and RPC. Those for CUDA need a GPU.
