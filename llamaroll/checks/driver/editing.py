@@ -23,7 +23,9 @@ def rewind(stage: Stage, step: steps.Rewind) -> None:
         accepted = True
     except RefusedError:
         accepted = False
-    if length and announced is not None and accepted != (step.count <= announced) and (accepted or not promised):
+    # A sequence that starts above position 0 can be removed whole although `length` is not 0.
+    partial = length and stage.context.length(step.seq)
+    if partial and announced is not None and accepted != (step.count <= announced) and (accepted or not promised):
         detail = f"a reach of {announced} was reported, and a rewind of {step.count} did not bear that out"
         raise BreachError(Verdict.WRONG, "query", detail)
     if length and entry.exact and (removed != step.count or left.length != length):
