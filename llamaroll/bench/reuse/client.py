@@ -45,7 +45,7 @@ class Client:
         tokens = self._tokens(reply)
         timings = self.server.post(path, **_dictate(tokens), **body)["timings"]
         if "stop" not in body and timings["predicted_n"] != len(tokens) + 1:
-            raise ServerError(f"llama-server did not give the dictated reply: {self.server.log[-500:]}")
+            raise ServerError(f"llama-server did not give the dictated reply: {self.server.last_words}")
         self._note(timings)
 
     def chat(self, messages: Sequence[Message], tokens: int, *, thinking: int = 0, **body: object) -> Message:
@@ -95,7 +95,7 @@ class Client:
                     noted = True
                 if noted and event.get("choices"):
                     yield event["choices"][0]["delta"].get("content") or ""
-            raise ServerError(f"llama-server ended a stream early: {self.server.log[-500:]}")
+            raise ServerError(f"llama-server ended a stream early: {self.server.last_words}")
 
         body = _chat(messages) | options | {"stream": True, "timings_per_token": True}
         with self.server.stream(CHAT, **body) as lines:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -54,6 +55,27 @@ class Server:
 
     @property
     def log(self) -> str:
+        """Everything that the server has logged up to this moment.
+
+        A thread of the server writes the lines in order, but some time later. So this sends a request that is not
+        JSON, which the server quotes in its log and otherwise ignores, and waits until that line has been written.
+        """
+        mark, deadline = uuid.uuid4().hex, time.monotonic() + _PATIENCE
+        if self._process.poll() is None:
+            with suppress(httpx2.TransportError):
+                self.http.post("/tokenize", content=f'"{mark}')
+        while self._process.poll() is None and mark not in self._written():
+            if time.monotonic() > deadline:
+                raise ServerError(f"llama-server stopped writing its log: {self.last_words}")
+            time.sleep(0.005)
+        return self._written()
+
+    @property
+    def last_words(self) -> str:
+        """The end of the log, for an error message. It asks nothing of the server, which may be stuck."""
+        return self._written()[-500:]
+
+    def _written(self) -> str:
         return self._log.read_text(errors="replace")
 
     def exited(self) -> bool:
@@ -77,12 +99,17 @@ class Server:
         """Yields the lines of a response as they arrive. Leaving the block early hangs up."""
         try:
             with self.http.stream("POST", path, json=body) as response:
+                if not response.is_success:
+                    response.read()
                 yield response.raise_for_status().iter_lines()
         except httpx2.HTTPError as error:
             raise self._failure(error) from None
 
     def _failure(self, error: httpx2.HTTPError) -> ServerError:
-        return ServerError(f"llama-server failed a request ({error}): {self.log[-500:]}")
+        if isinstance(error, httpx2.HTTPStatusError):
+            reply = error.response
+            return ServerError(f"llama-server failed a request (HTTP {reply.status_code}): {reply.text[:500]}")
+        return ServerError(f"llama-server failed a request ({error}): {self.last_words}")
 
     def complete(self, prompt: str | Sequence[int] | Mapping[str, object], count: int, **options: object) -> Any:
         greedy = {"temperature": 0, "ignore_eos": True, "return_tokens": True}
@@ -140,7 +167,7 @@ def serving(
             server, deadline = Server(http, Path(log.name), process), time.monotonic() + _PATIENCE
             while not _ready(http):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise ServerError(f"llama-server did not start: {server.log[-500:]}")
+                    raise ServerError(f"llama-server did not start: {server.last_words}")
                 time.sleep(0.02)
             yield server
         except ServerError:
