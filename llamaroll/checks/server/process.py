@@ -54,6 +54,10 @@ class Server:
     _process: "subprocess.Popen[bytes]"
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def log(self) -> str:
         """Everything that the server has logged up to this moment.
 
