@@ -20,7 +20,7 @@ _MOST_PRINTED_REQUESTS = 6
 
 @click.command("fuzz-server")
 @chooses_library(foreign=False)
-@click.option("--arch", metavar="NAME", multiple=True, help="A test model.  [default: six kinds]")
+@click.option("--arch", metavar="NAME", multiple=True, help="A test model.  [default: seven kinds]")
 @click.option("--use", metavar="FEATURE", multiple=True, help="Always use this feature, such as drafts or lora.")
 @click.option("--avoid", metavar="FEATURE", multiple=True, help="Never use this feature.")
 @click.option("--seed", type=click.IntRange(0), help="[default: a new one]")
@@ -53,13 +53,13 @@ def fuzz_server(
     as_json: bool,
 ) -> int:
     """Send llama-server random requests from several clients, and compare each answer with an uncached one."""
-    from llamaroll.checks.server.fuzz import campaign, oracle, walk
+    from llamaroll.checks.server.fuzz import campaign, draw, oracle
     from llamaroll.models import tiny
 
     if again:
         return _again(choice, again, as_json)
-    if strange := [name for name in (*use, *avoid) if name not in walk.FEATURES]:
-        raise unknown("feature", strange[0], walk.FEATURES)
+    if strange := [name for name in (*use, *avoid) if name not in draw.FEATURES]:
+        raise unknown("feature", strange[0], draw.FEATURES)
     if both := sorted(set(use) & set(avoid)):
         raise LlamarollError(f"--use and --avoid both name {both[0]}. Leave one of them out.")
     architectures = tiny.named([name.strip() for each in arch for name in each.split(",")]) or campaign.ARCHITECTURES

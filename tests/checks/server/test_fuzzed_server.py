@@ -3,18 +3,38 @@
 import pytest
 import support
 
-from llamaroll.checks.server.fuzz import campaign
+from llamaroll.checks.server.fuzz import campaign, draw
 
 MARKS = ["requests that reused a prefix", "cancellations", "slot restores", "changes of the adapter's scale"]
 MARKS += ["draft tokens accepted", "draft tokens rejected", "tokens compared after sampling"]
 MARKS += ["checks of the checkpoints' bytes", *(f'rewinds_total{{kind="{kind}"}}' for kind in ("window", "checkpoint"))]
+MARKS += ["completions that outlived the first", "evictions from the prompt cache"]
+SHIFTS = ["prompts shifted by --cache-reuse", "tokens compared after a context shift"]
+SHIFTS += ["context shifts in one of several completions"]
+FILES = ["slot restores of damaged files refused", "restarts", "wakes from sleep"]
 
 
 def test_a_short_run_finds_nothing(server_build):
-    found = campaign.fuzz(server_build, seed=7, requests=480, jobs=2)
+    found = campaign.fuzz(server_build, seed=7, requests=560, jobs=2)
     assert found.findings == []
     assert [mark for mark in MARKS if not found.reached[mark]] == []
     assert set(found.requests_by_model) == set(campaign.ARCHITECTURES)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "use", "marks"),
+    [
+        ("llama", ["cache-reuse", "context-shift", "n-cmpl", "n-cmpl-shift", "overlap"], SHIFTS),
+        ("qwen35", ["save", "damage", "restart", "sleep"], FILES),
+    ],
+)
+def test_rare_features_are_reached_and_find_nothing(server_build, architecture, use, marks):
+    avoid = draw.FEATURES.keys() - use
+    found = campaign.fuzz(
+        server_build, seed=7, requests=240, architectures=[architecture], use=use, avoid=avoid, jobs=2
+    )
+    assert found.findings == []
+    assert [mark for mark in marks if not found.reached[mark]] == []
 
 
 @pytest.mark.slow
@@ -23,6 +43,7 @@ def test_a_long_run_finds_nothing(server_build, tmp_path):
     assert found["findings"] == []
     assert found["reached"]["requests"] >= 20_000
     assert [mark for mark in MARKS if found["reached"][mark] < 100] == []
+    assert [mark for mark in SHIFTS + FILES if found["reached"][mark] < 10] == []
 
 
 @pytest.mark.slow
@@ -32,3 +53,14 @@ def test_the_cache_reuse_bug_is_found_unaided(tmp_path):
     print(found["seconds"], found["reached"]["requests"], found["findings"])
     [file] = tmp_path.glob("*.json")
     assert "--cache-reuse" in file.read_text()
+
+
+@pytest.mark.slow
+def test_a_shift_of_shared_cells_is_found_unaided(tmp_path):
+    """Context shifts are left out, because without the patch they fail too, and sooner."""
+    options = ("--without", "shift-unshare", *support.QUICKLY, "--arch", "llama", "--avoid", "context-shift")
+    limits = ("--seed", 1, "--requests", 20_000, "--findings", 1)
+    [finding] = support.report("fuzz-server", *options, *limits, "-o", tmp_path, status=1)["findings"]
+    assert finding["kind"] == "wrong answer"
+    [file] = tmp_path.glob("*.json")
+    assert [word for word in ("--cache-reuse", "--kv-unified", "n_cmpl") if word not in file.read_text()] == []

@@ -1,7 +1,6 @@
 """Runs episodes until enough requests have been sent, or enough failures found."""
 
 import random
-import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,16 +8,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from llamaroll._process import run
 from llamaroll.build.result import Build
-from llamaroll.checks.server.fuzz import walk
+from llamaroll.checks.server.fuzz import draw
 from llamaroll.checks.server.fuzz.episode import Episode
 from llamaroll.checks.server.fuzz.oracle import Failure
-from llamaroll.checks.server.fuzz.session import Stage
 from llamaroll.checks.server.fuzz.shrink import shrink
+from llamaroll.checks.server.fuzz.stage import Stage
+from llamaroll.checks.server.fuzz.walk import Walk
 
-ARCHITECTURES = ("qwen35", "mamba2", "lfm2", "lfm3", "rwkv7", "nemotron_h")
-"""A delta-net hybrid, Mamba-2, convolutions, a sliding-window hybrid, one without rollback, and a Mamba-2 hybrid."""
+ARCHITECTURES = ("qwen35", "mamba2", "lfm2", "lfm3", "rwkv7", "nemotron_h", "llama")
+"""A delta-net hybrid, Mamba-2, convolutions, a sliding-window hybrid, one without rollback, a Mamba-2 hybrid, and plain
+attention."""
 _REQUESTS_PER_EPISODE = 80
 
 
@@ -62,11 +62,10 @@ def fuzz(
 ) -> Campaign:
     """`build` needs its tools. `jobs` episodes run at once, which changes only their timing."""
     campaign, started = Campaign(), time.monotonic()
-    offered = set(re.findall(r"(?<!\S)--?[a-z][\w-]*", run(build.bin_dir / "llama-server", "--help")))
-    chances = walk.FEATURES | dict.fromkeys(use, 1.0) | dict.fromkeys(avoid, 0.0)
+    chances = draw.FEATURES | dict.fromkeys(use, 1.0) | dict.fromkeys(avoid, 0.0)
     with closing(Stage(build)) as stage, ThreadPoolExecutor(jobs) as pool:
         waiting: deque[Future[Campaign]] = deque(
-            pool.submit(_explore, stage, seed, number, architectures[number % len(architectures)], chances, offered)
+            pool.submit(_explore, stage, seed, number, architectures[number % len(architectures)], chances)
             for number in range(-(-requests // _REQUESTS_PER_EPISODE))
         )
         try:
@@ -89,13 +88,13 @@ def again(build: Build, episode: Episode) -> Failure | None:
         return _replay(stage, episode)
 
 
-def _explore(
-    stage: Stage, seed: int, number: int, architecture: str, chances: Mapping[str, float], offered: Collection[str]
-) -> Campaign:
+def _explore(stage: Stage, seed: int, number: int, architecture: str, chances: Mapping[str, float]) -> Campaign:
     generator, result = random.Random(f"{seed} {number}"), Campaign()
-    features = walk.draw_features(generator, architecture, chances)
-    episode = Episode(walk.draw_settings(generator, architecture, features, offered), [])
-    clients = walk.Walk(generator, episode.settings, features)
+    features = draw.features(generator, architecture, chances)
+    if "context-shift" in features and not stage.can_shift(architecture):
+        features.remove("context-shift")
+    episode = Episode(draw.settings(generator, architecture, features, stage.offered), [])
+    clients = Walk(generator, episode.settings, features, stage.offered)
     try:
         with stage.session(episode.settings) as session:
             result.reached = session.reached

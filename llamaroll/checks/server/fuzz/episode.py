@@ -1,15 +1,17 @@
 """A server's settings and the requests that it got, and the file that holds them."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from llamaroll._errors import LlamarollError
+from llamaroll.checks.server.fuzz.damage import Damage
 from llamaroll.models.architectures import KEYS
 
-FORMAT = 1
+FORMAT = 2
 COMPLETION, ADAPTERS = "/completion", "/lora-adapters"
+_ROLLBACK_FLAGS = ("--gdn-replay", "--no-gdn-replay", "--rs-window")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,19 @@ class Settings:
     """The architecture of the draft model. The target's own architecture means the target itself."""
     tight: bool = False
     """Whether the slots share a cache that has room for only one of them at full length."""
+    one_layer: bool = False
+    """Whether the attention model has one layer. Its cells then depend on no earlier token, so shifts are exact."""
+
+    @property
+    def shifts_at(self) -> int | None:
+        """The context of a slot, if the server shifts a slot that is full."""
+        if "--context-shift" not in self.flags:
+            return None
+        return int(self.flags.get("--kv-unified-per-slot") or self.flags["-c"] // self.flags["-np"])
+
+    def with_rollback(self, flags: dict[str, Any]) -> "Settings":
+        others = {flag: value for flag, value in self.flags.items() if flag not in _ROLLBACK_FLAGS}
+        return replace(self, flags=others | flags)
 
     def words(self) -> list[str]:
         return [
@@ -30,7 +45,8 @@ class Settings:
         ]
 
     def __str__(self) -> str:
-        extras = {"an adapter": self.lora, "an MTP head": self.mtp, f"a {self.drafter} drafter": self.drafter}
+        extras: dict[str, object] = {"one layer": self.one_layer, "an adapter": self.lora, "an MTP head": self.mtp}
+        extras[f"a {self.drafter} drafter"] = self.drafter
         names = " and ".join(name for name, present in extras.items() if present)
         return f"{self.architecture}{f' with {names}' if names else ''}, {' '.join(self.words())}"
 
@@ -43,10 +59,22 @@ class Request:
     """How long after the start of its wave the request is sent."""
     hang_up: int | None = None
     """The number of streamed tokens after which the client hangs up."""
+    damage: Damage | None = None
+    """What is wrong with the file that the request restores. Later requests find the file whole again."""
+    asleep: bool = False
+    """Whether the request's wave waits until the server has gone to sleep."""
+    restart: dict[str, Any] | None = None
+    """If given, the server is started again before the request's wave, with these options for rollback."""
 
     def __str__(self) -> str:
-        ending = "" if self.hang_up is None else f", hanging up after {self.hang_up} tokens"
-        return f"POST {self.path} {json.dumps(self.body, separators=(',', ':'))}{ending}"
+        remarks = {
+            f"hanging up after {self.hang_up} tokens": self.hang_up is not None,
+            f"from a file with {self.damage}": self.damage is not None,
+            "to a sleeping server": self.asleep,
+            f"after a restart with {json.dumps(self.restart)}": self.restart is not None,
+        }
+        sent = f"POST {self.path} {json.dumps(self.body, separators=(',', ':'))}"
+        return ", ".join([sent, *(remark for remark, applies in remarks.items() if applies)])
 
 
 Wave = list[Request]
@@ -67,11 +95,18 @@ def read(path: Path) -> Episode:
         if data["format"] > FORMAT:
             raise LlamarollError(f"{path} has format {data['format']}, which is too new. Upgrade llamaroll.")
         settings = Settings(**data["settings"])
-        waves = [[Request(**request) for request in wave] for wave in data["waves"]]
+        waves = [[_request(request) for request in wave] for wave in data["waves"]]
         if strange := {settings.architecture, settings.drafter or settings.architecture} - KEYS.keys():
             raise ValueError(f"unknown architecture {strange.pop()}")
-        if not all(request.path.startswith(("/slots/", COMPLETION, ADAPTERS)) for wave in waves for request in wave):
-            raise ValueError("a request has an unknown path")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise LlamarollError(f"{path} is not an episode ({error}). Pass a file that fuzz-server wrote.") from None
     return Episode(settings, waves)
+
+
+def _request(data: dict[str, Any]) -> Request:
+    request = replace(Request(**data), damage=Damage(**data["damage"]) if data.get("damage") else None)
+    if not request.path.startswith(("/slots/", COMPLETION, ADAPTERS)):
+        raise ValueError("a request has an unknown path")
+    if request.damage and not request.body["filename"].isalnum():
+        raise ValueError("a request damages a file that is not a slot's")
+    return request

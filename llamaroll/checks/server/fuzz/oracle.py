@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from llamaroll.checks.server.fuzz import shifts
+from llamaroll.checks.server.fuzz.episode import Settings
 from llamaroll.checks.server.models import WORDS
 from llamaroll.models.architectures import VOCABULARY
 
@@ -29,13 +31,15 @@ class Reply:
     """As the server reports them for each token."""
     timings: dict[str, Any] = field(default_factory=dict)
     """Empty if the client hung up."""
+    slot: int | None = None
+    """The slot that served it. Only a complete reply says so."""
 
     def add(self, part: Mapping[str, Any]) -> None:
         """Takes in a whole response, or one event of a stream."""
         self.tokens += part.get("tokens", [])
         self.probabilities += part.get("completion_probabilities", [])
         if part.get("stop"):
-            self.timings = part["timings"]
+            self.timings, self.slot = part["timings"], part["id_slot"]
 
 
 def _log(entry: Mapping[str, Any]) -> float:
@@ -86,18 +90,33 @@ def _check_length(body: Mapping[str, Any], reply: Reply) -> None:
         raise Failure("missing probabilities", f"they cover {len(reported)} of the reply's {len(reply.tokens)} tokens")
 
 
-def judge(body: Mapping[str, Any], reply: Reply, plain: Callable[[dict[str, Any]], Reply]) -> float:
+def comparable(body: Mapping[str, Any], reply: Reply, settings: Settings) -> list[list[int]]:
+    """For each token that the plain server can judge, the prompt from which it should follow.
+
+    After a context shift, a deeper model's cells and a recurrent state still show the tokens that were dropped.
+    """
+    contexts = shifts.contexts(body, reply.tokens[: len(reply.probabilities)], settings.shifts_at)
+    return contexts if settings.one_layer else contexts[: min(shifts.places(contexts), default=None)]
+
+
+def judge(body: Mapping[str, Any], reply: Reply, settings: Settings, plain: Callable[[dict[str, Any]], Reply]) -> float:
     """Raises a Failure if the reply is wrong, and otherwise returns its largest distance from the plain server's.
 
-    Where the two choose different tokens, the plain server is asked again, to go on from the token that was chosen.
+    Where the two choose different tokens, and after a shift, the plain server is asked again, to go on from there.
     """
     _check_length(body, reply)
     sampling = {name: body[name] for name in _SAMPLING if name in body}
+    contexts = comparable(body, reply, settings)
+    ends = [*shifts.places(contexts), len(contexts)]
     expected: list[Any] = []
     largest = 0.0
-    for place, found in enumerate(reply.probabilities):
-        question = sampling | {"prompt": body["prompt"] + reply.tokens[:place]}
-        expected = expected or plain(question | {"n_predict": len(reply.probabilities) - place}).probabilities
+    for place, (context, found) in enumerate(zip(contexts, reply.probabilities, strict=False)):
+        question = sampling | {"prompt": context}
+        if not expected:
+            count = min(end for end in ends if end > place) - place
+            # A sampler that starts in the middle of a reply draws other numbers, so the two soon part again.
+            count = min(count, 2) if place and body["temperature"] else count
+            expected = plain(question | {"n_predict": count}).probabilities
         wanted, expected = expected[0], expected[1:]
         ours, theirs = _likeliest(found), _likeliest(wanted)
         where = f"token {place} of the reply to a prompt of {len(body['prompt'])} tokens"

@@ -2,98 +2,87 @@
 
 import json
 import math
-import tempfile
-import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import httpx2
 
-from llamaroll.build.result import Build
-from llamaroll.checks.server import models
 from llamaroll.checks.server.fuzz import oracle
+from llamaroll.checks.server.fuzz.damage import damaged
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Failure, Reply
-from llamaroll.checks.server.process import EXACT, Server, ServerError, serving
-from llamaroll.checks.server.status import counters
+from llamaroll.checks.server.fuzz.tally import Outcome, Tally
+from llamaroll.checks.server.process import Server
 
+MOST_CLIENTS = 24
 _PATIENCE = 20
 """The seconds after which a request counts as hung."""
-_MOST_CLIENTS = 16
-_COMMON = ("-t", 1, "--threads-http", _MOST_CLIENTS + 4, "--no-warmup", *EXACT)
-
-
-class Stage:
-    """Holds what episodes share: the models, and a plain server for each."""
-
-    def __init__(self, build: Build) -> None:
-        self._build = build
-        self._lock, self._running = threading.Lock(), ExitStack()
-        self._plain: dict[tuple[object, ...], Server] = {}
-
-    def close(self) -> None:
-        self._running.close()
-
-    @contextmanager
-    def session(self, settings: Settings) -> Iterator["Session"]:
-        with self._lock:
-            target = self._model(settings.architecture, mtp=settings.mtp)
-            model = ("-m", target, *(("--lora", models.adapter(target)) if settings.lora else ()))
-            drafter = ("-md", self._model(settings.drafter), "-td", 1) if settings.drafter else ()
-            if model not in self._plain:
-                self._plain[model] = self._running.enter_context(serving(self._build, *model, *_COMMON, "-c", 1024))
-        with ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            flags = (*model, *drafter, *_COMMON, "--metrics", "--slot-save-path", folder, *settings.words())
-            try:
-                server = stack.enter_context(serving(self._build, *flags, defaults=True))
-            except ServerError as error:
-                raise Failure("no start", str(error)) from None
-            yield Session(settings, server, self._plain[model], stack.enter_context(ThreadPoolExecutor(_MOST_CLIENTS)))
-
-    def _model(self, architecture: str, *, mtp: bool = False) -> Path:
-        return models.model(self._build, architecture, "target", models.MTP if mtp else None)
 
 
 class Session:
-    def __init__(self, settings: Settings, server: Server, plain: Server, clients: ThreadPoolExecutor) -> None:
-        self.reached: Counter[str] = Counter()
+    def __init__(
+        self,
+        settings: Settings,
+        start: Callable[[Settings], AbstractContextManager[Server]],
+        plain: Server,
+        files: Path,
+    ) -> None:
+        """`start` runs a server that keeps its slot files in `files`."""
+        self._tally = Tally(settings)
+        self.reached = self._tally.reached
         self.noise = 0.0
         """The largest difference in log-probability among the answers that passed."""
-        self._settings, self._server, self._plain, self._clients = settings, server, plain, clients
-        self._scale = 1.0
-        self._reports_bytes = "rollback" in server.http.get("/props").json()
+        self._settings, self._start, self._plain, self._files = settings, start, plain, files
+        self._running, self._clients = ExitStack(), ThreadPoolExecutor(MOST_CLIENTS)
 
-    def play(self, wave: Wave) -> list[list[int]]:
-        """Returns the tokens of each request's first reply, or raises a Failure."""
+    def __enter__(self) -> Self:
+        self._launch(self._settings)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._clients.shutdown()
+        self._running.__exit__(*error)
+
+    def play(self, wave: Wave) -> list[Reply]:
+        """Returns each request's first reply, or raises a Failure."""
         with self._watching():
-            answers = list(self._clients.map(self._send, wave))
+            self._prepare(wave)
+            outcomes = list(self._clients.map(self._send, wave))
             if self._settings.tight and any(request.hang_up is not None for request in wave):
                 self._await_idle()  # the next wave counts on having the whole cache
-            if self._reports_bytes:
-                self._check_bytes()
-        self.reached["waves of several requests"] += len(wave) > 1
-        for request, replies in zip(wave, answers, strict=True):
-            self._count(request, replies)
+            self._check_bytes()
+        self._tally.wave(wave, outcomes)
+        for request, outcome in zip(wave, outcomes, strict=True):
             if request.path == ADAPTERS:
                 self._scale = request.body[0]["scale"]
-            for reply in replies or []:
-                self.noise = max(self.noise, oracle.judge(request.body, reply, partial(self._ask_plain, request)))
-        return [replies[0].tokens if replies else [] for replies in answers]
+            for index, reply in enumerate(outcome.replies):
+                plain = partial(self._ask_plain, request, index)
+                self.noise = max(self.noise, oracle.judge(request.body, reply, self._settings, plain))
+        return [outcome.replies[0] if outcome.replies else Reply() for outcome in outcomes]
 
     def finish(self) -> None:
         """Checks that the server comes to rest, and reads its own counters."""
         with self._watching():
             self._await_idle()
-            for name, value in counters(self._server).items():
-                if name.startswith(("rewinds_total", "tokens_decoded_again_total")):
-                    self.reached[name] += int(value)
+            self._tally.server(self._server)
+
+    def _launch(self, settings: Settings) -> None:
+        self._running.close()
+        self._server, self._scale = self._running.enter_context(self._start(settings)), 1.0
+
+    def _prepare(self, wave: Wave) -> None:
+        for flags in [request.restart for request in wave if request.restart is not None]:
+            self.finish()
+            self._launch(self._settings.with_rollback(flags))
+            self.reached["restarts"] += 1
+        if "--sleep-idle-seconds" in self._settings.flags and any(request.asleep for request in wave):
+            _await(lambda: self._get("/props").json()["is_sleeping"], "an idle server is still awake", pause=0.1)
+            self.reached["wakes from sleep"] += 1
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -111,16 +100,26 @@ class Session:
     def _get(self, path: str) -> httpx2.Response:
         return self._server.http.get(path, timeout=_PATIENCE).raise_for_status()
 
-    def _send(self, request: Request) -> list[Reply] | None:
-        """Returns one reply for each completion, or None if the server was entitled to refuse and did."""
+    def _send(self, request: Request) -> Outcome:
         time.sleep(request.delay_ms / 1000)
+        if request.path == COMPLETION:
+            return Outcome(self._complete(request))
+        with ExitStack() as stack:
+            broken = False
+            if request.damage:
+                broken = stack.enter_context(damaged(self._files / request.body["filename"], request.damage))
+            response = self._server.http.post(request.path, json=request.body, timeout=_PATIENCE)
+        # In a tight cache, the saved slot may not fit beside the others.
+        refused = response.status_code == 400 and request.path.endswith("restore") and (broken or self._settings.tight)
+        if not refused:
+            response.raise_for_status()
+        return Outcome(damaged=broken, refused=refused)
+
+    def _complete(self, request: Request) -> list[Reply]:
         with self._server.http.stream("POST", request.path, json=request.body, timeout=_PATIENCE) as response:
-            if response.is_error or request.path != COMPLETION:
+            if response.is_error:
                 response.read()
-                if response.status_code == 400 and request.path.endswith("restore") and self._settings.tight:
-                    return None  # the saved slot may not fit beside the others
                 response.raise_for_status()
-                return []
             replies = [Reply() for _ in range(request.body.get("n_cmpl", 1))]
             for part in _parts(request, response):
                 if "error" in part:
@@ -132,7 +131,9 @@ class Session:
             raise Failure("error", "a stream ended before its reply did")
         return replies
 
-    def _ask_plain(self, request: Request, body: dict[str, Any]) -> Reply:
+    def _ask_plain(self, request: Request, index: int, body: dict[str, Any]) -> Reply:
+        if "seed" in body:
+            body = body | {"seed": body["seed"] + index}  # as the server does for each further completion
         if self._settings.lora:
             body = body | {"lora": request.body.get("lora", [{"id": 0, "scale": self._scale}])}
         reply = Reply()
@@ -140,14 +141,11 @@ class Session:
         return reply
 
     def _await_idle(self) -> None:
-        deadline = time.monotonic() + _PATIENCE
-        while any(slot["is_processing"] for slot in self._get("/slots").json()):
-            if time.monotonic() > deadline:
-                raise Failure("hang", f"a slot is still busy {_PATIENCE} seconds after its client left")
-            time.sleep(0.002)
+        _await(lambda: not any(slot["is_processing"] for slot in self._get("/slots").json()), "a slot is still busy")
 
     def _check_bytes(self) -> None:
-        total = self._get("/props").json()["rollback"]
+        if not (total := self._get("/props").json().get("rollback")):
+            return  # stock does not report them
         slots = [slot["rollback"] for slot in self._get("/slots").json()]
         limit = math.inf if total["checkpoint_bytes_limit"] is None else total["checkpoint_bytes_limit"]
         if "--checkpoint-ram" in self._settings.flags:
@@ -156,27 +154,15 @@ class Session:
         if used > limit:
             raise Failure("over the limit", f"checkpoints take {used} bytes, and the limit is {limit:.0f}")
         self.reached["checks of the checkpoints' bytes"] += used > 0
+        self.reached["checks with the checkpoints over half of their limit"] += used > limit / 2
 
-    def _count(self, request: Request, replies: list[Reply] | None) -> None:
-        reached, body = self.reached, request.body
-        reached["requests"] += 1
-        if request.path == ADAPTERS:
-            reached["changes of the adapter's scale"] += 1
-        elif request.path != COMPLETION:
-            reached[f"slot {request.path.partition('=')[2]}s{' refused' * (replies is None)}"] += 1
-        elif replies:
-            timings = replies[0].timings
-            reached["requests that reused a prefix"] += timings.get("cache_n", 0) > 0
-            reached["prompt tokens reused"] += timings.get("cache_n", 0)
-            reached["cancellations"] += not timings
-            reached["requests with several completions"] += len(replies) > 1
-            reached["stop strings met"] += bool(timings) and len(replies[0].tokens) < body["n_predict"]
-            for reply in replies:
-                accepted = reply.timings.get("draft_n_accepted", 0)
-                reached["draft tokens accepted"] += accepted
-                reached["draft tokens rejected"] += reply.timings.get("draft_n", 0) - accepted
-                reached["tokens compared"] += len(reply.probabilities)
-                reached["tokens compared after sampling"] += len(reply.probabilities) * ("post_sampling_probs" in body)
+
+def _await(holds: Callable[[], bool], complaint: str, pause: float = 0.002) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while not holds():
+        if time.monotonic() > deadline:
+            raise Failure("hang", f"{complaint} {_PATIENCE} seconds after the last client left")
+        time.sleep(pause)
 
 
 def _parts(request: Request, response: httpx2.Response) -> Iterator[Any]:

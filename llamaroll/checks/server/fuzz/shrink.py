@@ -7,8 +7,9 @@ from dataclasses import replace
 from llamaroll.checks.server.fuzz.episode import COMPLETION, Episode, Request
 
 _SECONDS = 20
-_OPTIONAL_FIELDS = ("n_cmpl", "id_slot", "lora", "cache_prompt", "post_sampling_probs")
-_CAPACITY_FLAGS = ("-np", "-c", "--kv-unified", "--no-kv-unified", "--spec-type")
+_OPTIONAL_FIELDS = ("n_cmpl", "id_slot", "lora", "cache_prompt", "post_sampling_probs", "n_keep", "n_discard")
+_SHIFT_FLAGS = ("--context-shift", "--kv-unified-per-slot", "--swa-full")
+_CAPACITY_FLAGS = ("-np", "-c", "--kv-unified", "--no-kv-unified", "--spec-type", *_SHIFT_FLAGS)
 """The requests and the models were chosen to suit these, so without them a correct server could fail too."""
 
 
@@ -47,7 +48,13 @@ def _without(episode: Episode, numbers: range) -> Episode:
 
 
 def _simpler_requests(episode: Episode) -> Iterator[Episode]:
-    for old in [request for wave in episode.waves for request in wave if request.path == COMPLETION]:
-        for name in [name for name in _OPTIONAL_FIELDS if name in old.body]:
-            new: Request = replace(old, body={key: value for key, value in old.body.items() if key != name})
+    for old in [request for wave in episode.waves for request in wave]:
+        for new in _simpler(old):
             yield replace(episode, waves=[[new if each is old else each for each in wave] for wave in episode.waves])
+
+
+def _simpler(request: Request) -> list[Request]:
+    found = [replace(request, asleep=False), replace(request, restart=None), replace(request, damage=None)]
+    for name in _OPTIONAL_FIELDS if request.path == COMPLETION else ():
+        found.append(replace(request, body={key: value for key, value in request.body.items() if key != name}))
+    return [each for each in found if each != request]
