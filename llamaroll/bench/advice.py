@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llamaroll.bench.measure import Line
 
-_FLAGS = {"replay": "--gdn-replay ", "snapshots": "", "checkpoints": "--rs-window 0 "}
+_FLAGS = {"replay": "--gdn-replay ", "snapshots": "--no-gdn-replay ", "checkpoints": "--no-gdn-replay --rs-window 0 "}
 
 
 @dataclass(frozen=True)
