@@ -9,9 +9,10 @@ from llamaroll._errors import LlamarollError
 from llamaroll.bench.advice import Advice
 from llamaroll.bench.measure import Line
 from llamaroll.bench.reuse.cost import Cost
-from llamaroll.bench.reuse.counting import CONTROL, OUR_CONTROL, Row, totals
+from llamaroll.bench.reuse.counting import CONTROL, OUR_CONTROL, OURS, REPLAY, Row, totals
 from llamaroll.bench.serving import Speed
 from llamaroll.bench.work import WAYS
+from llamaroll.report.summary import printable
 
 _MIB = 1 << 20
 _COLOURS = dict(zip(WAYS, ("#777777", "#d55e00", "#e69f00", "#0072b2", "#56b4e9", "#009e73"), strict=True))
@@ -37,26 +38,28 @@ def table(lines: Sequence[Line]) -> Iterator[str]:
 
 
 def end_to_end(speeds: Sequence[Speed]) -> Iterator[str]:
-    yield f"{'text':15}{'way':30}{'tokens/s':>9}{'over plain':>19}{'over stock':>12}{'rejected':>10}"
+    yield f"{'text':15}{'way':32}{'tokens/s':>9}{'over plain':>19}{'over stock':>12}{'rejected':>10}"
     for each in speeds:
         plain = f"{each.over_plain:.2f} ({each.quartiles[0]:.2f}-{each.quartiles[1]:.2f})"
         stock = "" if each.over_stock is None else f"{each.over_stock:.2f}"
         rejected = "" if each.rejected is None else f"{each.rejected:.0%}"
-        yield f"{each.text:15}{each.way:30}{each.tokens_per_second:9.1f}{plain:>19}{stock:>12}{rejected:>10}".rstrip()
+        yield f"{each.text:15}{each.way:32}{each.tokens_per_second:9.1f}{plain:>19}{stock:>12}{rejected:>10}".rstrip()
         if each.in_python is not None:
             yield f"{'':17}{each.in_python:.1%} of that time is outside llama.cpp's decoding"
 
 
-def reuse(rows: Sequence[Row]) -> Iterator[str]:
+def reuse(rows: Sequence[Row], kind: str = "workload") -> Iterator[str]:
     total = totals(rows)
-    same = all(row.decoded[CONTROL] == row.decoded[OUR_CONTROL] for row in rows)
-    ways = [way for way in total if way != CONTROL and not (same and way == OUR_CONTROL)]
+    twins = {OUR_CONTROL: CONTROL, REPLAY: OURS}
+    same = [way for way, twin in twins.items() if all(row.decoded.get(way) == row.decoded[twin] for row in rows)]
+    ways = [way for way in total if way not in (CONTROL, *same)]
+    width = max(22, *(len(printable(row.workload)) + 1 for row in rows))
 
     def line(title: str, control: object, cells: Iterable[str]) -> str:
-        return f"{title:22}{control:>8}" + "".join(f"{cell:>17}" for cell in cells)
+        return f"{printable(title):{width}}{control:>8}" + "".join(f"{cell:>17}" for cell in cells)
 
     yield "prompt tokens decoded; in brackets, those decoded again (beyond the attention control's on stock)"
-    yield line("workload", CONTROL, ways)
+    yield line(kind, CONTROL, ways)
     for row in rows:
         cells = [f"{sum(row.decoded[way])} ({row.again(way)})" for way in ways]
         yield line(row.workload, sum(row.decoded[CONTROL]), cells)
@@ -64,10 +67,12 @@ def reuse(rows: Sequence[Row]) -> Iterator[str]:
     yield line("over the control", "", (f"{total[way].ratio:.3f}" for way in ways))
     if any(row.again(way) < 0 for row in rows for way in ways):
         yield line("  without gains", "", (f"{total[way].ratio_without_gains:.3f}" for way in ways))
-    if same:
+    if OUR_CONTROL in same:
         yield "The control decodes the same tokens on our server as on stock's, in every request."
     else:
         yield line("over our control", "", (f"{total[way].ratio_to_our_control:.3f}" for way in ways))
+    if REPLAY in same:
+        yield "Ours decodes the same tokens with --gdn-replay as by default, in every request."
 
 
 def checkpoint_cost(costs: Sequence[Cost]) -> Iterator[str]:

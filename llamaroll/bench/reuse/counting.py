@@ -3,18 +3,20 @@
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from llamaroll._errors import LlamarollError
+from llamaroll.bench import modes
 from llamaroll.bench.reuse import models
 from llamaroll.bench.reuse.client import Client, Count
 from llamaroll.bench.reuse.workloads import WORKLOADS
 from llamaroll.build.result import Build
-from llamaroll.checks.server.process import serving
+from llamaroll.checks.server.process import Server, serving
 
-CONTROL, OUR_CONTROL = "control", "our control"
+CONTROL, OUR_CONTROL, OURS, REPLAY = "control", "our control", "ours", "ours, replay"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,13 @@ class Way:
     build: Build
     hybrid: bool
     flags: tuple[str, ...] = ()
+    env: Mapping[str, str] | None = None
+
+    def model(self, family: models.Family) -> Path:
+        return family.hybrid if self.hybrid else family.control
+
+    def serving(self, model: Path, *flags: object) -> AbstractContextManager[Server]:
+        return serving(self.build, "-m", model, "-t", 1, *flags, *self.flags, env=self.env, defaults=True)
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,9 @@ def ways(stock: Build, patched: Build) -> dict[str, Way]:
         CONTROL: Way(stock, hybrid=False),
         OUR_CONTROL: Way(patched, hybrid=False),
         "stock": Way(stock, hybrid=True),
-        "ours": Way(patched, hybrid=True),
-        "ours, replay": Way(patched, hybrid=True, flags=("--gdn-replay",)),
+        OURS: Way(patched, hybrid=True),
+        REPLAY: Way(patched, hybrid=True, env=modes.REPLAY),
+        "ours, no replay": Way(patched, hybrid=True, env=modes.NO_REPLAY),
     }
 
 
@@ -75,8 +85,7 @@ def count(ways: Mapping[str, Way], workloads: Sequence[str], *, seed: int = 0, t
 
 def _run(name: str, family: models.Family, seed: int, way: Way) -> list[Count]:
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-m", family.hybrid if way.hybrid else family.control, "-t", 1, "--slot-save-path", folder, *way.flags]
-        start = partial(serving, way.build, *flags, defaults=True)
+        start = partial(way.serving, way.model(family), "--slot-save-path", folder)
         with closing(Client(start, family.words, f"{seed} {name}")) as client:
             WORKLOADS[name].run(client)
             return client.counts

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import gguf
@@ -12,6 +12,8 @@ from llamaroll.build.result import Build
 from llamaroll.checks.server.models import model
 from llamaroll.models.architectures import Keys
 from llamaroll.source import bases, store
+
+BARE_VOCABULARY = 256
 
 _KEPT_TOKENS = 3072
 """The start of a byte-pair vocabulary is a vocabulary too. With all of it, sampling would take most of the time."""
@@ -36,11 +38,12 @@ class Family:
 
     hybrid: Path
     control: Path
-    words: list[str]
+    words: list[str] = field(default_factory=list)
     """Each of these is one token when a space precedes it."""
 
 
-def family(build: Build, architecture: str) -> Family:
+def family(build: Build, architecture: str, *, layers: int | None = None) -> Family:
+    """Without `layers`, each model has as few as it can."""
     template, narrow = _FAMILIES[architecture]
     tokens, merges = _vocabulary()
     kinds = {gguf.TokenType.NORMAL: tokens, gguf.TokenType.CONTROL: _CONTROL, gguf.TokenType.USER_DEFINED: _MARKUP}
@@ -56,11 +59,21 @@ def family(build: Build, architecture: str) -> Family:
         "tokenizer.ggml.eos_token_id": every.index("<|im_end|>"),
         "tokenizer.chat_template": _source_file(f"models/templates/{template}").decode(),
     }
+    deeper = {"block_count": layers} if layers else {}
     spaced = [token[1:] for token in tokens if token.startswith("\u0120")]
     return Family(
-        model(build, architecture, "hybrid", keys | narrow),
-        model(build, "llama", "control", keys | {"block_count": 1}),
+        model(build, architecture, "hybrid", keys | narrow | deeper),
+        model(build, "llama", "control", keys | {"block_count": 1} | deeper),
         [word for word in spaced if len(word) > 2 and word.isascii() and word.isalpha() and word.islower()],
+    )
+
+
+def bare(build: Build, context: int) -> Family:
+    """Models for long prompts that come as tokens. They have no words and no chat template."""
+    keys = _NARROW | {"vocab_size": BARE_VOCABULARY, "context_length": context}
+    return Family(
+        model(build, "qwen35", "hybrid", keys | _FAMILIES["qwen35"][1]),
+        model(build, "llama", "control", keys | {"block_count": 1}),
     )
 
 
