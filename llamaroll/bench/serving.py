@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from llamaroll._errors import LlamarollError
+from llamaroll.bench import modes
 from llamaroll.bench.measure import paired
 from llamaroll.build.result import Build
 from llamaroll.checks.server.process import Server, serving
@@ -24,7 +25,7 @@ from llamaroll.runtime.drafters import PromptLookup
 from llamaroll.runtime.model import load
 
 _TOKENS = 96
-_PASSAGE = (
+PASSAGE = (
     "The keeper climbed the stairs of the lighthouse each evening at six. The keeper trimmed the wick, wiped the "
     "glass, and wrote the weather in a green book. When fog came in from the north, the keeper rang a bell until "
     "the boats were home. In winter the keeper mended nets by the stove, and read old letters from a brother who "
@@ -33,7 +34,7 @@ _PASSAGE = (
 )
 """Its copy is longer than a reply, so that no reply goes on into free text."""
 _TEXTS = {
-    "copy and edit": (f"Repeat this text, but write 'seven' for 'six':\n\n{_PASSAGE}", _PASSAGE[:60]),
+    "copy and edit": (f"Repeat this text, but write 'seven' for 'six':\n\n{PASSAGE}", PASSAGE[:60]),
     "free prose": ("Explain how rivers shape the land over time.", ""),
 }
 """A request, and the start of its reply: a model this small does not copy unless it has begun to."""
@@ -43,7 +44,7 @@ _TASKS = {
     "prose": ("free prose", "n-gram"),
 }
 """The text and the drafter of each task."""
-_SERVERS = ("stock", "ours", "replay")
+_SERVERS = ("stock", "ours", "replay", "no-replay")
 _LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m")
 _SERVER_DRAFT = 8
 
@@ -109,6 +110,14 @@ def _speeds(
         yield Speed(text, way, _TOKENS / statistics.median(own), middle, (low, high), over_stock, rejected)
 
 
+def talking(
+    build: Build, model: str, threads: int, *flags: object, env: Mapping[str, str] | None = None
+) -> AbstractContextManager[Server]:
+    """Runs a server on a Q8_0 talking model, with the defaults that a user gets."""
+    path = smollm.cached(model, quantized=True)
+    return serving(build, "-m", path, "-t", threads, *flags, env=env, defaults=True, paced=True)
+
+
 def servers(stock: Build, patched: Build, plan: Plan) -> Iterator[Speed]:
     """Time llama-server, if the plan has it. Both builds then need their tools."""
     for text, name in plan.drafted_texts() if plan.needs_servers else ():
@@ -117,21 +126,33 @@ def servers(stock: Build, patched: Build, plan: Plan) -> Iterator[Speed]:
             small = smollm.cached("talking-drafter", quantized=True)
             drafter = ("--spec-type", "draft-simple", "-md", small, "-td", plan.threads)
         ways = {
-            "stock, plain": (_SERVERS, stock, ()),
-            "ours, plain": (("ours",), patched, ()),
-            f"stock, {name}": (("stock",), stock, drafter),
-            f"ours, {name}": (("ours",), patched, drafter),
-            f"ours, {name}, replay": (("replay",), patched, (*drafter, "--gdn-replay")),
+            "stock, plain": (_SERVERS, stock, (), None),
+            "ours, plain": (("ours",), patched, (), None),
+            f"stock, {name}": (("stock",), stock, drafter, None),
+            f"ours, {name}": (("ours",), patched, drafter, None),
+            f"ours, {name}, replay": (("replay",), patched, drafter, modes.REPLAY),
+            f"ours, {name}, no replay": (("no-replay",), patched, drafter, modes.NO_REPLAY),
         }
-        common = ("-m", smollm.cached(plan.hybrid, quantized=True), "-t", plan.threads, "--ctx-checkpoints", 4)
         with ExitStack() as stack:
             running = {
-                way: stack.enter_context(serving(build, *common, *flags, paced=True))
-                for way, (programs, build, flags) in ways.items()
+                way: stack.enter_context(talking(build, plan.hybrid, plan.threads, *flags, env=env))
+                for way, (programs, build, flags, env) in ways.items()
                 if plan.runs(*programs)
             }
             turns = {way: partial(_generate, server, text) for way, server in running.items()}
             yield from _speeds(text, turns, plan.seconds, running)
+
+
+def drafted(builds: Mapping[str, Build], task: str, plan: Plan) -> dict[str, list[float]]:
+    """Times one task with n-gram drafts on each build's server. Returns the seconds of a token in each turn."""
+    flags = (*_LOOKUP, plan.draft or _SERVER_DRAFT)
+    with ExitStack() as stack:
+        turns = {}
+        for name, build in builds.items():
+            server = stack.enter_context(talking(build, plan.hybrid, plan.threads, *flags))
+            turns[name] = partial(_generate, server, _TASKS[task][0])
+            turns[name]()  # The first turn only warms up.
+        return {name: [each / _TOKENS for each in own] for name, own in paired(turns, seconds=plan.seconds).items()}
 
 
 def _generate(server: Server, text: str) -> float:

@@ -20,6 +20,10 @@ SHAPE = "qwen3.5-0.8b"
 _PROMPT_TOKENS = 1100
 _REPLY_TOKENS = 128
 _TOKENS = range(5, 99)
+_LONGEST_TEXT = 6000
+"""A talking model's context holds 8,192 tokens."""
+_SAME_REPLY = [[_TOKENS[-1], 100]]
+"""A logit bias. Rounding could otherwise give each server another reply, which the next turn would not continue."""
 _LEAST_TURNS = 5
 _SLICE = 0.1
 """In seconds."""
@@ -32,9 +36,9 @@ class Cost:
     """In each turn."""
     turns: int
     tokens_per_second: float
-    """Without checkpoints."""
+    """Of the second server, which is the one without checkpoints."""
     ratio: float
-    """The median of each turn's time with checkpoints over its time without."""
+    """The median of each turn's time on the first server over its time on the second."""
     quartiles: tuple[float, float]
     ratio_of_sums: float
     """The same for all turns together. Unlike the median, it shows a cost that only a few turns pay."""
@@ -56,7 +60,7 @@ def _sliced(servers: Sequence[Server], prompt: list[int], count: int) -> tuple[l
         for server in servers:
             server.pause(True)
             resume.callback(server.pause, False)
-        replies = [threads.submit(server.complete, prompt, count) for server in servers]
+        replies = [threads.submit(server.complete, prompt, count, logit_bias=_SAME_REPLY) for server in servers]
         while running := [index for index, reply in enumerate(replies) if not reply.done()]:
             for index in running:
                 started = time.perf_counter()
@@ -76,28 +80,34 @@ def _prefill(servers: Sequence[Server]) -> Iterator[list[float]]:
 
 def _generation(servers: Sequence[Server]) -> Iterator[list[float]]:
     """Each turn continues one text, so that the turns together pass the places where checkpoints are taken."""
-    text = [*_TOKENS[:16]]
-    text += _sliced(servers, text, 1)[1]
+    generator = random.Random(1)
     while True:
-        seconds, tokens = _sliced(servers, text, _REPLY_TOKENS)
-        text += tokens
-        yield seconds
+        text = generator.choices(_TOKENS, k=16)
+        text += _sliced(servers, text, 1)[1]
+        while len(text) < _LONGEST_TEXT:
+            seconds, tokens = _sliced(servers, text, _REPLY_TOKENS)
+            text += tokens
+            yield seconds
+
+
+def compare(servers: Sequence[Server], *, seconds: float) -> Iterator[Cost]:
+    """Times the first of two servers against the second. `seconds` is what each gets for each kind of work."""
+    for work, tokens, turns in [("generation", _REPLY_TOKENS, _generation), ("prefill", _PROMPT_TOKENS, _prefill)]:
+        times: list[list[float]] = []
+        for turn in turns(servers):
+            times.append(turn)
+            if len(times) >= _LEAST_TURNS and np.sum(times) >= seconds * len(servers):
+                break
+        own, floor = zip(*times, strict=True)
+        low, middle, high = map(float, np.percentile(np.divide(own, floor), [25, 50, 75]))
+        speed = tokens / statistics.median(floor)
+        yield Cost(work, tokens, len(own), speed, middle, (low, high), sum(own) / sum(floor))
 
 
 def measure(build: Build, path: Path, *, threads: int, seconds: float) -> Iterator[Cost]:
-    """`seconds` is what each server gets for each kind of work."""
     with ExitStack() as stack:
         servers = [
             stack.enter_context(serving(build, "-m", path, "-t", threads, *flags, defaults=True))
             for flags in ((), ("--ctx-checkpoints", 0))
         ]
-        for work, tokens, turns in [("generation", _REPLY_TOKENS, _generation), ("prefill", _PROMPT_TOKENS, _prefill)]:
-            times: list[list[float]] = []
-            for turn in turns(servers):
-                times.append(turn)
-                if len(times) >= _LEAST_TURNS and np.sum(times) >= seconds * len(servers):
-                    break
-            own, floor = zip(*times, strict=True)
-            low, middle, high = map(float, np.percentile(np.divide(own, floor), [25, 50, 75]))
-            speed = tokens / statistics.median(floor)
-            yield Cost(work, tokens, len(own), speed, middle, (low, high), sum(own) / sum(floor))
+        yield from compare(servers, seconds=seconds)

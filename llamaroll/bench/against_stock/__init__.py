@@ -1,0 +1,1 @@
+"""Our llama-server against stock's, both with their default flags."""

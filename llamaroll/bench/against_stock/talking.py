@@ -1,0 +1,117 @@
+"""The rows that run on a talking model: memory, tokens decoded, and time."""
+
+import random
+import re
+import statistics
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from llamaroll.bench import serving
+from llamaroll.bench.against_stock.figure import Figure
+from llamaroll.bench.reuse import cost
+from llamaroll.bench.reuse.client import Client, Message
+from llamaroll.build.result import Build
+from llamaroll.checks.server.process import Server
+
+MODELS = {"hybrid": "talking-large", "attention": "smollm2"}
+_MEMORY_LIMIT = 3.0
+_TIME_LIMIT = 1.02
+_WORDS = re.findall(r"\b[a-z]+\b", serving.PASSAGE)
+_TOKENS = range(1000, 9000)
+_REPLY = [[_TOKENS.stop, 100]]
+"""A logit bias, so that both servers give the same reply."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Both builds on one model."""
+
+    stock: Build
+    ours: Build
+    model: str
+    threads: int
+    seconds: float
+    """What each server gets for each figure that is timed."""
+    draft: int
+
+    def serving(self, build: Build, *flags: object) -> AbstractContextManager[Server]:
+        return serving.talking(build, self.model, self.threads, *flags)
+
+
+def _decoded(server: Server, prompt: int, reply: int) -> int:
+    tokens = random.Random(0).choices(_TOKENS, k=prompt)
+    return int(server.complete(tokens, reply, logit_bias=_REPLY)["timings"]["prompt_n"])
+
+
+def _mib(server: Server, field: str) -> float:
+    [kib] = re.findall(rf"^{field}:\s*(\d+) kB", Path(f"/proc/{server.pid}/status").read_text(), re.MULTILINE)
+    return int(kib) / 1024
+
+
+def memory(pair: Pair) -> Iterator[Figure]:
+    def growth_and_peak(build: Build) -> tuple[float, float]:
+        with pair.serving(build) as server:
+            idle, loading = _mib(server, "VmRSS"), _mib(server, "VmHWM")
+            Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # The kernel forgets the peak of loading.
+            _decoded(server, 1500, 1200)
+            peak = _mib(server, "VmHWM")
+            return peak - idle, max(loading, peak)
+
+    names = ("memory growth", "peak memory")
+    for name, stock, ours in zip(names, growth_and_peak(pair.stock), growth_and_peak(pair.ours), strict=True):
+        yield Figure(name, "MiB", stock, ours, _MEMORY_LIMIT)
+
+
+def regenerate(pair: Pair) -> Iterator[Figure]:
+    def again(build: Build) -> int:
+        with pair.serving(build, "--cache-ram", 16) as server:
+            _decoded(server, 400, 400)
+            return _decoded(server, 400, 1)
+
+    yield Figure("regenerate, --cache-ram 16", "tokens", again(pair.stock), again(pair.ours))
+
+
+def chat(pair: Pair) -> Iterator[Figure]:
+    """The user regenerates the second reply, and then replaces the second message."""
+
+    def regenerated_and_all(build: Build) -> tuple[int, int]:
+        with closing(Client(partial(pair.serving, build), _WORDS, "chat")) as client:
+
+            def message(role: str) -> Message:
+                return {"role": role, "content": client.text(100)}
+
+            history = [message("system"), message("user")]
+            history.append(client.chat(history, 50))
+            question = message("user")
+            for last, reply in [(question, 400), (question, 1), (message("user"), 1)]:
+                client.chat([*history, last], reply)
+            return client.counts[2].decoded, sum(each.decoded for each in client.counts)
+
+    names = ("regenerate in a chat", "the whole chat")
+    for name, stock, ours in zip(names, regenerated_and_all(pair.stock), regenerated_and_all(pair.ours), strict=True):
+        yield Figure(name, "tokens", stock, ours)
+
+
+def time(pair: Pair) -> Iterator[Figure]:
+    with pair.serving(pair.ours) as ours, pair.serving(pair.stock) as stock:
+        for each in cost.compare([ours, stock], seconds=pair.seconds):
+            # A median would hide the cost of checkpoints, which only some turns pay.
+            taken = 1000 / each.tokens_per_second
+            yield Figure(each.work, "ms/token", taken, taken * each.ratio_of_sums, _TIME_LIMIT, each.quartiles)
+
+
+def drafts(pair: Pair) -> Iterator[Figure]:
+    plan = serving.Plan(pair.threads, pair.seconds, pair.model, draft=pair.draft)
+    for task in ("copy", "prose"):
+        times = serving.drafted({"stock": pair.stock, "ours": pair.ours}, task, plan)
+        low, middle, high = map(float, np.percentile(np.divide(times["ours"], times["stock"]), [25, 50, 75]))
+        taken = 1000 * statistics.median(times["stock"])
+        yield Figure(f"{task}, n-gram drafts", "ms/token", taken, taken * middle, quartiles=(low, high))
+
+
+ROWS = {"memory": memory, "regenerate": regenerate, "chat": chat, "time": time, "drafts": drafts}
