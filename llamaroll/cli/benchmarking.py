@@ -1,17 +1,17 @@
 """The bench command."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from llamaroll import _cpus
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll._progress import progress
-from llamaroll.build.options import TOOLS, quick
-from llamaroll.build.result import Build
+from llamaroll.build.options import TOOLS
 from llamaroll.cli.common import FILE, OUTPUT, Choice, chooses_library, json_option
 
 if TYPE_CHECKING:
@@ -19,6 +19,17 @@ if TYPE_CHECKING:
 
 _WINDOW = click.IntRange(1, 256)
 _SWEEP = (1, 2, 3, 15, 31)
+_ROUNDS = "the rounds"
+_TAKES = {
+    _ROUNDS: "--model --shape --quant --work --way --draft --window --sweep --portable --seconds --acceptance "
+    "--draft-cost --plot",
+    "--end-to-end": "--hybrid --task --program --draft --seconds",
+    "--reuse": "--workload --seed",
+    "--trace": "--seed",
+    "--checkpoint-cost": "--seconds",
+    "--against-stock": "--row --kind --draft --seconds",
+}
+"""The options of each benchmark, apart from those that all of them take."""
 
 
 @click.command()
@@ -44,7 +55,7 @@ _SWEEP = (1, 2, 3, 15, 31)
     multiple=True,
     help="Time only this way beside the floor.  [default: checkpoints, snapshots, replay]",
 )
-@click.option("--draft", type=_WINDOW, help="The length of a draft, for --work or --end-to-end.")
+@click.option("--draft", type=_WINDOW, help="The length of a draft, for --work, --end-to-end or --against-stock.")
 @click.option("--window", type=_WINDOW, default=7, show_default=True, help="For all that is measured.")
 @click.option(
     "--sweep",
@@ -54,7 +65,11 @@ _SWEEP = (1, 2, 3, 15, 31)
 )
 @click.option("--portable", is_flag=True, help="Also time replay without its CPU kernels.")
 @click.option("--threads", type=click.IntRange(1), help="[default: the physical cores]")
-@click.option("--seconds", type=click.FloatRange(0), help="For each figure.  [default: 2, or 40 for --checkpoint-cost]")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0),
+    help="For each figure.  [default: 2; 40 for --checkpoint-cost, 8 for --against-stock]",
+)
 @click.option(
     "--acceptance",
     type=click.FloatRange(0, 1),
@@ -83,14 +98,28 @@ _SWEEP = (1, 2, 3, 15, 31)
 )
 @click.option(
     "--program",
-    type=click.Choice(["stock", "ours", "replay", "python", "binding"], case_sensitive=False),
+    type=click.Choice(["stock", "ours", "replay", "no-replay", "python", "binding"], case_sensitive=False),
     multiple=True,
     help="For --end-to-end.  [default: all]",
 )
 @click.option("--reuse", is_flag=True, help="Instead, count the prompt tokens that the servers decode again.")
 @click.option("--workload", metavar="NAME", multiple=True, help="For --reuse.  [default: all]")
-@click.option("--seed", type=click.IntRange(0), help="For the texts of --reuse, and their lengths.  [default: 0]")
+@click.option("--trace", type=FILE, multiple=True, help="Instead, or after --reuse, count them on an agent's trace.")
+@click.option("--seed", type=click.IntRange(0), help="For the texts of --reuse and --trace.  [default: 0]")
 @click.option("--checkpoint-cost", is_flag=True, help="Instead, time the server with checkpoints and without.")
+@click.option("--against-stock", is_flag=True, help="Instead, compare our server with stock's, under default flags.")
+@click.option(
+    "--row",
+    type=click.Choice(["memory", "regenerate", "chat", "time", "drafts", "stops"], case_sensitive=False),
+    multiple=True,
+    help="For --against-stock.  [default: all]",
+)
+@click.option(
+    "--kind",
+    type=click.Choice(["hybrid", "attention"], case_sensitive=False),
+    multiple=True,
+    help="Of model, for --against-stock.  [default: both]",
+)
 @click.option("--plot", type=OUTPUT, help="Draw round time and memory against the window.")
 @json_option
 def bench(
@@ -114,43 +143,47 @@ def bench(
     program: tuple[str, ...],
     reuse: bool,
     workload: tuple[str, ...],
+    trace: tuple[Path, ...],
     seed: int | None,
     checkpoint_cost: bool,
+    against_stock: bool,
+    row: tuple[str, ...],
+    kind: tuple[str, ...],
     plot: Path | None,
     as_json: bool,
-) -> None:
+) -> int | None:
     """Time speculative rounds with checkpoints, snapshots and replay, against stock with rollback off."""
     from llamaroll.bench import advice, measure, serving
     from llamaroll.bench.work import named, standard
     from llamaroll.checks.driver.lab import Subject
+    from llamaroll.cli import bench_against_stock, bench_builds, bench_reuse
     from llamaroll.models import header, sized
     from llamaroll.report import speed, summary
 
-    others = {"--end-to-end": end_to_end, "--reuse": reuse, "--checkpoint-cost": checkpoint_cost}
-    chosen = [flag for flag, given in others.items() if given]
-    if len(chosen) > 1:
-        raise LlamarollError(f"{chosen[0]} and {chosen[1]} are separate benchmarks. Pass one of them.")
-    if chosen and (model or shape or plot):
-        raise LlamarollError(f"{chosen[0]} has its own models, and no plot. Leave out --model, --shape and --plot.")
-    if chosen and (quant or work or way):
-        raise LlamarollError(f"{chosen[0]} times no rounds. Leave out --quant, --work and --way.")
-    if draft and not (work or end_to_end):
-        raise LlamarollError("--draft belongs to --work and --end-to-end. Add one of them, or leave it out.")
-    if not end_to_end and (hybrid or task or program):
-        raise LlamarollError("--hybrid, --task and --program belong to --end-to-end. Add it, or leave them out.")
-    if chosen and (choice.lib or choice.backend == "rpc" or choice != choice.without_offload()):
-        raise LlamarollError(f"{chosen[0]} runs llama-server as it is. Leave out --lib, RPC and the offload options.")
-    if not reuse and (workload or seed is not None):
-        raise LlamarollError("--workload and --seed belong to --reuse. Add it, or leave them out.")
+    chosen = _benchmark()
+    if chosen != _ROUNDS and (choice.lib or choice.backend == "rpc" or choice != choice.without_offload()):
+        raise LlamarollError(f"{chosen} runs llama-server as it is. Leave out --lib, RPC and the offload options.")
     threads = threads or _cpus.threads()
-    if reuse:
-        return _reuse(choice, workload, seed or 0, threads, as_json)
+    if against_stock:
+        return bench_against_stock.run(
+            choice, row, kind, threads=threads, seconds=seconds, draft=draft, as_json=as_json
+        )
+    if reuse or trace:
+        workloads = workload if reuse else None
+        bench_reuse.run(choice, workloads, trace, seed=seed or 0, threads=threads, as_json=as_json)
+        return None
     if checkpoint_cost:
-        return _checkpoint_cost(choice, threads, 40 if seconds is None else seconds, as_json)
+        _checkpoint_cost(choice, threads, 40 if seconds is None else seconds, as_json)
+        return None
     seconds = 2 if seconds is None else seconds
     if end_to_end:
         plan = serving.Plan(threads, seconds, hybrid or "talking-hybrid", task, program, draft)
-        return _end_to_end(choice, plan, as_json)
+        _end_to_end(choice, plan, as_json)
+        return None
+    if draft and not work:
+        raise LlamarollError("--draft belongs to --work. Add it, or leave --draft out.")
+    if (work or not model) and (unused := [flag for flag in _given() if flag in ("--acceptance", "--draft-cost")]):
+        raise LlamarollError(f"{unused[0]} is for the advice, which needs --model and no --work. Leave it out.")
     if model and shape:
         raise LlamarollError("--model and --shape both choose the model. Pass one of them.")
     if model and quant:
@@ -167,8 +200,8 @@ def bench(
         raise unknown("shape", strange[0], sized.REAL)
     if plot:
         speed.plotter(plot)
-    stock, patched = _builds(choice, ())
-    machine = _machine(choice, patched, threads)
+    stock, patched = bench_builds.both(choice, ())
+    machine = bench_builds.machine(choice, patched, threads)
     say = (lambda text: None) if as_json else click.echo
     say(f"{machine}. Acceptance is simulated: each round keeps half of its draft.")
     found: dict[str, list[measure.Line]] = {}
@@ -192,74 +225,52 @@ def bench(
         click.echo(json.dumps(result, indent=2))
     if plot:
         speed.plot(plot, found, machine)
+    return None
 
 
-def _machine(choice: Choice, build: Build, threads: int) -> str:
-    """Describes where the benchmark runs. Raises an error if the chosen backend has no device."""
-    from llamaroll.bench import measure
-    from llamaroll.checks.driver.lab import Subject
-    from llamaroll.checks.driver.placement import Placement
-
-    placement = Placement.find(build, Subject(Path(), choice.layers, threads, not choice.no_kv_offload))
-    return placement.after(measure.hardware(threads)) + "; every way runs on the --lib library" * bool(choice.lib)
+def _given() -> list[str]:
+    """The options that the user typed."""
+    context = click.get_current_context()
+    sources = {each.opts[0]: context.get_parameter_source(str(each.name)) for each in context.command.params}
+    return [flag for flag, source in sources.items() if source is ParameterSource.COMMANDLINE]
 
 
-def _builds(choice: Choice, programs: tuple[str, ...]) -> tuple[Build, Build]:
-    """The stock build and the chosen one."""
-    patched = choice.build(programs)
-    if choice.lib:
-        return patched, patched
-    if "replay-mode" not in patched.patches:
-        raise LlamarollError(f"{patched.title} has no replay mode to measure. Use the default base with its patches.")
-    return replace(choice, stock=True, patch=(), without=()).build(programs), patched
+def _benchmark() -> str:
+    """Returns the benchmark that the options choose, and refuses any option that it would ignore."""
+    given = _given()
+    chosen = [name for name in _TAKES if name in given] or [_ROUNDS]
+    if len(chosen) > 1 and chosen != ["--reuse", "--trace"]:
+        raise LlamarollError(f"{chosen[0]} and {chosen[-1]} are separate benchmarks. Pass one of them.")
+    for flag in given:
+        owners = [name for name, flags in _TAKES.items() if flag in flags.split()]
+        if owners and not set(owners) & set(chosen):
+            raise LlamarollError(f"{flag} belongs to {' or '.join(owners)}, not to {chosen[0]}. Leave it out.")
+    return chosen[0]
 
 
 def _end_to_end(choice: Choice, plan: "Plan", as_json: bool) -> None:
     from llamaroll.bench import serving
+    from llamaroll.cli import bench_builds
     from llamaroll.report import speed
 
     if set(plan.tasks) == {"drafter"} and not plan.needs_servers:
         raise LlamarollError("only the servers run --task drafter. Add --program replay, or choose another task.")
-    stock, patched = _builds(choice, TOOLS if plan.needs_servers else ())
-    machine = _machine(choice, patched, plan.threads)
+    stock, patched = bench_builds.both(choice, TOOLS if plan.needs_servers else ())
+    machine = bench_builds.machine(choice, patched, plan.threads)
     speeds = [*serving.servers(stock, patched, plan), *serving.python(stock, patched, plan)]
     report = {"format": 1, "hardware": machine, "model": plan.hybrid, "speeds": list(map(asdict, speeds))}
     lines = [f"{machine}. {plan.hybrid}, Q8_0.", *speed.end_to_end(speeds)]
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines))
 
 
-def _reuse(choice: Choice, workloads: tuple[str, ...], seed: int, threads: int, as_json: bool) -> None:
-    from llamaroll.bench.reuse import counting
-    from llamaroll.bench.reuse.workloads import WORKLOADS
-    from llamaroll.report import speed
-
-    names = list(dict.fromkeys(map(str.lower, workloads or WORKLOADS)))
-    if strange := [name for name in names if name not in WORKLOADS]:
-        raise unknown("workload", strange[0], WORKLOADS)
-    # A count does not depend on how well the compiler optimises.
-    defines = (*(f"{name}={value}" for name, value in quick().items()), *choice.define)
-    ways = counting.ways(*_builds(replace(choice, define=defines), TOOLS))
-    rows = []
-    with progress("Workloads") as advance:
-        for row in counting.count(ways, names, seed=seed, threads=threads):
-            rows.append(row)
-            advance(len(rows), len(names))
-    report = {
-        "format": 1,
-        "seed": seed,
-        "workloads": [asdict(row) | {"again": {way: row.again(way) for way in ways}} for row in rows],
-        "totals": {way: asdict(total) for way, total in counting.totals(rows).items()},
-    }
-    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(speed.reuse(rows)))
-
-
 def _checkpoint_cost(choice: Choice, threads: int, seconds: float, as_json: bool) -> None:
     from llamaroll.bench.reuse import cost
+    from llamaroll.cli import bench_builds
     from llamaroll.report import speed
 
     build = choice.build(TOOLS)
     costs = list(cost.measure(build, cost.model(build), threads=threads, seconds=seconds))
-    machine = _machine(choice, build, threads)
+    machine = bench_builds.machine(choice, build, threads)
     report = {"format": 1, "hardware": machine, "shape": cost.SHAPE, "costs": list(map(asdict, costs))}
     lines = [f"{machine}. {cost.SHAPE}, random Q4_0 weights.", *speed.checkpoint_cost(costs)]
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines))

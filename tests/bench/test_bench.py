@@ -75,7 +75,11 @@ def test_turns_are_paired_and_each_goes_first():
 
 @pytest.mark.parametrize(
     ("acceptance", "flags", "speedup"),
-    [(0.1, "", 1), (0.5, "--spec-draft-n-max 1", 1.5 / 1.3), (0.9, "--gdn-replay --spec-draft-n-max 3", 3.439 / 2.1)],
+    [
+        (0.1, "", 1),
+        (0.5, "--no-gdn-replay --spec-draft-n-max 1", 1.5 / 1.3),
+        (0.9, "--gdn-replay --spec-draft-n-max 3", 3.439 / 2.1),
+    ],
 )
 def test_advice(acceptance, flags, speedup):
     def line(kind, window, floor, **ratios):
@@ -103,10 +107,11 @@ def test_advice(acceptance, flags, speedup):
         (["--work", "rewind:8"], "from 1 to 7"),
         (["--work", "round:"], "after its colon"),
         (["--work", "round", "--draft", "8"], "does not fit"),
-        (["--task", "copy"], "belong to --end-to-end"),
+        (["--task", "copy"], "belongs to --end-to-end"),
         (["--end-to-end", "--task", "drafter", "--program", "python"], "only the servers"),
         (["--draft", "3"], "belongs to --work"),
-        (["--reuse", "--quant", "q8_0"], "times no rounds"),
+        (["--reuse", "--quant", "q8_0"], "belongs to the rounds"),
+        (["--acceptance", "0.5"], "is for the advice"),
     ],
 )
 def test_misuse(stock, arguments, words):

@@ -27,6 +27,13 @@ def test_the_controls_are_the_same_only_if_every_request_is(our_control, same):
     assert ("the same tokens" in text, "our control" in text) == (same, not same)
 
 
+@pytest.mark.parametrize(("replay", "columns"), [([90, 60], 1), ([60, 90], 2)])
+def test_replay_has_a_column_only_where_it_is_not_the_default(replay, columns):
+    found = row("chat", [90, 10], [90, 10], [90, 60])
+    found.decoded["ours, replay"] = replay
+    assert list(speed.reuse([found]))[1].count("ours") == columns
+
+
 @pytest.mark.slow
 def test_a_hybrid_without_checkpoints_decodes_the_whole_document_again(server_build):
     ways = {
@@ -68,7 +75,10 @@ def test_every_workload_is_documented():
     [
         (["--reuse", "--workload", "clocks"], "unknown workload"),
         (["--reuse", "--checkpoint-cost"], "separate benchmarks"),
-        (["--seed", "0"], "belong to --reuse"),
+        (["--seed", "0"], "belongs to --reuse or --trace"),
+        (["--reuse", "--seconds", "1"], "not to --reuse"),
+        (["--trace", __file__, "--workload", "clock"], "not to --trace"),
+        (["--trace", __file__, "--end-to-end"], "separate benchmarks"),
     ],
 )
 def test_misuse(arguments, words):
@@ -82,7 +92,8 @@ def test_a_hybrid_decodes_at_most_a_tenth_more_than_the_control(stock_server_bui
     assert (found["format"], list(decoded)) == (1, list(WORKLOADS))
     assert [name for name, ways in decoded.items() if ways[OUR_CONTROL] != ways[CONTROL]] == []
     assert found["totals"]["stock"]["ratio"] > 1.5
-    for way in ("ours", "ours, replay"):
+    assert found["totals"]["ours"]["ratio_without_gains"] <= 1.08
+    for way in ("ours", "ours, replay", "ours, no replay"):
         assert found["totals"][way]["ratio_without_gains"] <= 1.10
         for name in ("short-questions", "long-questions", "shared-system-prompt", "clock", "infill"):
             again = [own - control for own, control in zip(decoded[name][way], decoded[name][CONTROL], strict=True)]

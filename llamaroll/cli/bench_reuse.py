@@ -1,0 +1,62 @@
+"""bench --reuse and bench --trace."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from llamaroll._errors import unknown
+from llamaroll._progress import progress
+from llamaroll.bench.reuse import counting, replaying, trace
+from llamaroll.bench.reuse.counting import Row
+from llamaroll.bench.reuse.workloads import WORKLOADS
+from llamaroll.build.options import TOOLS
+from llamaroll.cli import bench_builds
+from llamaroll.cli.common import Choice
+from llamaroll.report import speed
+
+
+def run(
+    choice: Choice, workloads: Sequence[str] | None, files: Sequence[Path], *, seed: int, threads: int, as_json: bool
+) -> None:
+    """Empty `workloads` are all of them, and None is none."""
+    names = [] if workloads is None else list(dict.fromkeys(map(str.lower, workloads or WORKLOADS)))
+    if strange := [name for name in names if name not in WORKLOADS]:
+        raise unknown("workload", strange[0], WORKLOADS)
+    traces = [trace.read(path) for path in dict.fromkeys(files)]
+    ways = counting.ways(*bench_builds.for_counting(choice, TOOLS))
+    report: dict[str, object] = {"format": 1, "seed": seed}
+    tables = []
+    if names:
+        rows = []
+        with progress("Workloads") as advance:
+            for row in counting.count(ways, names, seed=seed, threads=threads):
+                rows.append(row)
+                advance(len(rows), len(names))
+        report |= {"workloads": _entries(rows, "workload"), "totals": _totals(rows)}
+        tables.append("\n".join(speed.reuse(rows)))
+    if traces:
+        with progress("Requests") as advance:
+            rows = replaying.count(ways, traces, seed=seed, threads=threads, advance=advance)
+        report |= {"traces": _entries(rows, "trace"), "trace_totals": _totals(rows)}
+        tables.append("\n".join(speed.reuse(rows, "trace")))
+    click.echo(json.dumps(report, indent=2) if as_json else "\n\n".join(tables))
+
+
+def _entries(rows: Sequence[Row], kind: str) -> list[dict[str, object]]:
+    return [
+        {
+            kind: row.workload,
+            "prompt_tokens": row.prompt_tokens,
+            "decoded": row.decoded,
+            "again": {way: row.again(way) for way in row.decoded},
+            "ratio": {way: total.ratio for way, total in counting.totals([row]).items()},
+        }
+        for row in rows
+    ]
+
+
+def _totals(rows: Sequence[Row]) -> dict[str, object]:
+    return {way: asdict(total) for way, total in counting.totals(rows).items()}
