@@ -114,12 +114,12 @@ class Walk:
     def _fresh(self, count: int) -> list[int]:
         return self._random.choices(self._alphabet if self._chance(0.4) else _TOKENS, k=count)
 
-    def _prompt(self, client: _Client) -> list[int]:
+    def _prompt(self, client: _Client, shift_weight: int) -> list[int]:
         text, anywhere = client.text, self._random.randint(0, len(client.text))
         weights = {"extend": 5, "cut": 4, "again": 2, "part": 2, "junction": 2, "splice": 4, "borrow": 3, "new": 0.5}
         # A shift needs a prompt that has lost tokens in the middle, or one that nearly fills its slot.
-        weights["splice"] += 12 * (self._settings.one_layer and "cache-reuse" in self._features)
-        weights["fill"] = 10 * ("context-shift" in self._features)
+        weights["splice"] += shift_weight * (self._settings.one_layer and "cache-reuse" in self._features)
+        weights["fill"] = shift_weight * ("context-shift" in self._features)
         match self._random.choices(list(weights), list(weights.values()))[0]:
             case "extend":
                 text = text + self._fresh(self._size(60) - 1)
@@ -154,14 +154,18 @@ class Walk:
         if not self._uses("overlap", 0.8 if "n_cmpl" in first.body else 0.1):
             return [first]
         client.text, client.prompt_length = first.body["prompt"], len(first.body["prompt"])
-        second = self._completion(client)
+        second = self._completion(client, shift_weight=50)
         if self._chance(0.7):
             second.body["id_slot"] = first.body.setdefault("id_slot", self._random.randrange(self._slots))
         return [first, replace(second, delay_ms=first.delay_ms + self._random.choice([1, 2, 4]))]
 
-    def _completion(self, client: _Client) -> Request:
+    def _completion(self, client: _Client, shift_weight: int = 10) -> Request:
         pick = self._random.choice
-        body: dict[str, Any] = {"prompt": self._prompt(client), "n_predict": self._size(40), "temperature": 0}
+        body: dict[str, Any] = {
+            "prompt": self._prompt(client, shift_weight),
+            "n_predict": self._size(40),
+            "temperature": 0,
+        }
         if self._chance(0.5):
             letters = self._alphabet[: pick([1, 2, 2, 3])]
             body["logit_bias"] = [[token, 50] for token in letters]
