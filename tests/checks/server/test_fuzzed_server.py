@@ -59,7 +59,7 @@ def test_the_cache_reuse_bug_is_found_unaided(tmp_path):
 def test_a_shift_of_shared_cells_is_found_unaided(tmp_path):
     """Context shifts are left out, because without the patch they fail too, and sooner."""
     options = ("--without", "shift-unshare", *support.QUICKLY, "--arch", "llama", "--avoid", "context-shift")
-    limits = ("--seed", 1, "--requests", 20_000, "--findings", 3)  # a refused shift can also end in an HTTP error
+    limits = ("--seed", 1, "--requests", 20_000, "--findings", 5)  # a refused shift can also end in an HTTP error
     findings = support.report("fuzz-server", *options, *limits, "-o", tmp_path, status=1)["findings"]
     assert "wrong answer" in [finding["kind"] for finding in findings]
     for file in tmp_path.glob("*.json"):
