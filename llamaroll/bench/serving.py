@@ -115,7 +115,7 @@ def talking(
 ) -> AbstractContextManager[Server]:
     """Runs a server on a Q8_0 talking model, with the defaults that a user gets."""
     path = smollm.cached(model, quantized=True)
-    return serving(build, "-m", path, "-t", threads, *flags, env=env, defaults=True, paced=True)
+    return serving(build, "-m", path, "-t", threads, *flags, env=env, defaults=True)
 
 
 def servers(stock: Build, patched: Build, plan: Plan) -> Iterator[Speed]:

@@ -22,9 +22,14 @@ _ABOUT = {
 }
 
 
-def server_flags(build: Build, modes: list[Mode]) -> list[str]:
-    """Returns llama-server's flags. They turn n-gram drafts on only if a rejected draft needs no checkpoint."""
+def server_flags(build: Build, modes: list[Mode], *, offloaded: bool) -> list[str]:
+    """Returns llama-server's flags. They turn n-gram drafts on only if a rejected draft needs no checkpoint.
+
+    A device gets no window, since replay mode has not been timed on one, and snapshots would take its memory.
+    """
     names, drafts = {mode.name for mode in modes}, ["--spec-type", "ngram-mod"]
+    if offloaded:
+        names &= {"attention"}
     if "replay" in names and "ngram-window" in build.patches:
         return [*drafts, "--gdn-replay"]
     if "snapshots" in names and "rs-window-flag" in build.patches:
@@ -37,7 +42,8 @@ def server_command(program: str, choice: Choice, build: Build, model: Path, mode
     run = [] if choice.lib else [program, "run", *choice.without_offload().words(), "--"]
     layers = [] if choice.gpu_layers is None else ["-ngl", str(choice.gpu_layers)]
     layers += ["--no-kv-offload"] * choice.no_kv_offload
-    return shlex.join([*run, "llama-server", "-m", str(model), *layers, *server_flags(build, modes)])
+    flags = server_flags(build, modes, offloaded=choice.layers > 0)
+    return shlex.join([*run, "llama-server", "-m", str(model), *layers, *flags])
 
 
 def memory(modes: list[Mode]) -> Iterator[str]:

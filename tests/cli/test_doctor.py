@@ -52,7 +52,9 @@ def test_the_modes_and_their_sizes_need_only_the_header_and_decide_the_flags(pat
         return diagnosis.modes(worker, model)
 
     for name, found in zip(wanted, pool.spread(patched, modes, wanted, jobs=1), strict=True):
-        assert ([mode.name for mode in found], " ".join(doctor.server_flags(patched, found))) == wanted[name]
+        on_cpu, on_gpu = (" ".join(doctor.server_flags(patched, found, offloaded=each)) for each in (False, True))
+        assert ([mode.name for mode in found], on_cpu) == wanted[name]
+        assert on_gpu == (on_cpu if name == "llama" else "")
         for mode in found if name != "llama" else []:
             settings = Settings(window=mode.window, replay=mode.name == "replay", sequences=1)
             with Context(open_model(name), settings) as context:
@@ -61,8 +63,9 @@ def test_the_modes_and_their_sizes_need_only_the_header_and_decide_the_flags(pat
 
 def test_without_replay_mode_only_a_model_with_snapshots_gets_drafts(patched):
     snapshots, checkpoints = diagnosis.Mode("snapshots", 16, None), diagnosis.Mode("checkpoints", 0, None)
-    assert doctor.server_flags(patched, [snapshots, checkpoints]) == ["--spec-type", "ngram-mod", "--rs-window", "16"]
-    assert doctor.server_flags(patched, [checkpoints]) == []
+    flags = doctor.server_flags(patched, [snapshots, checkpoints], offloaded=False)
+    assert flags == ["--spec-type", "ngram-mod", "--rs-window", "16"]
+    assert doctor.server_flags(patched, [checkpoints], offloaded=False) == []
 
 
 def test_the_command_keeps_the_choice_of_library(patched, tmp_path):

@@ -28,17 +28,26 @@ for path in paths:
 """
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "rwkv7", "deepseek4"])
-def test_a_log_longer_than_the_window_is_refused_and_a_shorter_one_loads(open_model, architecture):
+@pytest.mark.parametrize("window", [8, 40])
+@pytest.mark.parametrize("architecture", ["qwen35", "kimi-k3", "mamba2", "jamba", "zaya1", *CROSSING])
+def test_a_log_that_does_not_fit_is_folded_to_the_bit(open_model, architecture, window):
     model = open_model(architecture)
-    with Context(model, Settings(window=8, replay=True)) as wide, Context(model, Settings(replay=True)) as narrow:
-        for context in (wide, narrow):
-            context.decode({0: range(20)})
-        wide.restore(1, narrow.save(0))
-        assert (wide.length(1), wide.reach(1)) == (20, 4)
-        with pytest.raises(NativeError, match="longer than n_rs_seq"):
-            narrow.restore(0, wide.save(0))
-        assert narrow.length(0) == 0
+    with Context(model, Settings(window=window, replay=True)) as source:
+        expected = [source.decode({0: [token]})[0] for token in TEXT[:70]]
+        source.truncate(0, length=69)
+        data = source.save(0)
+    for settings in (Settings(window=4, replay=True), Settings(window=4), Settings(window=0)):
+        with Context(model, settings) as context:
+            context.restore(1, data)
+            reach = 4 if context.replay else 0
+            assert (context.length(1), context.reach(1)) == (69, reach)
+            context.truncate(1, length=69 - reach)
+            for token, right in zip(TEXT[69 - reach : 70], expected[69 - reach :], strict=True):
+                found = context.decode({1: [token]})[1]
+                if architecture == "minimax-01" and not context.replay:  # Only replay mode computes a scan.
+                    assert distance(found, right) < 1e-5
+                else:
+                    assert found.tobytes() == right.tobytes()
 
 
 def test_a_state_cut_or_damaged_in_its_header_fails_cleanly(open_model):
@@ -102,16 +111,14 @@ def test_a_log_that_has_outgrown_a_wide_window_loads_in_the_portable_form(open_m
 
 
 def test_states_cross_between_stock_and_ours(stock, open_model, tmp_path):
-    """Stock's loads into replay mode, snapshot mode's is stock's to the byte, and both refuse replay mode's."""
+    """Stock's loads into replay mode, snapshot mode's is stock's to the byte, and stock refuses replay mode's."""
     models, ours = [open_model(name) for name in CROSSING], {}
     for model in models:
         with Context(model, Settings(replay=True)) as replay, Context(model, Settings()) as snapshots:
             for context in (replay, snapshots):
                 context.decode({0: range(9)})
             (tmp_path / f"{model.path.name}.replay").write_bytes(replay.save(0))
-            with pytest.raises(NativeError):
-                snapshots.restore(1, replay.save(0))
-            assert (replay.replay, snapshots.length(1)) == (True, 0)
+            assert replay.replay
             ours[model] = snapshots.save(0), snapshots.decode({0: [5]})[0]
     done = support.python("-c", ON_STOCK, stock.folder, tmp_path, *(model.path for model in models))
     assert done.stdout == "refused 0\n" * len(models)

@@ -48,7 +48,8 @@ def _met(stage: Stage, saves: Saves, step: Step, before: Sequence[Entry]) -> Ite
             what = "restores"
             if saved.window != window:
                 what += f" into a {'wider' if window > saved.window else 'narrower'} window"
-                yield f"{what} {'accepted' if loaded else 'refused'}"
+                folded = any(entry.reach > window for entry in saved.entries)
+                yield f"{what} {'refused' if not loaded else 'folded' if folded else 'accepted'}"
             if loaded and saved.window > STRIDE:
                 yield from _moments(what, saved.entries, saved.window)
 

@@ -22,7 +22,7 @@ class Saved:
     """Whether a context in replay mode wrote it."""
     window: int
     stranded: bool = False
-    """Whether its tensors were on the device of a context that has since been closed."""
+    """Whether its tensors were on a device, and have since been replaced by a later save or freed with the context."""
 
 
 def _continues(entry: Entry, saved: Entry) -> bool:
@@ -49,7 +49,8 @@ class Saves:
         else:
             data = stage.context.save(step.seq, partial=step.partial, device=step.device)
         if step.device:  # llama.h says that it replaces the sequence's earlier saves on the device
-            self.named = {k: v for k, v in self.named.items() if not (v.how.device and v.how.seq == step.seq)}
+            earlier = {name: old for name, old in self.named.items() if old.how.device and old.how.seq == step.seq}
+            self.named |= {name: replace(old, stranded=True) for name, old in earlier.items()}
         entries = list(stage.entries) if step.seq == ALL else [stage.entries[step.seq]]
         self.named[step.name] = Saved(step, data, entries, stage.context.replay, stage.context.window)
         stage.reached["saves with a rewind pending"] += any(entry.pending for entry in entries)
@@ -72,21 +73,20 @@ class Saves:
                 step.seq, how, saved.data if step.cut is None else saved.data[: len(saved.data) * step.cut // 100]
             )
         except NativeError:
-            longest_log = min(saved.window, max(len(entry.tokens) for entry in saved.entries))
-            fits = stage.context.replay and longest_log <= stage.context.window
-            unreadable = saved.stranded or (saved.replay and not fits)
-            if step.cut is None and not stage.may_fill and not unreadable:
+            if step.cut is None and not stage.may_fill and not saved.stranded:
                 raise
             stage.reached["failed restores"] += 1
             stage.forget(step.seq)
             return
         stage.reached["partial restores" if how.partial else "restores from files" if how.file else "restores"] += 1
         stage.reached["restores from snapshots into replay"] += stage.context.replay and not saved.replay
+        stage.reached["restores from replay into snapshots"] += saved.replay and not stage.context.replay
+        restored = [entry.restored(stage.context.window, replay=stage.context.replay) for entry in saved.entries]
         if step.seq == ALL:
             stage.reached["whole-context restores"] += 1
-            stage.entries = [entry.restored(stage.context.window) for entry in saved.entries]
+            stage.entries = restored
             return
-        stage.entries[step.seq] = first.restored(stage.context.window)
+        stage.entries[step.seq] = restored[0]
         if how.partial:
             stage.context.truncate(step.seq, length=first.length)
 

@@ -202,8 +202,8 @@ class WindowWalker(MixedWalker):
         ]
         self.settings = replace(self.settings, window=window)
         self._set(ALL, 0)
+        self._set(seq, length, reach=min(reach, window))
         if reach <= window:
-            self._set(seq, length, reach=reach)
             self._phases[seq] = phase
         self._go_on([seq])
         if window <= STRIDE < self._first_window:

@@ -62,7 +62,8 @@ class Entry:
         """The entry of a fork's source or destination. Snapshot mode refuses to rewind a shared cell."""
         return self if self.replay else replace(self, reach=0)
 
-    def restored(self, window: int) -> "Entry":
-        """The entry after a restore into a context with this window."""
-        reach = min(window, self.forked().reach)
-        return replace(self, reach=reach, pending=False, relocated=True) if self.tokens else Entry()
+    def restored(self, window: int, *, replay: bool) -> "Entry":
+        """The entry after a restore into a context with this window and mode."""
+        logged = self.replay and replay
+        reach = min(window, self.reach) if logged else 0
+        return replace(self, reach=reach, pending=False, relocated=True, replay=logged) if self.tokens else Entry()

@@ -193,8 +193,6 @@ class _Reader:
                 restore = steps.Restore(self._seq(parts[1]), parts[0] or UNNAMED, *(p and int(p) for p in parts[2:]))
                 if (self._saved(restore.name).seq == ALL) != (restore.seq == ALL):
                     raise _MistakeError("restore a sequence into a sequence, and `all` into `all`.")
-                if restore.damage is not None and self._saved(restore.name).device:
-                    raise _MistakeError("a save on the device has no bytes to damage. Leave out `device`.")
                 return restore
             case "same":
                 if parts[1].isdigit():

@@ -11,6 +11,8 @@ from llamaroll.checks.server.status import counters
 from llamaroll.models.architectures import VOCABULARY
 
 LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 48)
+UNPACED = {"LLAMA_ARG_SPEC_PACE": "0"}
+"""The server then verifies every draft in full. Stock ignores the variable, but would refuse the flag."""
 EVERY_TOKEN = [*range(5, VOCABULARY)] * 2
 """After this prompt, LOOKUP always finds a draft."""
 _HANG = 20
@@ -56,16 +58,16 @@ def _slot_lora(build: Build) -> bool:
 def _draft_probs(build: Build) -> bool:
     """A bias makes most drafts right, and leaves each token a probability below 1."""
     sampling = {"temperature": 1.0, "seed": 1, "top_k": 5, "top_p": 1.0, "min_p": 0.0, "post_sampling_probs": True}
-    with connected(build, *LOOKUP, "--gdn-replay") as client:
+    with connected(build, *LOOKUP, "--gdn-replay", env=UNPACED) as client:
         reply = client.ask([FIRST_WORD] * 60, 30, logit_bias=[[FIRST_WORD, 6]], **sampling)
         return bool(reply["timings"].get("draft_n_accepted"))
 
 
 def _draft_batch(build: Build) -> bool:
     """One draft is longer than the batch. Then eight slots draft at once."""
-    with connected(build, "-b", 64, "--spec-type", "ngram-mod") as client:
+    with connected(build, "-b", 64, "--spec-type", "ngram-mod", env=UNPACED) as client:
         drafted = [client.ask([FIRST_WORD] * 200, 150, **REPEAT)["timings"].get("draft_n")]
-    with connected(build, "-np", 8, "-b", 64, *LOOKUP, "--gdn-replay") as client:
+    with connected(build, "-np", 8, "-b", 64, *LOOKUP, "--gdn-replay", env=UNPACED) as client:
         replies = client.server.post("/completion", prompt=[EVERY_TOKEN] * 8, n_predict=60, ignore_eos=True)
         drafted += [reply["timings"].get("draft_n") for reply in replies]
     return all(drafted)
@@ -74,7 +76,7 @@ def _draft_batch(build: Build) -> bool:
 def _draft_cache(build: Build) -> bool:
     """Two prompts leave room in a unified cache for their short replies, but not for their drafts."""
     short = {"n_predict": 100, "temperature": 0, "grammar": "root ::= [a-z]{6}"}
-    with connected(build, "-np", 2, "-c", 512, "--kv-unified", *LOOKUP) as client:
+    with connected(build, "-np", 2, "-c", 512, "--kv-unified", *LOOKUP, env=UNPACED) as client:
         replies = client.server.post("/completion", prompt=[EVERY_TOKEN] * 2, **short)
         right = client.plain.post("/completion", prompt=EVERY_TOKEN, **short)
         return all(reply["content"] == right["content"] and reply["timings"].get("draft_n") for reply in replies)

@@ -1,7 +1,7 @@
 """A client for the checks of llama-server. It compares every answer with that of a server that caches nothing."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,9 @@ from llamaroll.models.architectures import VOCABULARY, Keys
 
 FIRST_WORD = 10
 """The tokens below this one are left free for the checks to use as control tokens."""
+
+NO_REPLAY = {"LLAMA_ARG_GDN_REPLAY": "0"}
+"""The same as --no-gdn-replay, which a server without that flag would refuse."""
 
 _TOLERANCE = 1e-3
 """For a probability or its logarithm. Rounding moves one by about 1e-5, and a wrong state by 1e-2 or more."""
@@ -42,7 +45,7 @@ def _probabilities(reply: Any) -> list[float]:
 class Client:
     server: Server
     plain: Server
-    """The same model on a server without drafts, which is only asked with `cache_prompt` off."""
+    """The same model on a server without drafts or a window, which is only asked with `cache_prompt` off."""
 
     def ask(self, prompt: Sequence[int], count: int = 3, **options: Any) -> Any:
         """Returns the server's reply, or raises WrongAnswerError."""
@@ -67,11 +70,15 @@ def connected(
     keys: Keys | None = None,
     lora: bool = False,
     invocation: Sequence[int] = (),
+    env: Mapping[str, str] | None = None,
 ) -> Iterator[Client]:
     """Runs a tiny model on a server with llama-server's own defaults, apart from `arguments`."""
     path = models.model(build, architecture, "target", keys)
     both = ["-m", path, "-t", 1, "-c", 4096, *process.EXACT]
     if lora:
         both += ["--lora", models.adapter(path, invocation=invocation)]
-    with process.serving(build, *both, *arguments, defaults=True) as server, process.serving(build, *both) as plain:
+    with (
+        process.serving(build, *both, *arguments, env=env, defaults=True) as server,
+        process.serving(build, *both, env=NO_REPLAY) as plain,
+    ):
         yield Client(server, plain)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -88,6 +89,10 @@ class Server:
             self._process.wait(5)
         return self._process.returncode is not None
 
+    def limit(self, kind: int, value: int) -> None:
+        """Lowers one of the process's resource limits. Only Linux can."""
+        resource.prlimit(self._process.pid, kind, (value, value))
+
     def pause(self, paused: bool) -> None:
         """Stops the process from being scheduled, or lets it go on."""
         self._process.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
@@ -144,20 +149,16 @@ class Server:
 
 @contextmanager
 def serving(
-    build: Build, *arguments: object, env: Mapping[str, str] | None = None, defaults: bool = False, paced: bool = False
+    build: Build, *arguments: object, env: Mapping[str, str] | None = None, defaults: bool = False
 ) -> Iterator[Server]:
     """Runs a server until the block ends.
 
     Unless `arguments` say otherwise, the server has one slot of 2,048 tokens, no checkpoints for prompts and no prompt
     cache. With `defaults`, it has llama-server's own defaults instead.
-
-    In both cases the server verifies every draft in full, so that a run can be repeated. With `paced`, it cuts n-gram
-    drafts by the times that it measures, as it does for users.
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     settings = {"HOST": "127.0.0.1", "PORT": port} | ({} if defaults else _MINIMAL)
-    settings |= {} if paced else {"SPEC_PACE": 0}  # Stock ignores the variable, but would refuse the flag.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     variables |= {f"LLAMA_ARG_{name}": str(value) for name, value in settings.items()}
     variables |= {"LLAMA_TRACE": "1", "GGML_NO_BACKTRACE": "1", **(env or {})}

@@ -6,14 +6,17 @@ import tempfile
 from collections.abc import Callable
 
 from llamaroll.build.result import Build
-from llamaroll.checks.server.client import Client, connected, text
+from llamaroll.checks.server import process
+from llamaroll.checks.server.client import NO_REPLAY, Client, connected, text
 from llamaroll.models.architectures import Keys
 
 FEW = 8
 """The most old tokens that are decoded again where prompts have parted before."""
 
+END_OF_TURN = 2
+
 _INTERVAL = 256
-"""The default of --checkpoint-interval on a CPU."""
+"""The least distance of the checkpoints in the middle of a prompt."""
 _FIM: Keys = {f"tokenizer.ggml.fim_{part}_token_id": 6 + i for i, part in enumerate(("pre", "suf", "mid"))}
 
 
@@ -97,6 +100,76 @@ def _borrow(build: Build) -> bool:
         return borrow(client) <= FEW
 
 
+def _borrow_price(build: Build) -> bool:
+    """Two chats share a short system prompt. Borrowing it copies a whole stream, which pays only if that is small."""
+    system, found = [*text(29, 1), END_OF_TURN], []
+    for context in (4096, 131072):
+        with connected(build, "-np", 2, "-c", context, "--cache-ram", 0) as client:
+            client.ask([*system, *text(400, 2), END_OF_TURN], id_slot=0)
+            found.append(client.again(system, text(400, 3), id_slot=1))
+    return found == [0, len(system)]
+
+
+def _uncached_repeats(build: Build) -> bool:
+    """The same request comes before and after a similar one. With an F16 cache, other batches would round otherwise."""
+    prompt, rounding = text(400, 1), ("-fa", "on", "-ctk", "f16", "-ctv", "f16")
+    with connected(build, "-np", 1, *rounding) as client:
+        replies = [
+            client.server.complete(each, 4, n_probs=5, cache_prompt=False)["completion_probabilities"]
+            for each in (prompt, [*prompt[:123], *text(100, 2)], prompt)
+        ]
+    return bool(replies[0] == replies[2])
+
+
+def held(client: Client) -> tuple[int, int]:
+    """How many checkpoints the slots hold, and their bytes."""
+    slots = [slot["rollback"] for slot in client.server.http.get("/slots").json()]
+    return sum(slot["checkpoints"] for slot in slots), sum(slot["checkpoint_bytes"] for slot in slots)
+
+
+def _checkpoint_memory(build: Build) -> bool:
+    """Stock would keep two checkpoints of the first request, and one of the second."""
+    found = []
+    with connected(build, "-np", 1, "--cache-ram", 0) as client:
+        for length in (1500, 100):
+            client.server.complete(text(length, length), 1200)
+            found.append(held(client)[0])
+    return found[0] <= 5 and found[1] <= 3
+
+
+def _checkpoint_kept(build: Build) -> bool:
+    """One checkpoint is larger than --cache-ram. Stock decodes 4 tokens to regenerate, and 516 after an edit."""
+    prompt, found = text(900, 1), []
+    for env in ({}, NO_REPLAY):
+        large: Keys = {"ssm.state_size": 1024}
+        with connected(build, "--cache-ram", 1, architecture="mamba2", keys=large, env=env) as client:
+            client.ask(prompt, 30)
+            count, size = held(client)
+            found.append(size > count << 20 and client.again(prompt, []) <= 4 and client.again(prompt[:384], [5]) == 0)
+    return all(found)
+
+
+def _checkpoint_stops(build: Build) -> bool:
+    """On what passes for a GPU, a long prompt gets stock's two checkpoints. A junction then still gets its own."""
+    document = text(3000, 1)
+    with connected(build, "-np", 1, "--cache-ram", 0, env=process.spy(build) | {"SPY_BACKEND": "CUDA"}) as client:
+        client.server.complete(document, 2)
+        stops = client.server.log.count("spy: checkpoint of")
+        again = [client.again(document[:1000], text(900, seed)) for seed in (2, 3)]
+    return stops == 2 and again[1] <= FEW
+
+
+def _checkpoint_wide(build: Build) -> bool:
+    """The checkpoints of a wide window are as small as those of no window, and still serve a regenerated reply."""
+    prompt, sizes = text(300, 1), []
+    for window in (64, 0):
+        with connected(build, "--gdn-replay", "--rs-window", window) as client:
+            client.ask(prompt, 100)
+            count, size = held(client)
+            sizes.append(size / count if client.again(prompt, []) <= 4 else 0)
+    return sizes[0] == sizes[1] > 0
+
+
 CHECKS: dict[str, Callable[[Build], bool]] = {
     "prompt-window": _window,
     "prompt-junction": _junction,
@@ -105,4 +178,10 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "checkpoint-bytes": _checkpoint_bytes,
     "prompt-choice": _choice,
     "prompt-borrow": _borrow,
+    "borrow-price": _borrow_price,
+    "uncached-repeats": _uncached_repeats,
+    "checkpoint-memory": _checkpoint_memory,
+    "checkpoint-kept": _checkpoint_kept,
+    "checkpoint-stops": _checkpoint_stops,
+    "checkpoint-wide": _checkpoint_wide,
 }

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server import process
-from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP, REPEAT
-from llamaroll.checks.server.client import FIRST_WORD
+from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP, REPEAT, UNPACED
+from llamaroll.checks.server.client import FIRST_WORD, NO_REPLAY, text
 from llamaroll.checks.server.models import MTP, model
 from llamaroll.checks.server.process import Server
 
@@ -16,19 +16,18 @@ _PROMPT = [*range(10, 40)]
 
 
 @contextmanager
-def _serving(
-    build: Build, target: Path, *arguments: object, paced: bool = False, env: Mapping[str, str] | None = None
-) -> Iterator[Server]:
-    with process.serving(
-        build, "-m", target, "-t", 1, *process.EXACT, *arguments, env={**process.spy(build), **(env or {})}, paced=paced
-    ) as running:
+def _serving(build: Build, target: Path, *arguments: object, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    variables = {**process.spy(build), **(env or {})}
+    with process.serving(build, "-m", target, "-t", 1, *process.EXACT, *arguments, env=variables) as running:
         yield running
 
 
-def _speculates(build: Build, target: str, arguments: list[object], prompt: list[int] = _PROMPT) -> set[str] | None:
+def _speculates(
+    build: Build, target: str, arguments: list[object], prompt: list[int] = _PROMPT, **env: str
+) -> set[str] | None:
     """Returns the models that took checkpoints, or None if the text is wrong, no draft failed or a rewind did."""
     path = model(build, target, "target")
-    with _serving(build, path) as plain, _serving(build, path, *arguments) as fast:
+    with _serving(build, path, env=NO_REPLAY) as plain, _serving(build, path, *arguments, env=env) as fast:
         same = plain.complete(prompt, 40)["tokens"] == fast.complete(prompt, 40)["tokens"]
         return fast.checkpoints if same and fast.rejections and "cannot be rolled back" not in fast.log else None
 
@@ -38,13 +37,29 @@ def _drafter(build: Build, architecture: str) -> list[object]:
 
 
 def _target_window(build: Build) -> bool:
-    usual, off = (_speculates(build, "qwen35", _drafter(build, "llama") + more) for more in ([], ["--rs-window", 0]))
-    return (usual, off) == (set(), {"target"})
+    """The target gets snapshots, unless they are turned off, or would take the memory of what passes for a GPU."""
+    drafter = _drafter(build, "llama")
+    usual, off = (
+        _speculates(build, "qwen35", drafter + more, _PROMPT, **NO_REPLAY) for more in ([], ["--rs-window", 0])
+    )
+    return (usual, off, _speculates(build, "qwen35", drafter, SPY_BACKEND="CUDA")) == (set(), {"target"}, {"target"})
 
 
 def _drafter_window(build: Build) -> bool:
-    return all(
-        _speculates(build, "qwen35", _drafter(build, "mamba2") + more) == set() for more in ([], ["--gdn-replay"])
+    return _speculates(build, "qwen35", [*_drafter(build, "mamba2"), "--gdn-replay"]) == set()
+
+
+def _replay_default(build: Build) -> bool:
+    """Replay needs no flag on a CPU, for a draft model either. It stays off on a GPU, and where it is slow."""
+
+    def mode(architecture: str, *arguments: object, **env: str) -> str:
+        with _serving(build, model(build, architecture, "target"), *arguments, env=env) as running:
+            return str(running.http.get("/props").json()["rollback"]["mode"])
+
+    return (
+        mode("qwen35") == "replay"
+        and _speculates(build, "qwen35", _drafter(build, "mamba2")) == set()
+        and mode("qwen35", "--no-gdn-replay") == mode("qwen35", SPY_BACKEND="CUDA") == mode("rwkv7") == "checkpoints"
     )
 
 
@@ -53,26 +68,43 @@ def _drafter_checkpoint(build: Build) -> bool:
 
 
 def _ngram_window(build: Build) -> bool:
-    return _speculates(build, "qwen35", [*LOOKUP, "--gdn-replay"], EVERY_TOKEN) == set()
+    return _speculates(build, "qwen35", [*LOOKUP, "--gdn-replay"], EVERY_TOKEN, **UNPACED) == set()
 
 
 def _draft_pace(build: Build) -> bool:
     """The first reply repeats one token, so its drafts are right. The second is random, so its drafts are wrong.
 
-    The server's times decide only how long a promising draft is. The limits here hold whatever those times are.
+    Two servers pace their drafts, and must cut them alike.
     """
-    path, replies = model(build, "qwen35", "target"), []
-    for paced in (False, True):
-        with _serving(build, path, *LOOKUP, "--gdn-replay", paced=paced) as running:
+    path, replies, rounds = model(build, "qwen35", "target"), [], []
+    for env in (UNPACED, {}, {}):
+        with _serving(build, path, *LOOKUP, "--gdn-replay", env=env) as running:
             right = running.complete([FIRST_WORD] * 60, 100, **REPEAT)
             wrong = running.complete(EVERY_TOKEN, 100, temperature=100, samplers=["temperature"], seed=1)
             replies.append((right, wrong))
-    (full_right, full_wrong), (right, wrong) = replies
+            rounds.append(running.rounds)
+    (full_right, full_wrong), (right, wrong), _ = replies
     return bool(
         (right["tokens"], wrong["tokens"]) == (full_right["tokens"], full_wrong["tokens"])
-        and right["timings"].get("draft_n_accepted", 0) >= 10
+        and right["timings"].get("draft_n_accepted", 0) == full_right["timings"]["draft_n_accepted"]
         and 5 * wrong["timings"].get("draft_n", 0) < full_wrong["timings"].get("draft_n", 0)
+        and rounds[1] == rounds[2]
     )
+
+
+def _ngram_map(build: Build) -> bool:
+    """A request has to copy a part of its prompt. It gets the same drafts after another request as on a new server."""
+    passage, found = text(200, 1), []
+    copy = "root ::= " + " ".join(f"<[{token}]>" for token in passage[20:140])
+    flags = ("-c", 1024, "--context-shift", "--spec-type", "ngram-map-k")
+    for earlier in ([], [text(700, 2)], [text(100, 3)]):
+        with _serving(build, model(build, "llama", "target"), *flags) as running:
+            for prompt in earlier:
+                running.complete(prompt, 60)
+            reply = running.complete([*passage, *passage[:20]], 120, grammar=copy, ignore_eos=False)
+            found.append(reply["timings"].get("draft_n_accepted", 0))
+            running.complete(text(1000, 4), 60)  # The map also has to follow a context shift.
+    return bool(found[0] == found[1] == found[2] > 100)
 
 
 def _refused_rewind(build: Build) -> bool:
@@ -84,9 +116,9 @@ def _refused_rewind(build: Build) -> bool:
 
 
 def _start_up_line(build: Build) -> bool:
-    with _serving(build, model(build, "qwen35", "target"), *_drafter(build, "mamba2")) as running:
+    with _serving(build, model(build, "qwen35", "target"), *_drafter(build, "mamba2"), "--gdn-replay") as running:
         running.complete(_PROMPT, 1)
-        line = r"rollback: target = snapshots \(window 3, [\d.]+ MiB\), draft = replay \(window 4, [\d.]+ MiB\)"
+        line = r"rollback: target = replay \(window 3, [\d.]+ MiB\), draft = replay \(window 4, [\d.]+ MiB\)"
         with_model = len(re.findall(f"{line} for draft-simple", running.log)) == 1
     with _serving(build, model(build, "qwen35", "target"), "--spec-type", "ngram-mod") as running:
         running.complete(_PROMPT, 1)
@@ -107,7 +139,9 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "drafter-window": _drafter_window,
     "drafter-checkpoint": _drafter_checkpoint,
     "ngram-window": _ngram_window,
+    "replay-default": _replay_default,
     "draft-pace": _draft_pace,
+    "ngram-map": _ngram_map,
     "refused-rewind": _refused_rewind,
     "start-up-line": _start_up_line,
     "mtp-depth": lambda build: (mtp_depth(build, SPY_BACKEND="CUDA"), mtp_depth(build)) == (2, 3),

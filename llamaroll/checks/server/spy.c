@@ -1,11 +1,12 @@
-// Preloaded into a llama.cpp tool. It reports each saved sequence, and can pass the CPU off as another backend,
-// which lacks the replay op.
+// Preloaded into a llama.cpp tool. It reports each saved sequence. It can pass the CPU off as another backend, and make
+// a limit on the size of files fail a write as a full disk does, instead of killing the tool.
 
 #define _GNU_SOURCE
 
 #include "llama.h"
 
 #include <dlfcn.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,6 +27,8 @@ const char * ggml_backend_reg_name(ggml_backend_reg_t reg) {
     return REAL(ggml_backend_reg_name)(reg);
 }
 
-bool ggml_backend_dev_supports_replay(ggml_backend_dev_t dev) {
-    return !getenv("SPY_BACKEND") && REAL(ggml_backend_dev_supports_replay)(dev);
+__attribute__((constructor)) static void start(void) {
+    if (getenv("SPY_FULL_DISK")) {
+        signal(SIGXFSZ, SIG_IGN);
+    }
 }

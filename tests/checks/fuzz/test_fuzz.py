@@ -48,7 +48,7 @@ BOUNDARIES = [
     *(f"{what}, {when}" for what in ("forks", "saves", "restores") for when in MOMENTS),
     "restores into a wider window accepted",
     "restores into a narrower window accepted",
-    "restores into a narrower window refused",
+    "restores into a narrower window folded",
     "runs of single tokens that wrap the ring",
     "batches of sequences at different phases, one deeply rewound",
     "batches in which only some anchors step",

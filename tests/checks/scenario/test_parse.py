@@ -61,7 +61,6 @@ def test_files_as_people_type_them(tmp_path, data):
         ("decode 0:1; divide 0 from 0 by 0", "1 or more"),
         ("decode 0:1; remove 0 from 3 to 3", "end after its start"),
         ("decode 0:1; misuse ask 3", "3 is a valid id"),
-        ("decode 0:1; save 0 device; restore into 1 damage 1", "no bytes to damage"),
         ("# nothing", "decodes nothing"),
         ("clear\n" * 2001, "line 2001: a scenario may have 2000 steps"),
     ],

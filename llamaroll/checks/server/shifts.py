@@ -1,0 +1,74 @@
+"""Checks of the calls that move tokens to other positions, which the library can refuse."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from llamaroll.build.result import Build
+from llamaroll.checks.server import models
+from llamaroll.checks.server.client import FIRST_WORD, connected, text
+from llamaroll.checks.server.process import Server, ServerError
+
+_ROOM = 8192
+"""A slot's context. The sibling takes seconds to fill it, and is hung up on long before."""
+_SHARING = ("-np", 2, "-c", 3 * _ROOM, "--kv-unified")
+
+
+@contextmanager
+def _sibling(server: Server, prompt: Sequence[int]) -> Iterator[None]:
+    """Leaves the prompt in slot 0, which is idle, while another completion of the same request goes on in slot 1."""
+    endless = "root ::= [ab] rest\nrest ::= [c-z] rest"
+    either = {"grammar": endless, "stop": ["a"], "samplers": ["temperature"], "temperature": 100}
+    for seed in itertools.count():
+        body = {"prompt": prompt, "n_cmpl": 2, "id_slot": 0, "seed": seed, "stream": True}
+        with server.stream("/completion", **body, **either) as lines:
+            events = (json.loads(line[6:]) for line in lines if line.startswith("data: "))
+            starts: dict[int, str] = {}
+            while len(starts) < 2:
+                if (event := next(events))["tokens"]:
+                    starts.setdefault(event["index"], event["content"])
+            if starts == {0: "", 1: "b"}:
+                yield
+                if not server.http.get("/slots").json()[1]["is_processing"]:
+                    raise ServerError(f"llama-server ended the other completion: {server.last_words}")
+                return
+
+
+def _cache_reuse(build: Build) -> bool:
+    """A token's cells in a model of one layer do not depend on the tokens before it, so its shifts are exact."""
+    prompt, keys = text(200, 1), {"block_count": 1, "context_length": _ROOM}
+    flags = (*_SHARING, "--cache-reuse", 8)
+    with connected(build, *flags, architecture="llama", keys=keys) as client, _sibling(client.server, prompt):
+        return client.again([*prompt[:50], *prompt[70:]], [FIRST_WORD], id_slot=0) == 0
+
+
+def _context_shift(build: Build) -> bool:
+    """The second request fills its context, and the shift moves tokens that it shares with the sibling."""
+    prompt, found = text(200, 1), []
+    longer, shift = [*prompt, *text(_ROOM - 205, 2)], {"n_keep": 10, "n_discard": 50, "id_slot": 0}
+    for architecture in ("nemotron_h", "lfm2", "llama"):
+        flags, keys = (*_SHARING, "--context-shift"), {"context_length": _ROOM}
+        with connected(build, *flags, architecture=architecture, keys=keys) as client:
+            with _sibling(client.server, prompt):
+                beside = client.server.complete(longer, 20, **shift)
+            alone = client.server.complete(longer, 20, cache_prompt=False, **shift)
+            found.append(beside["truncated"] and beside["tokens"] == alone["tokens"])
+    return all(found)
+
+
+def _drafter_shift(build: Build) -> bool:
+    """The target can shift, and its draft model, which has M-RoPE, cannot."""
+    drafter = ("--spec-type", "draft-simple", "-md", models.model(build, "qwen35", "drafter"), "-td", 1)
+    replies = []
+    for flags in ((), drafter):
+        with connected(build, "-np", 1, "-c", 256, "--context-shift", *flags, architecture="llama") as client:
+            replies.append(client.server.complete(text(240, 1), 40))
+    return bool(replies[1]["truncated"] and replies[0]["tokens"] == replies[1]["tokens"])
+
+
+CHECKS: dict[str, Callable[[Build], bool]] = {
+    "shared-cache-reuse": _cache_reuse,
+    "shared-context-shift": _context_shift,
+    "drafter-shift": _drafter_shift,
+}
