@@ -47,7 +47,7 @@ class Stage:
         self.plain_attention = not model.recurrent and not model.sliding_window
         """Whether the model keeps every token, and so can go back to any."""
         self.may_fill = bool(model.sliding_window) and settings.unified and not settings.swa_full
-        """Whether the cache may run out of room. A sliding-window cache never evicts the cells that forks share."""
+        """Whether the cache may run out of room. A sliding-window cache need not evict the cells that forks share."""
         self._context: Context | None = None
 
     @property

@@ -116,6 +116,13 @@ def _lora_cells(build: Build) -> bool:
         return len(client.server.post("/completion", **both)) == 2
 
 
+def _shared_window(build: Build) -> bool:
+    """Two completions share a prompt that has filled the sliding-window cache, and need new cells in it."""
+    with connected(build, "-np", 2, "--kv-unified", "-ub", 16, architecture="gemma3") as client:
+        right = client.plain.complete(text(300, 1), 40)["tokens"]
+        return [reply["tokens"] for reply in client.server.complete(text(300, 1), 40, n_cmpl=2)] == [right, right]
+
+
 def _alora_reuse(build: Build) -> bool:
     """The adapter applies from the last invocation on, so the second prompt needs the first one's end without it."""
     invocation = [5, 6]
@@ -136,5 +143,6 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "deferred-task": _deferred,
     "waiting-slot": _waiting_slot,
     "lora-cells": _lora_cells,
+    "shared-window": _shared_window,
     "alora-reuse": _alora_reuse,
 }

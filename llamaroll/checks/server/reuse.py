@@ -8,6 +8,7 @@ from collections.abc import Callable
 from llamaroll.build.result import Build
 from llamaroll.checks.server import process
 from llamaroll.checks.server.client import NO_REPLAY, Client, connected, text
+from llamaroll.checks.server.status import counters
 from llamaroll.models.architectures import Keys
 
 FEW = 8
@@ -111,14 +112,14 @@ def _borrow_price(build: Build) -> bool:
 
 
 def _uncached_repeats(build: Build) -> bool:
-    """The same request comes before and after a similar one. With an F16 cache, other batches would round otherwise."""
-    prompt, rounding = text(400, 1), ("-fa", "on", "-ctk", "f16", "-ctv", "f16")
-    with connected(build, "-np", 1, *rounding) as client:
-        replies = [
-            client.server.complete(each, 4, n_probs=5, cache_prompt=False)["completion_probabilities"]
-            for each in (prompt, [*prompt[:123], *text(100, 2)], prompt)
-        ]
-    return bool(replies[0] == replies[2])
+    """The same request comes before and after a similar one. Other batches would round otherwise on most models."""
+    prompt, found = text(400, 1), []
+    with connected(build, "-np", 1, "--cache-ram", 0, "--metrics") as client:
+        for each in (prompt, [*prompt[:123], *text(100, 2)], prompt):
+            before = counters(client.server)["n_decode_total"]
+            reply = client.server.complete(each, 4, n_probs=5, cache_prompt=False)
+            found.append((reply["completion_probabilities"], counters(client.server)["n_decode_total"] - before))
+    return found[0] == found[2]
 
 
 def held(client: Client) -> tuple[int, int]:

@@ -58,13 +58,15 @@ def _context_shift(build: Build) -> bool:
 
 
 def _drafter_shift(build: Build) -> bool:
-    """The target can shift, and its draft model, which has M-RoPE, cannot."""
-    drafter = ("--spec-type", "draft-simple", "-md", models.model(build, "qwen35", "drafter"), "-td", 1)
+    """The target can shift. Its draft models cannot, and DeepSeek-V4 also refuses to remove the tokens before that."""
     replies = []
-    for flags in ((), drafter):
-        with connected(build, "-np", 1, "-c", 256, "--context-shift", *flags, architecture="llama") as client:
+    for architecture in ("", "qwen35", "deepseek4"):
+        flags: list[object] = ["-np", 1, "-c", 256, "--context-shift"]
+        if architecture:
+            flags += ["--spec-type", "draft-simple", "-md", models.model(build, architecture, "drafter"), "-td", 1]
+        with connected(build, *flags, architecture="llama") as client:
             replies.append(client.server.complete(text(240, 1), 40))
-    return bool(replies[1]["truncated"] and replies[0]["tokens"] == replies[1]["tokens"])
+    return all(reply["truncated"] and reply["tokens"] == replies[0]["tokens"] for reply in replies)
 
 
 CHECKS: dict[str, Callable[[Build], bool]] = {

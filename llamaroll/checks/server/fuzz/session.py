@@ -147,9 +147,7 @@ class Session:
         if not (total := self._get("/props").json().get("rollback")):
             return  # stock does not report them
         slots = [slot["rollback"] for slot in self._get("/slots").json()]
-        limit = math.inf if total["checkpoint_bytes_limit"] is None else total["checkpoint_bytes_limit"]
-        if "--checkpoint-ram" in self._settings.flags:
-            limit = min(limit, self._settings.flags["--checkpoint-ram"] * 2**20)
+        limit = self._settings.flags.get("--checkpoint-ram", math.inf) * 2**20  # --cache-ram binds only spare ones
         used = max(each["checkpoint_bytes"] for each in [total, *slots])
         if used > limit:
             raise Failure("over the limit", f"checkpoints take {used} bytes, and the limit is {limit:.0f}")
