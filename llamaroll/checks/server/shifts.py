@@ -57,6 +57,16 @@ def _context_shift(build: Build) -> bool:
     return all(found)
 
 
+def _own_shift(build: Build) -> bool:
+    """Two completions shift so far that the start of their shared prompt comes back into a sliding window."""
+    flags = ("-np", 2, "-c", 1024, "--kv-unified", "--context-shift", "--swa-full")
+    shift = {"n_keep": 20, "n_discard": 231, "cache_prompt": False}
+    with connected(build, *flags, architecture="gemma3", keys={"context_length": 256}) as client:
+        alone = client.server.complete(text(254, 1), 20, **shift)
+        both = client.server.complete(text(254, 1), 20, n_cmpl=2, **shift)
+    return bool(alone["truncated"]) and [reply["tokens"] for reply in both] == [alone["tokens"]] * 2
+
+
 def _drafter_shift(build: Build) -> bool:
     """The target can shift. Its draft models cannot, and DeepSeek-V4 also refuses to remove the tokens before that."""
     replies = []
@@ -72,5 +82,6 @@ def _drafter_shift(build: Build) -> bool:
 CHECKS: dict[str, Callable[[Build], bool]] = {
     "shared-cache-reuse": _cache_reuse,
     "shared-context-shift": _context_shift,
+    "shared-own-shift": _own_shift,
     "drafter-shift": _drafter_shift,
 }

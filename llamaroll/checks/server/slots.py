@@ -90,11 +90,13 @@ def _weights(build: Build) -> bool:
     """A copy of the model under another name takes the file. It no longer does once one of its weights has changed."""
     with saved(build) as file:
         copy, errors = Path(shutil.copy(models.model(build, "qwen35", "target"), file.with_name("copy.gguf"))), []
-        for change, more in ((0, ()), (0, ("--rope-freq-base", 500)), (1, ())):
+        override = ("--override-kv", "qwen35.attention.layer_norm_rms_epsilon=float:0.1")
+        for change, more in ((0, ()), (0, ("--rope-freq-base", 500)), (0, override), (1, ())):
             gguf.GGUFReader(copy, "r+").tensors[-1].data.flat[-1] += change
             with process.serving(build, "-m", copy, *process.EXACT, *flags(file), *more) as server:
                 errors.append(act(server, "restore"))
-    return not errors[0] and "other RoPE settings" in errors[1] and "other model weights" in errors[2]
+    same, rope, overridden, changed = errors
+    return not same and "RoPE settings" in rope and "overrides" in overridden and "other model weights" in changed
 
 
 def _any_mode(build: Build) -> bool:

@@ -11,10 +11,10 @@ from llamaroll.build.options import compiler
 from llamaroll.checks.server import catalogue, reuse, status
 from llamaroll.checks.server.client import connected, text
 from llamaroll.checks.server.process import ServerError
+from llamaroll.checks.server.reuse import END_OF_TURN
 from llamaroll.source import recipe
 
-MODES = pytest.mark.parametrize("mode", [[], ["--gdn-replay"]], ids=["checkpoints", "replay"])
-END_OF_TURN = 2
+MODES = pytest.mark.parametrize("mode", [["--no-gdn-replay"], ["--gdn-replay"]], ids=["checkpoints", "replay"])
 
 
 @pytest.mark.parametrize("name", catalogue.CHECKS)
@@ -57,6 +57,15 @@ def test_cutting_a_reply_within_the_window_decodes_nothing(server_build, cut):
         assert reuse.cut_reply(client, cut) == 0
 
 
+def test_a_chain_of_one_token_replies_takes_checkpoints(server_build):
+    """Stock has one at the start of each request."""
+    prompt = text(400, 1)
+    with connected(server_build) as client:
+        for length in range(300, 400, 2):
+            client.server.complete(prompt[:length], 1)
+        assert client.again(prompt[:370], [5]) <= 1
+
+
 def test_turns_are_found_without_a_templates_delimiters(server_build):
     system, history = [*text(330, 1), END_OF_TURN], [*text(400, 2), END_OF_TURN]
     with connected(server_build, architecture="lfm2") as client:
@@ -77,7 +86,7 @@ def test_a_restored_slot_is_as_useful_as_it_was(server_build, tmp_path, mode):
         client.server.post("/slots/0?action=save", filename="slot")
     with connected(server_build, *flags) as client:
         client.server.post("/slots/0?action=restore", filename="slot")
-        assert client.again(prompt[: -5 if mode else -1], text(1500, 4)) == 0
+        assert client.again(prompt[: -5 if "--gdn-replay" in mode else -1], text(1500, 4)) == 0
         assert client.again(document, text(10, 5)) <= reuse.FEW
 
 
@@ -94,17 +103,6 @@ def test_a_slot_is_not_restored_without_its_adapter(server_build, tmp_path, lost
 
 
 @pytest.mark.slow
-def test_a_slot_file_of_stock_loads_with_its_checkpoints(server_build, stock_server_build, tmp_path):
-    prompt = text(300, 1)
-    with connected(stock_server_build, "-np", 1, "--slot-save-path", tmp_path) as client:
-        client.ask(prompt, 20)
-        client.server.post("/slots/0?action=save", filename="slot")
-    with connected(server_build, "-np", 1, "--slot-save-path", tmp_path, "--gdn-replay") as client:
-        client.server.post("/slots/0?action=restore", filename="slot")
-        assert client.again(prompt, [5]) == 4
-
-
-@pytest.mark.slow
 @MODES
 @pytest.mark.parametrize("cache", ["--kv-unified", "--no-kv-unified"])
 @pytest.mark.parametrize("architecture", ["qwen35", "mamba2", "lfm3", "deepseek4", "qwen4exp"])
@@ -117,9 +115,8 @@ def test_a_prefix_is_borrowed_from_a_busy_slot(server_build, architecture, cache
 @MODES
 def test_checkpoints_stay_within_their_limit_over_500_requests(server_build, mode):
     generator, prompts, sizes = random.Random(1), [text(200, seed) for seed in range(6)], []
-    with connected(
-        server_build, "--cache-ram", 1, "--checkpoint-interval", 16, "--no-cache-idle-slots", *mode
-    ) as client:
+    limits = ("--cache-ram", 1, "--checkpoint-ram", 1, "--checkpoint-interval", 16)
+    with connected(server_build, *limits, "--no-cache-idle-slots", *mode) as client:
         for number in range(500):
             which = generator.randrange(len(prompts))
             kept = prompts[which][: generator.randint(1, 600)]

@@ -1,6 +1,7 @@
 """The patched tools, as real programs."""
 
 import re
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,9 @@ import pytest
 import support
 
 from llamaroll.build.options import TOOLS, compiler
+from llamaroll.build.result import Build
 from llamaroll.checks.server import models, process, speculation
+from llamaroll.checks.server.answers import UNPACED
 from llamaroll.cli.common import Choice
 from llamaroll.source import recipe
 
@@ -18,7 +21,7 @@ PROMPT = (
     "<|im_start|>user\nCopy this text, but write dog for cat: The cat sat on the mat. The cat saw a bird. "
     "The bird saw the cat and flew away. The cat went back to the mat.<|im_end|>\n<|im_start|>assistant\n"
 )
-MODES = pytest.mark.parametrize("mode", [[], ["--gdn-replay"]], ids=["snapshots", "replay"])
+MODES = pytest.mark.parametrize("mode", [["--no-gdn-replay"], ["--gdn-replay"]], ids=["snapshots", "replay"])
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +35,7 @@ def target(talking):
 
 
 def serving(build, model, *arguments, **env):
-    return process.serving(build, "-m", model, *process.EXACT, *arguments, env=process.spy(build) | env)
+    return process.serving(build, "-m", model, *process.EXACT, *arguments, env=process.spy(build) | UNPACED | env)
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +66,20 @@ def test_every_drafter_gives_plain_text(build, target, plain, drafter, kind, mod
         assert running.complete(PROMPT, 48)["tokens"] == plain["tokens"]
         assert running.rejections > 0
         assert sum(kept for kept, _ in running.rounds) > 0
-        assert bool(running.checkpoints) == (kind == "n-gram" and not mode)
+        assert bool(running.checkpoints) == (kind != "attention" and "--no-gdn-replay" in mode)
         assert "cannot be rolled back" not in running.log
 
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["--gdn-replay"], ["--rs-window", 0], ["--rs-window", 1], ["--gdn-replay", "--rs-window", 1]],
+    [
+        [],
+        ["--no-gdn-replay"],
+        ["--gdn-replay"],
+        ["--rs-window", 0],
+        ["--rs-window", 1],
+        ["--gdn-replay", "--rs-window", 1],
+    ],
     ids=str,
 )
 def test_the_example_gives_plain_text(build, target, plain, drafter, options):
@@ -123,6 +133,34 @@ def test_slots_do_not_disturb_each_other(build, target, drafter, mode):
         assert running.rejections > 0
 
 
+def test_the_fixes_alone_survive_a_rewind_that_a_sliding_window_refuses():
+    """The second prompt leaves the first where the draft model has no cells any more."""
+    build = Choice(up_to="fixes", define=support.QUICK).build(("llama-server",))
+    target, drafter = models.model(build, "llama", "target"), models.model(build, "gemma3", "drafter")
+    first = [5 + i * i % 100 for i in range(900)]
+    with (
+        serving(build, target) as alone,
+        serving(build, target, "--spec-type", "draft-simple", "-md", drafter, "-ub", 16) as running,
+    ):
+        running.complete(first, 4)
+        assert running.complete([*first[:100], 4], 9)["tokens"] == alone.complete([*first[:100], 4], 9)["tokens"]
+        assert "cannot be rolled back" in running.log
+
+
+def test_a_stock_cpu_backend_gets_no_replay_op(build, stock_server_build, tmp_path):
+    """It would accept the op, and call a null pointer."""
+    mixed = Build.at(shutil.copytree(build.folder, tmp_path / "mixed", symlinks=True))
+    for library in stock_server_build.lib_dir.glob("libggml-cpu*"):
+        shutil.copyfile(library, mixed.lib_dir / library.name)
+    model, prompt = models.model(build, "qwen35", "target"), [*range(10, 40)]
+    with serving(build, model) as ours:
+        right = ours.complete(prompt, 20)["tokens"]
+    for options, mode in (([], "checkpoints"), (["--gdn-replay"], "replay")):
+        with serving(mixed, model, *options) as running:
+            assert running.complete(prompt, 20)["tokens"] == right
+            assert f"rollback: target = {mode}" in running.log
+
+
 def test_refused_rewinds_cost_time_and_nothing_else():
     """The fault makes the drafter refuse every one."""
     build = Choice(patch=(support.ROOT / "patches/faults/drafter-snapshots.patch",), define=support.QUICK).build(TOOLS)
@@ -145,13 +183,17 @@ def test_refused_rewinds_cost_time_and_nothing_else():
 @pytest.mark.parametrize(
     ("options", "line"),
     [
-        ([], r"target = checkpoints \([\d.]+ MiB\), draft = none"),
+        (["--no-gdn-replay"], r"target = checkpoints \([\d.]+ MiB\), draft = none"),
+        ([], r"target = replay \(window 8,"),
+        (["-ub", 8], "target = checkpoints"),
         (["--gdn-replay"], r"target = replay \(window 8,"),
         (["--gdn-replay", "--rs-window", 20], r"target = replay \(window 20,"),
         (["--gdn-replay", "--rs-window", 0], "target = checkpoints"),
-        (["--rs-window", 2], r"target = snapshots \(window 2,"),
+        (["--rs-window", 2], r"target = replay \(window 2,"),
+        (["--no-gdn-replay", "--rs-window", 2], r"target = snapshots \(window 2,"),
         (["--spec-type", "ngram-mod", "--gdn-replay", "--rs-window", 16], r"target = replay \(window 16,"),
-        (["--spec-type", "ngram-mod"], "target = checkpoints"),
+        (["--spec-type", "ngram-mod"], r"target = replay \(window 16,"),
+        (["--spec-type", "ngram-mod", "--no-gdn-replay"], "target = checkpoints"),
         (["--spec-type", "ngram-mod", "--gdn-replay"], r"target = replay \(window 64,"),
     ],
     ids=str,
@@ -165,11 +207,13 @@ def test_the_start_up_line(build, options, line):
 @pytest.mark.parametrize(
     ("options", "env", "target", "draft"),
     [
-        (["--spec-draft-n-max", 4], {}, "snapshots (window 4,", "replay (window 5,"),
-        (["--spec-draft-n-max", 16], {}, "checkpoints", "replay (window 17,"),
-        (["--spec-draft-n-max", 16, "--gdn-replay"], {}, "replay (window 16,", "replay (window 17,"),
-        (["--spec-type", "ngram-mod"], {}, "snapshots (window 3,", "replay (window 65,"),
-        ([], {"SPY_BACKEND": "MTL"}, "snapshots (window 3,", "checkpoints"),
+        (["--spec-draft-n-max", 4], {}, "replay (window 4,", "replay (window 5,"),
+        (["--spec-draft-n-max", 4, "--no-gdn-replay"], {}, "snapshots (window 4,", "checkpoints"),
+        (["--spec-draft-n-max", 16, "--no-gdn-replay"], {}, "checkpoints", "checkpoints"),
+        (["--spec-draft-n-max", 24], {}, "replay (window 16,", "replay (window 25,"),
+        (["--spec-draft-n-max", 24, "--gdn-replay"], {}, "replay (window 24,", "replay (window 25,"),
+        (["--spec-type", "ngram-mod"], {}, "replay (window 16,", "replay (window 65,"),
+        ([], {"SPY_BACKEND": "MTL"}, "checkpoints", "checkpoints"),
         (["--gdn-replay"], {"SPY_BACKEND": "MTL"}, "replay", "replay"),
     ],
     ids=str,
@@ -236,7 +280,7 @@ def test_the_whole_table_of_the_mtp_depth(tmp_path, base):
     for *types, backend, layers, chosen, depth, window in rows:
         models = {kind for kind in types if kind.startswith("draft-")}
         lowered = models == {"draft-mtp"} and backend == "CUDA" and layers != "0" and chosen == "0"
-        assert (depth, window) == (("2", "2") if lowered else ("3", "3" if models else "0"))
+        assert (depth, window) == (("2", "2") if lowered else ("3", "3" if models - {"draft-simple"} else "0"))
     assert {row[-2] for row in rows} == {"2", "3"}
 
 
