@@ -12,6 +12,8 @@ from llamaroll.checks.server.process import Server, ServerError
 
 _ROOM = 8192
 """A slot's context. The sibling takes seconds to fill it, and is hung up on long before."""
+_SHIFTING_ROOM = 2048
+"""The same where a request has to fill it. The sibling gains one token on that request for each of its batches."""
 _SHARING = ("-np", 2, "-c", 3 * _ROOM, "--kv-unified")
 
 
@@ -46,9 +48,9 @@ def _cache_reuse(build: Build) -> bool:
 def _context_shift(build: Build) -> bool:
     """The second request fills its context, and the shift moves tokens that it shares with the sibling."""
     prompt, found = text(200, 1), []
-    longer, shift = [*prompt, *text(_ROOM - 205, 2)], {"n_keep": 10, "n_discard": 50, "id_slot": 0}
+    longer, shift = [*prompt, *text(_SHIFTING_ROOM - 205, 2)], {"n_keep": 10, "n_discard": 50, "id_slot": 0}
     for architecture in ("nemotron_h", "lfm2", "llama"):
-        flags, keys = (*_SHARING, "--context-shift"), {"context_length": _ROOM}
+        flags, keys = (*_SHARING, "--context-shift"), {"context_length": _SHIFTING_ROOM}
         with connected(build, *flags, architecture=architecture, keys=keys) as client:
             with _sibling(client.server, prompt):
                 beside = client.server.complete(longer, 20, **shift)
@@ -76,7 +78,10 @@ def _drafter_shift(build: Build) -> bool:
             flags += ["--spec-type", "draft-simple", "-md", models.model(build, architecture, "drafter"), "-td", 1]
         with connected(build, *flags, architecture="llama") as client:
             replies.append(client.server.complete(text(240, 1), 40))
-    return all(reply["truncated"] and reply["tokens"] == replies[0]["tokens"] for reply in replies)
+    right = replies[0]["tokens"]
+    if build.base == "0.3.35":  # It turns shifts off, so the reply ends where the context is full.
+        right = right[: 256 - 240]
+    return all(reply["truncated"] and reply["tokens"] == right for reply in replies[1:])
 
 
 CHECKS: dict[str, Callable[[Build], bool]] = {

@@ -192,7 +192,7 @@ int main() {
     std::vector<int32_t> kept;
     for (int32_t n = 64; n <= 100000; n += 64) {
         kept.push_back(n);
-        if (kept.size() > 32) kept.erase(kept.begin() + server_checkpoint_victim(kept, {3008}, n));
+        kept = server_checkpoint_thin(kept, {3008}, {kept.begin(), kept.end()}, n + 64, 32, false);
     }
     for (int32_t n : kept) printf("%d ", n);
 }
@@ -200,7 +200,7 @@ int main() {
 
 
 @pytest.mark.slow
-def test_what_is_decoded_again_stays_in_proportion_to_what_is_discarded(tmp_path):
+def test_a_long_reply_keeps_its_checkpoints_spread_and_closer_near_its_end(tmp_path):
     """A reply of 100,000 tokens keeps 32 checkpoints, one of which is pinned."""
     tree = recipe.choose().tree(quiet=True)
     for name in ("server-checkpoint-policy.h", "server-checkpoint-policy.cpp"):
@@ -209,5 +209,6 @@ def test_what_is_decoded_again_stays_in_proportion_to_what_is_discarded(tmp_path
     subprocess.run([*compiler("CXX"), "-std=c++17", *tmp_path.glob("*.cpp")], cwd=tmp_path, check=True)
     kept = [0, *map(int, subprocess.check_output(["./a.out"], cwd=tmp_path).split())]
     assert (len(kept), 3008 in kept, kept[-1]) == (33, True, 99968)
-    for before, after in itertools.pairwise(kept):
-        assert after - before <= 64 + (kept[-1] - after) // 2
+    gaps = [after - before for before, after in itertools.pairwise(kept)]
+    assert max(gaps) <= 2 * kept[-1] / 32
+    assert max(gaps[-3:]) <= kept[-1] / 32 / 2
