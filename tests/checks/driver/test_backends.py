@@ -13,7 +13,9 @@ import pytest
 import support
 
 from llamaroll.build.options import TOOLS
+from llamaroll.checks.driver import rpc
 from llamaroll.checks.server import models, process
+from llamaroll.checks.server.client import text
 from llamaroll.cli.common import Choice
 from llamaroll.source import series
 
@@ -143,6 +145,25 @@ def test_a_server_with_tensor_split_takes_checkpoints_although_replay_is_asked_f
     with process.serving(build, "-m", models.model(build, "qwen35", "target"), *options) as running:
         running.complete([10], 1)
         assert running.log.count("rollback: target = checkpoints") == 1
+
+
+@pytest.mark.parametrize("architecture", ["qwen3next", "qwen35"])
+def test_snapshots_move_with_their_cell_under_tensor_split(architecture):
+    """The first and the last slot decode together, which moves the cell of the idle one between them."""
+    build = Choice(backend="rpc", define=support.QUICK).build(("llama-server",))
+    prompts = [text(30, seed) for seed in range(3)]
+    flags = ["-m", models.model(build, architecture, "target"), "-np", 3, "-fa", "on", "--rs-window", 3]
+    replies = []
+    with rpc.Server(build) as one, rpc.Server(build) as other:
+        for mode in ("layer", "tensor"):
+            with process.serving(build, *flags, "--rpc", f"{one.endpoint},{other.endpoint}", "-sm", mode) as running:
+                for slot, prompt in enumerate(prompts):
+                    running.complete(prompt, 1, id_slot=slot)
+                both = running.complete([[*prompts[0], 5], [*prompts[2], 5]], 8)
+                assert [reply["id_slot"] for reply in both] == [0, 2]
+                replies.append([reply["tokens"] for reply in [*both, running.complete([*prompts[1], 5], 8)]])
+                assert "rollback: target = snapshots" in running.log
+    assert replies[0] == replies[1]
 
 
 def descendants(pid):
