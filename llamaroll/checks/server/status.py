@@ -43,7 +43,7 @@ def _rollback_status(build: Build) -> bool:
     prompt = text(400, 1)
     with connected(build, "-np", 1, "--cache-ram", 0, "--gdn-replay", "--metrics") as client:
         client.ask(prompt)
-        again = [client.again(prompt[:length], [5]) for length in (398, 300, 100)]
+        again = [client.again(prompt[:length], [5]) for length in (398, 350, 100)]
         [slot], props = (client.server.http.get(path).json() for path in ("/slots", "/props"))
         found = counters(client.server)
     rewinds = [found.get(f'rewinds_total{{kind="{kind}"}}') for kind in ("window", "checkpoint", "start")]

@@ -152,13 +152,16 @@ def test_snapshots_move_with_their_cell_under_tensor_split(architecture):
     """The first and the last slot decode together, which moves the cell of the idle one between them."""
     build = Choice(backend="rpc", define=support.QUICK).build(("llama-server",))
     prompts = [text(30, seed) for seed in range(3)]
-    flags = ["-m", models.model(build, architecture, "target"), "-np", 3, "-fa", "on", "--rs-window", 3]
+    wide = {"ssm.state_size": 128, "ssm.inner_size": 512}  # Narrower heads would all lie on one device.
+    flags = ["-m", models.model(build, architecture, "target", wide), "-np", 3, "-fa", "on", "--rs-window", 3]
+    flags += ["--kv-unified", "--no-cache-idle-slots"]
     replies = []
     with rpc.Server(build) as one, rpc.Server(build) as other:
         for mode in ("layer", "tensor"):
             with process.serving(build, *flags, "--rpc", f"{one.endpoint},{other.endpoint}", "-sm", mode) as running:
                 for slot, prompt in enumerate(prompts):
-                    running.complete(prompt, 1, id_slot=slot)
+                    running.complete(prompt[:-3], 1, id_slot=slot)
+                    running.complete(prompt, 1, id_slot=slot)  # Only a short batch leaves snapshots.
                 both = running.complete([[*prompts[0], 5], [*prompts[2], 5]], 8)
                 assert [reply["id_slot"] for reply in both] == [0, 2]
                 replies.append([reply["tokens"] for reply in [*both, running.complete([*prompts[1], 5], 8)]])

@@ -192,7 +192,7 @@ int main() {
     std::vector<int32_t> kept;
     for (int32_t n = 64; n <= 100000; n += 64) {
         kept.push_back(n);
-        kept = server_checkpoint_thin(kept, {3008}, {kept.begin(), kept.end()}, n + 64, 32, false);
+        kept = server_checkpoint_thin(kept, {3008}, {kept.begin(), kept.end()}, n + 64, 32, 0);
     }
     for (int32_t n : kept) printf("%d ", n);
 }
