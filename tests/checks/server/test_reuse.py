@@ -63,7 +63,7 @@ def test_a_chain_of_one_token_replies_takes_checkpoints(server_build):
     with connected(server_build) as client:
         for length in range(300, 400, 2):
             client.server.complete(prompt[:length], 1)
-        assert client.again(prompt[:370], [5]) <= 1
+        assert client.again(prompt[:370], [5]) == 0
 
 
 def test_turns_are_found_without_a_templates_delimiters(server_build):
