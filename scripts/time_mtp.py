@@ -53,7 +53,7 @@ def time_mtp(choice: Choice, depth: int, model: Path | None, tiny: bool) -> None
         about = f"Random weights, {'tiny' if tiny else _SHAPE}. Acceptance is simulated, at {_ACCEPTANCE} a token."
         drafts += ["--spec-synth-rates", ",".join(f"{_ACCEPTANCE ** (i + 1):.4f}" for i in range(depth))]
     shared = ["-m", path, "-t", threads, "-ngl", choice.layers, *["--no-kv-offload"] * choice.no_kv_offload]
-    ways = {"no drafts": [], "snapshots": drafts, "replay": [*drafts, "--gdn-replay"]}
+    ways = {"no drafts": [], "snapshots": [*drafts, "--no-gdn-replay"], "replay": [*drafts, "--gdn-replay"]}
     with ExitStack() as stack:
         servers = {way: stack.enter_context(serving(build, *shared, *flags)) for way, flags in ways.items()}
         prompt = _PROMPT if model else [*range(10, 40)]
