@@ -70,7 +70,7 @@ def _damaged(build: Build) -> bool:
     generator = random.Random(1)
     with saved(build) as file, connected(build, *flags(file)) as client:
         good, found = file.read_bytes(), []
-        end = good.index(b"SNOT")
+        end = min(good.index(magic) for magic in (b"SNOT", b"SCKP") if magic in good)  # The state ends here.
         # The second place zeroes the end of the state together with the start of the notes.
         places = [0, end - 100, *generator.sample(range(end), 40), *generator.sample(range(end, len(good)), 20)]
         for trial, at in enumerate(places):

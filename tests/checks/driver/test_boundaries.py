@@ -47,15 +47,14 @@ def test_each_boundary_is_counted_where_it_is_met(run):
     }
 
 
-@pytest.mark.parametrize(
-    ("tokens", "window", "verdict"), [(40, 33, Verdict.REFUSED), (17, 17, Verdict.REFUSED), (40, 17, Verdict.EXACT)]
-)
-def test_only_a_window_that_is_too_narrow_may_refuse_a_state(run, monkeypatch, tokens, window, verdict):
+@pytest.mark.parametrize(("tokens", "window"), [(40, 33), (17, 17), (40, 17)])
+def test_no_window_may_refuse_a_state(run, monkeypatch, tokens, window):
     def refuse(*_, **__):
         raise NativeError("planted")
 
     monkeypatch.setattr(Context, "restore", refuse)
-    assert run(f"window 24; decode 0:{tokens}; save 0; reopen window {window}; restore into 0").verdict is verdict
+    outcome = run(f"window 24; decode 0:{tokens}; save 0; reopen window {window}; restore into 0")
+    assert outcome.verdict is Verdict.REFUSED
 
 
 def test_states_are_compared_in_a_wide_window_whatever_its_phase(run, monkeypatch):
