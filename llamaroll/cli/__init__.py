@@ -15,7 +15,7 @@ from llamaroll.cli import (
     checking,
     counting,
     diagnosing,
-    generating,
+    generate,
     patching,
     running,
     sending,
@@ -44,7 +44,7 @@ for _module in (
     benchmarking,
     counting,
     running,
-    generating,
+    generate,
     sending,
 ):
     for _command in _module.COMMANDS:
