@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from scripted import saying
 
 import llamaroll
-from llamaroll.cli.generating import generate
+from llamaroll.cli.generate import generate
 
 
 @pytest.fixture
