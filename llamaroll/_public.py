@@ -13,16 +13,16 @@ from llamaroll._errors import (
 )
 from llamaroll.native.library import ClosedError
 from llamaroll.native.model import OffloadError
-from llamaroll.runtime.batch import Batch
-from llamaroll.runtime.context import Context, Rewind, Sequence
-from llamaroll.runtime.conversation import Conversation
-from llamaroll.runtime.drafters import Drafter, PromptLookup
-from llamaroll.runtime.generation import Generation
-from llamaroll.runtime.logprobs import Logprob
-from llamaroll.runtime.model import DraftModel, Model, load
-from llamaroll.runtime.options import Options
-from llamaroll.runtime.reply import Reply, ToolCall
-from llamaroll.runtime.statistics import Statistics
+from llamaroll.runtime.api.batch import Batch
+from llamaroll.runtime.api.context import Context, Rewind, Sequence
+from llamaroll.runtime.api.conversation import Conversation
+from llamaroll.runtime.api.generation import Generation
+from llamaroll.runtime.api.model import DraftModel, Model, load
+from llamaroll.runtime.api.reply import Reply, ToolCall
+from llamaroll.runtime.generate.drafting import Drafter, PromptLookup
+from llamaroll.runtime.generate.logprobs import Logprob
+from llamaroll.runtime.generate.options import Options
+from llamaroll.runtime.generate.statistics import Statistics
 
 __all__ = [
     "ArgumentError",

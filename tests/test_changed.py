@@ -62,7 +62,7 @@ FAULT = toy.mail("bad", toy.diff(toy.changed(), toy.changed(line_0=1)), "Bases: 
         ("patches/series", "second", "# group: more\nsecond", []),
         ("docs/patches.md", "", "Text.", []),
         ("llamaroll/checks/scenario/suite/isolation.txt", "", "decode 0:1", [*WHOLE, "prove far --base 1.0?"]),
-        ("llamaroll/runtime/engine.py", "", "pass", [*WHOLE, ""]),
+        ("llamaroll/runtime/memory/engine.py", "", "pass", [*WHOLE, ""]),
     ],
 )
 def test_what_a_change_selects(script, home, file, old, new, steps):

@@ -21,8 +21,8 @@ from llamaroll.bench.measure import paired
 from llamaroll.build.result import Build
 from llamaroll.checks.server.process import Server, serving
 from llamaroll.models import smollm
-from llamaroll.runtime.drafters import PromptLookup
-from llamaroll.runtime.model import load
+from llamaroll.runtime.api.model import load
+from llamaroll.runtime.generate.drafting import PromptLookup
 
 _TOKENS = 96
 PASSAGE = (

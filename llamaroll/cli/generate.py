@@ -108,9 +108,9 @@ def generate(
     """Continue PROMPT with MODEL, a GGUF. A PROMPT of - is read from standard input."""
     import llamaroll
     from llamaroll.models import header
-    from llamaroll.runtime.options import Options, Plan
+    from llamaroll.runtime.generate.options import CheckedOptions, Options
 
-    Plan(Options(**options))  # type: ignore[typeddict-item]
+    CheckedOptions(Options(**options))  # type: ignore[typeddict-item]
     if (tools is not None or variables) and not chat:
         raise LlamarollError("--tools and --variable are for the model's template. Add --chat.")
     if options["logprobs"] is not None and not as_json:
@@ -137,7 +137,7 @@ def generate(
             options["draft"] = llamaroll.DraftModel(stack.enter_context(llamaroll.load(draft, **how)))
         if chat and (tools is not None or variables or options["grammar"] or options["schema"] is not None):
             length = 2 * len(target.tokenize(json.dumps(tools))) + len(target.tokenize(prompt)) + _TEMPLATE_ROOM
-            context = target.context(length=min(length + options["max_tokens"], target._loaded.trained_length))
+            context = target.context(length=min(length + options["max_tokens"], target._weights.trained_length))
             conversation = llamaroll.Conversation(context, tools=() if tools is None else tools, variables=variables)
             reply: llamaroll.Generation = conversation.reply(prompt, **options)
         elif chat:

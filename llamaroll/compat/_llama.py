@@ -16,8 +16,9 @@ import numpy as np
 
 from llamaroll.native.context import Logits
 from llamaroll.native.library import ClosedError
-from llamaroll.runtime import arguments, checkpoints
-from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
+from llamaroll.runtime import arguments
+from llamaroll.runtime.memory import checkpoints
+from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
 
 c: Any = llama_cpp.llama_cpp
 

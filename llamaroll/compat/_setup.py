@@ -10,7 +10,7 @@ from llamaroll._errors import LlamarollError
 from llamaroll.build.choice import Choice
 from llamaroll.build.options import gpu_backend
 from llamaroll.build.result import Build
-from llamaroll.runtime import library
+from llamaroll.runtime import build_choice
 from llamaroll.source import bases
 
 _CUDA_NOTICE = (
@@ -37,7 +37,7 @@ class _Vision(MetaPathFinder):
 
 def prepare() -> None:
     """Makes llama-cpp-python load our build. Raises if the binding's version or an earlier import rules that out."""
-    build = library.given()
+    build = build_choice.given()
     wanted = build.base if build else bases.get().version
     if wanted is None:
         raise LlamarollError(

@@ -9,7 +9,7 @@ import support
 
 import llamaroll
 from llamaroll.models import header
-from llamaroll.runtime import saved
+from llamaroll.runtime.memory import saved_file
 
 COMMIT = "c" * 40
 
@@ -61,7 +61,7 @@ def test_the_fingerprint_covers_every_part_and_older_files_still_load(library, p
         sequence.save(tmp_path / "new")
         first = parts[0].read_bytes()  # Earlier releases hashed only the first file.
         old = hashlib.sha256(len(first).to_bytes(8, "little") + first).digest()
-        saved.write(tmp_path / "old", saved.Fingerprint(old, old), sequence._image())
+        saved_file.write(tmp_path / "old", saved_file.Fingerprint(old, old), sequence._stored())
     for name in ("new", "old"):
         np.testing.assert_allclose(reopened(name), logits, atol=1e-4)
     parts[-1].write_bytes(parts[-1].read_bytes()[:-64] + bytes(range(64)))

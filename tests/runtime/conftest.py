@@ -28,7 +28,7 @@ def load(library):
         opened.append(llamaroll.load(path, threads=1, mtp_depth=mtp_depth))
         opened[-1].path = path
         if default:
-            loaded, engine = opened[-1]._loaded, opened[-1]._loaded.engine
+            loaded, engine = opened[-1]._weights, opened[-1]._weights.engine
             loaded.engine = lambda guard, mode=None, **options: engine(guard, mode=mode or default, **options)
         return opened[-1]
 

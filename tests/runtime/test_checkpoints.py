@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from llamaroll.runtime.checkpoints import MAX_PER_SEQUENCE, Checkpoint, Checkpoints, evict_to_budget
+from llamaroll.runtime.memory.checkpoints import MAX_PER_SEQUENCE, Checkpoint, Checkpoints, evict_to_budget
 
 
 def positions(checkpoints):

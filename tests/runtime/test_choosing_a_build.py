@@ -10,7 +10,7 @@ from llamaroll.build.options import Options
 from llamaroll.build.result import MANIFEST, Build
 from llamaroll.native import common_build
 from llamaroll.native.library import Library
-from llamaroll.runtime import library
+from llamaroll.runtime import build_choice
 
 COMMON = "lib/libllama-common.so"
 
@@ -50,11 +50,11 @@ def test_an_inherited_build_is_followed_only_if_it_has_patches(cached, monkeypat
     monkeypatch.setattr("llamaroll.build.choice.Choice.build", lambda *_, **__: "the default")
     stock, patched = cached("stock", patches=[]), cached("patched", patches=[{"name": "first"}])
     monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(patched.lib_dir))
-    assert (library.choose(), caplog.records) == (patched, [])
+    assert (build_choice.choose(), caplog.records) == (patched, [])
     monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(stock.lib_dir))
-    assert library.choose() == "the default"
+    assert build_choice.choose() == "the default"
     assert [(each.levelname, "no patches" in each.message) for each in caplog.records] == [("WARNING", True)]
-    assert library.choose(folder=stock.folder) == library.given() == stock
+    assert build_choice.choose(folder=stock.folder) == build_choice.given() == stock
 
 
 def test_a_lender_is_built_with_the_settings_of_the_loaded_build(cached, compilers):

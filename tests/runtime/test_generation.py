@@ -14,10 +14,11 @@ import support
 
 import llamaroll
 from llamaroll.checks.server import models
-from llamaroll.runtime import accepting, chat
-from llamaroll.runtime.pacing import Pacer
-from llamaroll.runtime.sampling import Sampler
-from llamaroll.runtime.text import Text
+from llamaroll.runtime.api import jinja_prompt
+from llamaroll.runtime.generate import drafting
+from llamaroll.runtime.generate.draft_depth import Pacer
+from llamaroll.runtime.generate.random_draw import RandomDraw
+from llamaroll.runtime.generate.text import Text
 
 PROMPT = [*range(10, 40)]
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:"
@@ -100,7 +101,7 @@ def test_a_draft_model_keeps_its_own_state_right(load, architecture):
     plain, reply = generate(target), generate(target, draft=llamaroll.DraftModel(twin), depth=4)
     assert reply.tokens == plain.tokens
     assert reply.statistics.accepted > 40 if architecture == "qwen35" else reply.statistics.drafted > 100
-    assert twin._cache._lanes[0].track.decoded < len(PROMPT) + 60 * 6
+    assert twin._cache._lanes[0].sequence.decoded < len(PROMPT) + 60 * 6
     fresh = llamaroll.DraftModel(load(architecture))
     assert llamaroll.DraftModel(twin).draft(PROMPT + plain.tokens, 4) == fresh.draft(PROMPT + plain.tokens, 4)
 
@@ -142,8 +143,8 @@ def test_sampling_with_drafts_keeps_the_distribution(load, monkeypatch):
         tokens = list(honest(*arguments))
         return tokens if len(tokens) > 1 or not arguments[1] else honest(*arguments)
 
-    honest = accepting.accept
-    monkeypatch.setattr(accepting, "accept", second_chance)
+    honest = drafting.accept
+    monkeypatch.setattr(drafting, "accept", second_chance)
     assert chi_square_of_drafted_tokens(load("qwen35")) > limit
 
 
@@ -160,7 +161,7 @@ def test_sampling_with_drafts_keeps_the_distribution(load, monkeypatch):
     ],
 )
 def test_the_sampler(options, chances):
-    sampler = Sampler(**{"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 1} | options)
+    sampler = RandomDraw(**{"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 1} | options)
     seen = np.bincount([sampler(np.log(np.float32([0.1, 0.4, 0.2, 0.3]))) for _ in range(3000)], minlength=4)
     assert seen / 3000 == pytest.approx(chances, abs=0.03)
     assert list(seen > 0) == [chance > 0 for chance in chances]
@@ -252,7 +253,7 @@ def drawn_plainly(logits, point, temperature, top_k=0, top_p=1, min_p=0):
 
 
 def drawn(logits, point, **options):
-    sampler = Sampler(**{"top_k": 0, "top_p": 1, "min_p": 0, "seed": 0} | options)
+    sampler = RandomDraw(**{"top_k": 0, "top_p": 1, "min_p": 0, "seed": 0} | options)
     sampler._random = Mock(random=lambda: point)
     return sampler(logits)
 
@@ -276,7 +277,7 @@ def test_the_samplers_shortcuts_change_no_draw_even_at_the_edge_of_a_token(tempe
 
 @pytest.mark.parametrize("limits", [{}, {"top_p": 0.9}, {"min_p": 0.05}])
 def test_most_draws_need_no_float64_weights_for_the_whole_vocabulary(monkeypatch, limits):
-    monkeypatch.setattr(Sampler, "_draw", slow := Mock())
+    monkeypatch.setattr(RandomDraw, "_draw", slow := Mock())
     logits = np.random.default_rng(1).normal(10, 4, 50_000).astype(np.float32)
     for point in np.linspace(0.001, 0.999, 50):
         drawn(logits, point, temperature=0.8, **limits)
@@ -336,7 +337,7 @@ def test_the_templates_of_real_hybrids_keep_every_turn(template, name):
     marks = {"bos_token": "<s>", "eos_token": "</s>"}
     vocabulary = Mock(chat_template=lambda: template(name), marks=lambda: marks, tokenize=lambda text, **_: text)
     turns = [("user", "alpha"), ("assistant", "beta"), ("user", "gamma")]
-    prompt = chat.prompt(vocabulary, [{"role": role, "content": content} for role, content in turns])
+    prompt = jinja_prompt.prompt(vocabulary, [{"role": role, "content": content} for role, content in turns])
     assert re.findall("alpha|beta|gamma", prompt) == ["alpha", "beta", "gamma"]
 
 

@@ -152,10 +152,10 @@ def test_checkpoints_stay_within_their_budget_and_the_closest_go_first(load):
     model = load("rwkv7:snapshots")
     probe = model.context().sequence()
     probe.extend(TEXT[:2])
-    sequence = model.context(checkpoint_bytes=3 * probe._track.checkpoints.kept[0].size, precise=True).sequence()
+    sequence = model.context(checkpoint_bytes=3 * probe._state.checkpoints.kept[0].size, precise=True).sequence()
     for count in (40, 2, 2, 30, 2, 20):
         sequence.extend(TEXT[:count])
-    assert [each.length for each in sequence._track.checkpoints.kept] == [44, 74, 96]
+    assert [each.length for each in sequence._state.checkpoints.kept] == [44, 74, 96]
     assert sequence.rewind(21) == llamaroll.Rewind("checkpoint", 1)
     assert_exact(model, sequence)
 
@@ -374,7 +374,7 @@ def test_the_state_in_format_1_is_used(load, tmp_path):
     model = load("qwen35")
     sequence = model.context(precise=True).sequence()
     sequence.extend(TEXT[:30])
-    head = struct.pack("<8sI32sQ30i", b"llamaseq", 1, model._loaded.fingerprint.whole, 30, *TEXT[:30])
+    head = struct.pack("<8sI32sQ30i", b"llamaseq", 1, model._weights.fingerprint.whole, 30, *TEXT[:30])
     body = head + sequence._engine.native.save(0)
     (tmp_path / "saved").write_bytes(body + hashlib.sha256(body).digest())
     loaded = model.context(precise=True).load(tmp_path / "saved")

@@ -7,9 +7,9 @@ from typing import Any
 
 from llamaroll._errors import LlamarollError
 from llamaroll.native.common import CommonError, Session
-from llamaroll.runtime.generation import Generation
-from llamaroll.runtime.messages import Message
-from llamaroll.runtime.run import Run
+from llamaroll.runtime.api.generation import Generation
+from llamaroll.runtime.api.messages import Message
+from llamaroll.runtime.generate.job import Job
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class ToolCall:
 class Reply(Generation):
     """A generation whose pieces and `text` are the answer alone."""
 
-    def __init__(self, run: Run, session: Session, first_call: int, finished: Callable[[Message], None]) -> None:
+    def __init__(self, job: Job, session: Session, first_call: int, finished: Callable[[Message], None]) -> None:
         """Calls are numbered from `first_call`. `finished` gets the message once it is complete."""
-        super().__init__(run)
+        super().__init__(job)
         self._session, self._first_call, self._finished = session, first_call, finished
         self._earlier: str = session.message["content"]
         """The part of the answer that a resumed message already had."""
@@ -47,16 +47,16 @@ class Reply(Generation):
         return message
 
     def _collect(self) -> str:
-        run, last = self._run, bool(self._run.finish)
+        job, last = self._job, bool(self._job.finish)
         pieces = [
-            (text, None if i is None else run.tokens[run.start + i]) for text, i in run.text.show_by_token(final=last)
+            (text, None if i is None else job.tokens[job.start + i]) for text, i in job.text.show_by_token(final=last)
         ]
         if not (pieces or last):
             return ""
         try:
-            self.finish = run.finish  # the parser takes its last text only once
+            self.finish = job.finish  # the parser takes its last text only once
             self._session.feed(pieces, last=last)
-            if run.finish == "end" or run.text.stopped_by in self._session.stops:
+            if job.finish == "end" or job.text.stopped_by in self._session.stops:
                 self.tool_calls = [self._call(i, call) for i, call in enumerate(self._session.message["calls"])]
         except (CommonError, ValueError) as error:
             if last:

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from llamaroll.runtime import arguments
-from llamaroll.runtime.options import Plan
-from llamaroll.runtime.text import Text
+from llamaroll.runtime.generate.options import CheckedOptions
+from llamaroll.runtime.generate.text import Text
 
 _PATIENCE = 256
 """A generation gives up after going back this often without getting further than it had been."""
@@ -13,8 +13,8 @@ _PATIENCE = 256
 class Backtracker:
     """Indices count the generated tokens."""
 
-    def __init__(self, plan: Plan, text: Text) -> None:
-        self._reject, self._text = plan.reject, text
+    def __init__(self, options: CheckedOptions, text: Text) -> None:
+        self._reject, self._text = options.reject, text
         self._ruled_out: dict[int, set[int]] = {}
         self._furthest = self._setbacks = 0
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from llamaroll.runtime.track import Track
+from llamaroll.runtime.memory.sequence_state import SequenceState
 
 
 @dataclass
@@ -29,21 +29,28 @@ class Statistics:
 
 
 @contextmanager
-def counting(counts: Statistics, track: Track, *, prompt: bool = False, recovering: bool = False) -> Iterator[None]:
-    """Add the time and the track's work inside the block to `counts`.
+def counting(
+    counts: Statistics, sequence: SequenceState, *, prompt: bool = False, recovering: bool = False
+) -> Iterator[None]:
+    """Add the time and the sequence's work inside the block to `counts`.
 
-    A generation is `recovering` when something else has used its track, and then all that it decodes is decoded again.
+    A generation is `recovering` when something else has used its sequence, so all that it decodes is decoded again.
     """
-    started, rewinds, decoded, again = time.perf_counter(), dict(track.rewinds), track.decoded, track.decoded_again
+    started, rewinds, decoded, again = (
+        time.perf_counter(),
+        dict(sequence.rewinds),
+        sequence.decoded,
+        sequence.decoded_again,
+    )
     try:
         yield
     finally:
-        for how, count in track.rewinds.items():
+        for how, count in sequence.rewinds.items():
             if count > rewinds.get(how, 0):
                 counts.rewinds[how] += count - rewinds.get(how, 0)
-        counts.decoded_again += track.decoded - decoded if recovering else track.decoded_again - again
+        counts.decoded_again += sequence.decoded - decoded if recovering else sequence.decoded_again - again
         if prompt:
-            counts.prompt_decoded += track.decoded - decoded
+            counts.prompt_decoded += sequence.decoded - decoded
             counts.prompt_seconds += time.perf_counter() - started
         else:
             counts.seconds += time.perf_counter() - started

@@ -12,8 +12,8 @@ import numpy as np
 from llamaroll import _files
 from llamaroll._errors import SavedSequenceError
 from llamaroll.models import header
-from llamaroll.runtime.checkpoints import Checkpoint, Checkpoints
-from llamaroll.runtime.track import Image
+from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
+from llamaroll.runtime.memory.sequence_state import StoredSequence
 
 FORMAT = 2
 _MAGIC = b"llamaseq"
@@ -47,23 +47,23 @@ def _sampled(model: Path, samples: int) -> bytes:
     return digest.digest()
 
 
-def write(path: Path, model: Fingerprint, image: Image) -> None:
-    states = [image.state]
+def write(path: Path, model: Fingerprint, stored: StoredSequence) -> None:
+    states = [stored.state]
     listed = []
-    for each in image.checkpoints.kept:
+    for each in stored.checkpoints.kept:
         states += [each.state, b"" if each.logits is None else each.logits.astype("<f4").tobytes()]
         listed.append({"position": each.length, "state": len(states[-2]), "logits": len(states[-1])})
-    index = {"state": len(image.state), "checkpoints": listed, "landmarks": image.checkpoints.landmarks}
-    states.append(image.head)
-    index["head"] = len(image.head)
-    index["pins"] = sorted(image.checkpoints.pins)
-    if image.conversation is not None:
-        index["conversation"] = image.conversation
-    text, tokens = json.dumps(index).encode(), np.array(image.tokens, "<i4").tobytes()
+    index = {"state": len(stored.state), "checkpoints": listed, "landmarks": stored.checkpoints.landmarks}
+    states.append(stored.head)
+    index["head"] = len(stored.head)
+    index["pins"] = sorted(stored.checkpoints.pins)
+    if stored.conversation is not None:
+        index["conversation"] = stored.conversation
+    text, tokens = json.dumps(index).encode(), np.array(stored.tokens, "<i4").tobytes()
     digest = hashlib.sha256()
     with _files.staged(path) as partial, partial.open("wb") as file:
         for part in (
-            _HEADER.pack(_MAGIC, FORMAT, model.whole, len(image.tokens)),
+            _HEADER.pack(_MAGIC, FORMAT, model.whole, len(stored.tokens)),
             tokens,
             _SIZE.pack(len(text)),
             text,
@@ -74,7 +74,7 @@ def write(path: Path, model: Fingerprint, image: Image) -> None:
         file.write(digest.digest())
 
 
-def read(path: Path, model: Fingerprint) -> Image:
+def read(path: Path, model: Fingerprint) -> StoredSequence:
     with path.open("rb") as file:
         head = file.read(_HEADER.size)
         if len(head) < _HEADER.size or not head.startswith(_MAGIC):
@@ -94,20 +94,20 @@ def read(path: Path, model: Fingerprint) -> Image:
     body = io.BytesIO(rest)
     tokens = np.frombuffer(body.read(4 * count), "<i4").tolist()
     if version == 1:
-        return Image(tokens, body.read(size - 4 * count))
+        return StoredSequence(tokens, body.read(size - 4 * count))
     try:
         return _read_indexed(tokens, body)
     except (ValueError, KeyError, TypeError, OverflowError, struct.error):
         raise damaged from None
 
 
-def _read_indexed(tokens: list[int], body: io.BytesIO) -> Image:
+def _read_indexed(tokens: list[int], body: io.BytesIO) -> StoredSequence:
     index = json.loads(body.read(*_SIZE.unpack(body.read(_SIZE.size))))
-    image = Image(tokens, body.read(index["state"]), Checkpoints(landmarks=dict(index["landmarks"])))
-    image.checkpoints.pins = frozenset(index.get("pins", ()))
-    image.conversation = index.get("conversation")
+    stored = StoredSequence(tokens, body.read(index["state"]), Checkpoints(landmarks=dict(index["landmarks"])))
+    stored.checkpoints.pins = frozenset(index.get("pins", ()))
+    stored.conversation = index.get("conversation")
     for each in index["checkpoints"]:
         state, logits = body.read(each["state"]), np.frombuffer(body.read(each["logits"]), "<f4")
-        image.checkpoints.kept.append(Checkpoint(each["position"], state, logits if logits.size else None))
-    image.head = body.read(index.get("head", 0))
-    return image
+        stored.checkpoints.kept.append(Checkpoint(each["position"], state, logits if logits.size else None))
+    stored.head = body.read(index.get("head", 0))
+    return stored

@@ -15,16 +15,17 @@ from llamaroll.models import header, hub
 from llamaroll.native import model as native_model
 from llamaroll.native.library import Library
 from llamaroll.native.vocabulary import Vocabulary
-from llamaroll.runtime import arguments, chat, checkpoints, library
-from llamaroll.runtime.cache import PromptCache
-from llamaroll.runtime.context import Closing, Context
-from llamaroll.runtime.engine import require_room
-from llamaroll.runtime.generation import Generation
-from llamaroll.runtime.guard import Guard
-from llamaroll.runtime.loaded import DEFAULT_LENGTH, DEFAULT_WINDOW, Loaded
-from llamaroll.runtime.options import MAX_DEPTH, Options, Plan
-from llamaroll.runtime.run import Home, Run
-from llamaroll.runtime.track import common_prefix
+from llamaroll.runtime import arguments, build_choice
+from llamaroll.runtime.api import jinja_prompt
+from llamaroll.runtime.api.context import Closing, Context
+from llamaroll.runtime.api.generation import Generation
+from llamaroll.runtime.generate.job import Job, SequenceAccess
+from llamaroll.runtime.generate.options import MAX_DEPTH, CheckedOptions, Options
+from llamaroll.runtime.memory import checkpoints
+from llamaroll.runtime.memory.engine import Guard, require_room
+from llamaroll.runtime.memory.prompt_cache import PromptCache
+from llamaroll.runtime.memory.sequence_state import common_prefix
+from llamaroll.runtime.memory.weights import DEFAULT_LENGTH, DEFAULT_WINDOW, Weights
 
 
 def load(
@@ -56,13 +57,13 @@ def load(
     path = hub.download_model(os.fspath(model), file, revision) if file else Path(model)
     header.architecture_of(path)
     path = header.files_of(path)[0]
-    loaded = Library.load(library.choose(folder=build, base=base, backend=backend))
+    library = Library.load(build_choice.choose(folder=build, base=base, backend=backend))
     with ExitStack() as unless_returned:
-        native = unless_returned.enter_context(native_model.Model(loaded, path, gpu_layers=gpu_layers, mtp=mtp > 0))
-        if mtp and not loaded.c.llama_model_n_layer_nextn(native.pointer):
+        native = unless_returned.enter_context(native_model.Model(library, path, gpu_layers=gpu_layers, mtp=mtp > 0))
+        if mtp and not library.c.llama_model_n_layer_nextn(native.pointer):
             raise ArgumentError("this model has no MTP head. Leave out `mtp_depth`, and use another drafter.")
-        made = Model(Loaded(native, path, threads, on_cpu=not gpu_layers, mtp=mtp))
-        loaded.raise_deferred()
+        made = Model(Weights(native, path, threads, on_cpu=not gpu_layers, mtp=mtp))
+        library.raise_deferred()
         unless_returned.pop_all()
     return made
 
@@ -70,11 +71,11 @@ def load(
 class Model(Closing):
     """A loaded model, which `load` returns. Closing it closes its contexts."""
 
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded, self._vocabulary, self._cache = loaded, loaded.vocabulary, PromptCache(loaded)
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._vocabulary, self._cache = weights, weights.vocabulary, PromptCache(weights)
         self._drafting = threading.Lock()
         """Under asyncio each context works in a thread of its own, so those that this model drafts for take turns."""
-        self.vocabulary_size = loaded.native.vocabulary
+        self.vocabulary_size = weights.native.vocabulary
 
     def tokenize(self, text: str, *, start: bool = True, special: bool = True) -> list[int]:
         """With `start`, add the model's start token. With `special`, read control tokens in the text as such."""
@@ -106,13 +107,13 @@ class Model(Closing):
         attention cache, which is faster for a batch of forks of a long prompt.
         """
         window, sequences = arguments.whole("window", window, 0, 256), arguments.whole("sequences", sequences, 1, 256)
-        usual = min(self._loaded.trained_length, DEFAULT_LENGTH)
+        usual = min(self._weights.trained_length, DEFAULT_LENGTH)
         length = arguments.whole("length", usual if length is None else length, 1, 2**30 // sequences)
         budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
         if mode not in (None, "replay", "snapshots"):
             raise ArgumentError(f'mode is {mode!r}. Pass "replay" or "snapshots".')
-        guard = Guard(self._loaded.native.library)
-        engine = self._loaded.engine(
+        guard = Guard(self._weights.native.library)
+        engine = self._weights.engine(
             guard,
             length=length,
             window=window,
@@ -122,27 +123,27 @@ class Model(Closing):
             precise=precise,
             unified=bool(unified),
         )
-        return Context(self._loaded, engine, window)
+        return Context(self._weights, engine, window)
 
     def generate(self, prompt: str | Iterable[int], **options: Unpack[Options]) -> Generation:
         """Continue a text. The model remembers its recent prompts, and does not decode a shared prefix again."""
         tokens = self.tokenize(prompt) if isinstance(prompt, str) else arguments.tokens(prompt, self.vocabulary_size)
-        return self._generate(tokens, Plan(options))
+        return self._generate(tokens, CheckedOptions(options))
 
     def chat(self, messages: List[Mapping[str, object]], **options: Unpack[Options]) -> Generation:
         """Generate the next reply, through the model's own template. Earlier turns are not decoded again."""
-        return self._generate(chat.prompt(self._vocabulary, messages), Plan(options))
+        return self._generate(jinja_prompt.prompt(self._vocabulary, messages), CheckedOptions(options))
 
-    def _generate(self, prompt: list[int], plan: Plan) -> Generation:
-        self._loaded.native.pointer  # noqa: B018 (this raises if the model is closed)
-        require_room(len(prompt), self._loaded.trained_length)
-        cache, length = self._cache, len(prompt) + plan.max_tokens
-        home = Home(cache.guard, lambda run: cache.lane(run.tokens, length, run), None)
-        return Generation(Run(self._loaded, home, prompt, plan))
+    def _generate(self, prompt: list[int], options: CheckedOptions) -> Generation:
+        self._weights.native.pointer  # noqa: B018 (this raises if the model is closed)
+        require_room(len(prompt), self._weights.trained_length)
+        cache, length = self._cache, len(prompt) + options.max_tokens
+        access = SequenceAccess(cache.guard, lambda job: cache.lane(job.tokens, length, job), None)
+        return Generation(Job(self._weights, access, prompt, options))
 
     def close(self) -> None:
         with self._cache.guard.exclusive():
-            self._loaded.close()
+            self._weights.close()
             self._cache.clear()
 
 
@@ -168,17 +169,17 @@ class DraftModel:
 
     def draft(self, tokens: List[int], count: int) -> list[int]:
         tokens, count = arguments.tokens(tokens, self._model.vocabulary_size), arguments.whole("count", count, 0)
-        count = min(count, self._model._loaded.trained_length - len(tokens))
+        count = min(count, self._model._weights.trained_length - len(tokens))
         if count <= 0 or not tokens:
             return []
         length = len(tokens) + max(count, MAX_DEPTH)
-        with self._model._drafting, self._model._cache.lane(tokens, length) as (engine, track):
-            kept = common_prefix(track.tokens, tokens)
-            engine.replace({track: (kept, tokens[kept:])}, prompts=len(tokens) - kept > MAX_DEPTH)
-            draft = [int(engine.logits(track).argmax())]
+        with self._model._drafting, self._model._cache.lane(tokens, length) as (engine, state):
+            kept = common_prefix(state.tokens, tokens)
+            engine.replace({state: (kept, tokens[kept:])}, prompts=len(tokens) - kept > MAX_DEPTH)
+            draft = [int(engine.logits(state).argmax())]
             if count > 1:
-                engine.checkpoint_for_draft(track, count - 1, stepwise=True)
+                engine.checkpoint_for_draft(state, count - 1, stepwise=True)
             while len(draft) < count:
-                engine.replace({track: (len(track.tokens), draft[-1:])})
-                draft.append(int(engine.logits(track).argmax()))
+                engine.replace({state: (len(state.tokens), draft[-1:])})
+                draft.append(int(engine.logits(state).argmax()))
             return draft

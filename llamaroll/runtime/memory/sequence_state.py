@@ -1,4 +1,4 @@
-"""A track pairs a list of tokens with libllama's memory of them.
+"""The state of a sequence is a list of tokens, and libllama's memory of them.
 
 The list is what counts. The memory may lag behind the list, or still hold tokens that have been taken back. The next
 decode corrects it, so an interruption at any point loses only time.
@@ -12,7 +12,7 @@ from typing import Any
 
 from llamaroll.native.context import Context, Logits
 from llamaroll.native.library import NativeError, RefusedError
-from llamaroll.runtime.checkpoints import Checkpoints, How
+from llamaroll.runtime.memory.checkpoints import Checkpoints, How
 
 _versions = itertools.count()
 
@@ -51,8 +51,8 @@ class Slot:
 
 
 @dataclass(eq=False)
-class Image:
-    """A whole track in host memory, from which any context of the same model can make a track again."""
+class StoredSequence:
+    """A whole sequence in host memory, from which any context of the same model can make a sequence again."""
 
     tokens: list[int]
     state: bytes
@@ -61,15 +61,15 @@ class Image:
     head: bytes = b""
     """What the model's MTP head remembers of the tokens, if the context has one."""
     conversation: dict[str, Any] | None = None
-    """The messages, tools and variables, if the track is a conversation's."""
+    """The messages, tools and variables, if the sequence is a conversation's."""
 
 
 @dataclass(eq=False)
-class Track:
+class SequenceState:
     slot: Slot
     tokens: list[int] = field(default_factory=list)
     version: int = field(default_factory=_versions.__next__)
-    """This changes whenever the tokens do. No two tracks share a version."""
+    """This changes whenever the tokens do. No two sequences share a version."""
     agreed: int = 0
     """Before this position, whatever the memory holds agrees with `tokens`."""
     resumed_at: int = 0

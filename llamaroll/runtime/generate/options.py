@@ -6,9 +6,10 @@ from typing import Any, Literal, TypedDict
 
 from llamaroll._errors import ArgumentError
 from llamaroll.native.context import Logits
-from llamaroll.runtime import arguments, logprobs
-from llamaroll.runtime.drafters import Drafter
-from llamaroll.runtime.sampling import Sampler
+from llamaroll.runtime import arguments
+from llamaroll.runtime.generate import logprobs
+from llamaroll.runtime.generate.drafting import Drafter
+from llamaroll.runtime.generate.random_draw import RandomDraw
 
 MAX_DEPTH = 64
 
@@ -38,7 +39,7 @@ class Options(TypedDict, total=False):
     reject: Callable[[str], int | None] | None
 
 
-class Plan:
+class CheckedOptions:
     """The options of one generation, after the checks that need no model."""
 
     def __init__(self, options: Options) -> None:
@@ -46,7 +47,7 @@ class Plan:
             raise ArgumentError(f"there is no option {min(unknown)!r}. They are: {', '.join(Options.__annotations__)}.")
         self.max_tokens = arguments.whole("max_tokens", options.get("max_tokens", 256), 0)
         self.stops = arguments.strings("stop", options.get("stop") or ())
-        self.sampler = Sampler(
+        self.draw = RandomDraw(
             temperature=options.get("temperature", 0),
             top_k=options.get("top_k", 0),
             top_p=options.get("top_p", 1),

@@ -1,4 +1,4 @@
-"""One generation's state, and the steps that move it on. `rounds` calls the steps, for one run or for many."""
+"""One generation's state, and the steps that move it on. `loop` calls the steps, for one job or for many."""
 
 import itertools
 from collections.abc import Callable, Container
@@ -9,16 +9,15 @@ from typing import Literal
 from llamaroll._errors import ArgumentError, ConcurrentUseError, VocabularyError
 from llamaroll.native.common import Grammar
 from llamaroll.native.context import Logits
-from llamaroll.runtime import accepting, choosing, logprobs
-from llamaroll.runtime.backtracking import Backtracker
-from llamaroll.runtime.engine import Engine
-from llamaroll.runtime.guard import Guard
-from llamaroll.runtime.loaded import Loaded
-from llamaroll.runtime.options import Plan
-from llamaroll.runtime.proposing import Proposer
-from llamaroll.runtime.statistics import Statistics, counting
-from llamaroll.runtime.text import Text
-from llamaroll.runtime.track import Track, common_prefix
+from llamaroll.runtime.generate import drafting, logprobs, next_token
+from llamaroll.runtime.generate.backtracking import Backtracker
+from llamaroll.runtime.generate.drafting import Proposer
+from llamaroll.runtime.generate.options import CheckedOptions
+from llamaroll.runtime.generate.statistics import Statistics, counting
+from llamaroll.runtime.generate.text import Text
+from llamaroll.runtime.memory.engine import Engine, Guard
+from llamaroll.runtime.memory.sequence_state import SequenceState, common_prefix
+from llamaroll.runtime.memory.weights import Weights
 
 Finish = Literal["end", "stop", "max_tokens", "full", "rejected", "cancelled"]
 
@@ -26,110 +25,112 @@ _numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Home:
-    """Where a run does its work."""
+class SequenceAccess:
+    """How a job gets at the sequence that it works in."""
 
     guard: Guard
-    enter: Callable[["Run"], AbstractContextManager[tuple[Engine, Track]]]
-    """This takes the guard, and gives the track that the run may use for one round."""
-    sequence: object
-    """The sequence that owns the track, or None if the prompt cache chooses one."""
+    enter: Callable[["Job"], AbstractContextManager[tuple[Engine, SequenceState]]]
+    """This takes the guard, and gives the sequence that the job may use for one round."""
+    owner: object
+    """The caller's sequence that the job continues, or None if the prompt cache chooses one for each round."""
 
 
-class Run:
-    """A run keeps its own list of tokens, so it can go on after something else has used its track."""
+class Job:
+    """A job keeps its own list of tokens, so it can go on after something else has used its sequence."""
 
     def __init__(
         self,
-        loaded: Loaded,
-        home: Home,
+        weights: Weights,
+        access: SequenceAccess,
         prompt: list[int],
-        plan: Plan,
+        options: CheckedOptions,
         *,
         visible: Container[int] = (),
         grammar: Grammar | None = None,
         question: bool = False,
     ) -> None:
-        """Control tokens have no text, except for the `visible` ones. `grammar` replaces that of the plan.
+        """Control tokens have no text, except for the `visible` ones. `grammar` replaces that of the options.
 
         A prompt is a `question` if it ends with a user's message.
         """
         if not prompt:
             raise ArgumentError("there is nothing to continue. Pass a prompt of at least one token.")
-        if (plan.bans or plan.reject) and not loaded.vocabulary.has_text:
+        if (options.bans or options.reject) and not weights.vocabulary.has_text:
             raise VocabularyError("this model has no tokenizer, so there is no text for `ban` or `reject` to judge.")
-        if plan.drafter == "mtp" and not loaded.mtp:
+        if options.drafter == "mtp" and not weights.mtp:
             raise ArgumentError('draft is "mtp", but the head is not loaded. Pass mtp_depth=3 to llamaroll.load.')
-        if check := getattr(plan.drafter, "_require_vocabulary", None):
-            check(loaded.vocabulary, loaded.native.vocabulary)
-        self._loaded, self._plan, self._question = loaded, plan, question
+        if check := getattr(options.drafter, "_require_vocabulary", None):
+            check(weights.vocabulary, weights.native.vocabulary)
+        self._weights, self._options, self._question = weights, options, question
         # A grammar reads a control token as its text, so the text must show it.
-        self._visible = range(loaded.native.vocabulary) if plan.constrained else visible
-        self._chooser = choosing.Chooser(loaded, plan, grammar or choosing.grammar_of(loaded, plan), len(prompt))
+        self._visible = range(weights.native.vocabulary) if options.constrained else visible
+        self._chooser = next_token.TokenChooser(
+            weights, options, grammar or next_token.grammar_of(weights, options), len(prompt)
+        )
         self.logprobs: list[logprobs.Logprob] = []
-        self.calls_back = bool(plan.logits_hook or plan.reject)
+        self.calls_back = bool(options.logits_hook or options.reject)
         """Whether choosing a token runs the caller's code, which may decode something else in the same context."""
-        self.home, self.number, self.tokens, self.start = home, next(_numbers), list(prompt), len(prompt)
-        self.text, self.statistics = Text(plan.stops, plan.bans, hold_all=bool(plan.reject)), Statistics()
-        self._backtracker = Backtracker(plan, self.text)
+        self.access, self.number, self.tokens, self.start = access, next(_numbers), list(prompt), len(prompt)
+        self.text, self.statistics = Text(options.stops, options.bans, hold_all=bool(options.reject)), Statistics()
+        self._backtracker = Backtracker(options, self.text)
         self._finish: Finish | None = None
         self.cancelled = False
         self._proposer: Proposer | None = None
         self._version: int | None = None
-        """The track's version when it last held exactly this run's tokens."""
+        """The sequence's version when it last held exactly this job's tokens."""
         self._caught_up = False
 
     @property
     def finish(self) -> Finish | None:
         return "cancelled" if self.cancelled else self._finish
 
-    def is_ready(self, track: Track) -> bool:
+    def is_ready(self, sequence: SequenceState) -> bool:
         """Return whether the next step is `propose`. Otherwise it is `catch_up`."""
-        return self._caught_up and self._version == track.version
+        return self._caught_up and self._version == sequence.version
 
-    def catch_up(self, engine: Engine, track: Track) -> None:
-        """Decode one batch of what the track lacks. After the last batch, choose a token."""
+    def catch_up(self, engine: Engine, sequence: SequenceState) -> None:
+        """Decode one batch of what the sequence lacks. After the last batch, choose a token."""
         first = not self.statistics.tokens
-        with counting(self.statistics, track, prompt=first, recovering=not first):
-            if self._version != track.version:
-                kept = common_prefix(track.tokens, self.tokens)
-                engine.assign(track, kept, self.tokens[kept:], prompt=first)
+        with counting(self.statistics, sequence, prompt=first, recovering=not first):
+            if self._version != sequence.version:
+                kept = common_prefix(sequence.tokens, self.tokens)
+                engine.assign(sequence, kept, self.tokens[kept:], prompt=first)
                 if first and self._question:
-                    track.checkpoints.note_question()
-                self._version, self._caught_up = track.version, False
-            if not engine.catch_up_a_batch(track):
+                    sequence.checkpoints.note_question()
+                self._version, self._caught_up = sequence.version, False
+            if not engine.catch_up_a_batch(sequence):
                 return
             self._finish_if_out_of_room(engine)
             if not self.finish:
-                self._extend(engine, track, engine.logits(track)[None], [])
+                self._extend(engine, sequence, engine.logits(sequence)[None], [])
 
-    def propose(self, engine: Engine, track: Track) -> list[int]:
-        self._proposer = self._proposer or Proposer(engine, self._plan.drafter, self._plan.depth)
-        return self._proposer.propose(track, self._room(engine) - 1)
+    def propose(self, engine: Engine, sequence: SequenceState) -> list[int]:
+        self._proposer = self._proposer or Proposer(engine, self._options.drafter, self._options.depth)
+        return self._proposer.propose(sequence, self._room(engine) - 1)
 
-    def accept(self, engine: Engine, track: Track, rows: Logits, draft: list[int], seconds: float) -> None:
+    def accept(self, engine: Engine, sequence: SequenceState, rows: Logits, draft: list[int], seconds: float) -> None:
         """Take tokens from the logits that verifying the draft gave, which took `seconds`."""
         assert self._proposer
-        chosen = self._extend(engine, track, rows, draft)
-        self._proposer.learn(track, chosen, seconds)
+        chosen = self._extend(engine, sequence, rows, draft)
+        self._proposer.learn(sequence, chosen, seconds)
         self.statistics.drafted += len(draft)
         self.statistics.accepted += len(chosen) - 1
 
-    def _extend(self, engine: Engine, track: Track, rows: Logits, draft: list[int]) -> list[int | None]:
+    def _extend(self, engine: Engine, sequence: SequenceState, rows: Logits, draft: list[int]) -> list[int | None]:
         """Choose tokens until one differs from the draft, ends the text or is taken back. Return what was chosen."""
-        self._version, length, version = None, len(self.tokens), track.version
+        self._version, length, version = None, len(self.tokens), sequence.version
         chosen: list[int | None] = []
-        for token in accepting.accept(rows, draft, self._choose):
+        for token in drafting.accept(rows, draft, self._choose):
             went_back = self._take(token, rows[len(chosen)])
             chosen.append(token)
             self._finish_if_out_of_room(engine)
             if went_back or self.finish:
                 break
-        if track.version != version:
+        if sequence.version != version:
             raise ConcurrentUseError("a callback changed the sequence that was generating. Give it a fork instead.")
-        track.cut(len(self.tokens))
-        track.append(self.tokens[length:], verified=True)
-        self._version, self._caught_up = track.version, True
+        sequence.cut(len(self.tokens))
+        sequence.append(self.tokens[length:], verified=True)
+        self._version, self._caught_up = sequence.version, True
         return chosen
 
     def _choose(self, row: Logits) -> int | None:
@@ -147,7 +148,7 @@ class Run:
             else:
                 self._go_back(index)
             return True
-        if token in self._loaded.vocabulary.ends:
+        if token in self._weights.vocabulary.ends:
             self._finish = "end"
             return False
         self._write(token, row)
@@ -175,16 +176,16 @@ class Run:
         self.statistics.tokens = index
 
     def _write(self, token: int, row: Logits) -> None:
-        vocabulary = self._loaded.vocabulary
+        vocabulary = self._weights.vocabulary
         self.text.write(vocabulary.piece(token, special=token in self._visible) if vocabulary.has_text else b"")
         self.tokens.append(token)
-        if self._plan.logprobs is not None:
-            self.logprobs.append(logprobs.of(row, token, self._plan.logprobs))
+        if self._options.logprobs is not None:
+            self.logprobs.append(logprobs.of(row, token, self._options.logprobs))
         self.statistics.tokens = len(self.tokens) - self.start
 
     def _room(self, engine: Engine) -> int:
-        return min(self.start + self._plan.max_tokens, engine.length) - len(self.tokens)
+        return min(self.start + self._options.max_tokens, engine.length) - len(self.tokens)
 
     def _finish_if_out_of_room(self, engine: Engine) -> None:
         if not self.finish and self._room(engine) <= 0:
-            self._finish = "max_tokens" if len(self.tokens) == self.start + self._plan.max_tokens else "full"
+            self._finish = "max_tokens" if len(self.tokens) == self.start + self._options.max_tokens else "full"

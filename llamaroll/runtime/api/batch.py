@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from llamaroll._errors import ArgumentError
-from llamaroll.runtime import rounds
-from llamaroll.runtime.generation import Generation
+from llamaroll.runtime.api.generation import Generation
+from llamaroll.runtime.generate import loop
 
 
 class Batch(Iterable[tuple[Generation, str]]):
@@ -22,12 +22,12 @@ class Batch(Iterable[tuple[Generation, str]]):
 
     def add(self, generation: Generation) -> None:
         """Let a generation join, which it may do at any time. It leaves when it finishes, is cancelled or fails."""
-        if not isinstance(generation, Generation) or (home := generation._run.home).sequence is None:
+        if not isinstance(generation, Generation) or (access := generation._job.access).owner is None:
             raise ArgumentError("a batch takes the generations of sequences, and the replies of conversations.")
-        others = [each._run.home for each in self._open if not each.finish]
-        if any(each.guard is not home.guard for each in others):
+        others = [each._job.access for each in self._open if not each.finish]
+        if any(each.guard is not access.guard for each in others):
             raise ArgumentError("the generations of a batch must be in one context. Open it with more `sequences`.")
-        if any(each.sequence is home.sequence for each in others):
+        if any(each.owner is access.owner for each in others):
             raise ArgumentError("the batch already has a generation of this sequence. Fork the sequence for another.")
         self._open.append(generation)
 
@@ -48,7 +48,7 @@ class Batch(Iterable[tuple[Generation, str]]):
             self._open = [each for each in self._open if not each.finish]
             if not self._open:
                 return
-            failures = rounds.advance([each._run for each in self._open])
-            self._open = [each for each in self._open if each._run not in failures]
+            failures = loop.do_round([each._job for each in self._open])
+            self._open = [each for each in self._open if each._job not in failures]
             self._unread += self._open
-            self._errors += [failures.pop(run) for run in list(failures)]
+            self._errors += [failures.pop(job) for job in list(failures)]

@@ -10,26 +10,26 @@ from llamaroll.native import common, penalties
 from llamaroll.native.common import CommonError, Grammar
 from llamaroll.native.context import Logits
 from llamaroll.runtime import arguments
-from llamaroll.runtime.loaded import Loaded
-from llamaroll.runtime.options import Plan
+from llamaroll.runtime.generate.options import CheckedOptions
+from llamaroll.runtime.memory.weights import Weights
 
 
-def schema_to_gbnf(loaded: Loaded, field: str, schema: object) -> str:
+def schema_to_gbnf(weights: Weights, field: str, schema: object) -> str:
     try:
-        return common.schema_to_gbnf(loaded.native.library, schema)
+        return common.schema_to_gbnf(weights.native.library, schema)
     except CommonError as error:
         raise ArgumentError(f"{field} is not a JSON schema that llama.cpp takes ({error}).") from None
 
 
-def grammar_of(loaded: Loaded, plan: Plan) -> Grammar | None:
-    if plan.schema is None and plan.grammar is None:
+def grammar_of(weights: Weights, options: CheckedOptions) -> Grammar | None:
+    if options.schema is None and options.grammar is None:
         return None
-    if not loaded.vocabulary.has_text:
+    if not weights.vocabulary.has_text:
         raise VocabularyError("this model has no tokenizer, so it cannot follow a grammar or a schema.")
     try:
-        return Grammar.parse(loaded.native, plan.grammar or schema_to_gbnf(loaded, "schema", plan.schema))
+        return Grammar.parse(weights.native, options.grammar or schema_to_gbnf(weights, "schema", options.schema))
     except CommonError as error:
-        what = "grammar is not GBNF with a rule named root" if plan.grammar else "schema gives no usable grammar"
+        what = "grammar is not GBNF with a rule named root" if options.grammar else "schema gives no usable grammar"
         raise ArgumentError(f"{what} ({error}).") from None
 
 
@@ -42,13 +42,13 @@ def _unfinished_character(data: bytes) -> bytes | None:
     return None if b"\xed\xa0" <= rest < b"\xee" else rest  # Python rejects a surrogate only once it is whole
 
 
-class Chooser:
-    def __init__(self, loaded: Loaded, plan: Plan, grammar: Grammar | None, start: int) -> None:
+class TokenChooser:
+    def __init__(self, weights: Weights, options: CheckedOptions, grammar: Grammar | None, start: int) -> None:
         """The grammar describes the tokens from the position `start` on."""
-        self._loaded, self._plan, self._start = loaded, plan, start
-        self._biased = arguments.tokens(plan.logit_bias, loaded.native.vocabulary)
-        self._biases = np.array(list(plan.logit_bias.values()), np.float32)
-        self._plain = not (plan.logit_bias or plan.penalties or plan.logits_hook or grammar)
+        self._weights, self._options, self._start = weights, options, start
+        self._biased = arguments.tokens(options.logit_bias, weights.native.vocabulary)
+        self._biases = np.array(list(options.logit_bias.values()), np.float32)
+        self._plain = not (options.logit_bias or options.penalties or options.logits_hook or grammar)
         self._fresh_grammar = grammar
         self._grammar: Grammar | None = None
         self._accepted: list[int] = []
@@ -58,12 +58,12 @@ class Chooser:
     def choose(self, row: Logits, tokens: list[int], banned: Collection[int] = ()) -> int | None:
         """Return the token to follow `tokens`, or None if every token is ruled out."""
         if self._plain and not banned:
-            return self._plan.sampler(row)
+            return self._options.draw(row)
         logits = self._adjusted(row, tokens)
         logits[list(banned)] = -np.inf
         masked = False
         while logits.max() > -np.inf:
-            token = self._plan.sampler(logits)
+            token = self._options.draw(logits)
             if self._fresh_grammar is None:
                 return token
             # The first draw is usually allowed, which saves checking the whole vocabulary.
@@ -71,19 +71,19 @@ class Chooser:
             if not masked and not grammar.allowed(np.array([token], np.int32))[0]:
                 candidates = np.flatnonzero(logits > -np.inf).astype(np.int32)
                 logits[candidates[~grammar.allowed(candidates)]], masked = -np.inf, True
-            elif token in self._loaded.vocabulary.ends or self._accept(grammar, token):
+            elif token in self._weights.vocabulary.ends or self._accept(grammar, token):
                 return token
             else:
                 logits[token] = -np.inf
         return None
 
     def _adjusted(self, row: Logits, tokens: list[int]) -> Logits:
-        plan, logits = self._plan, row.copy()
+        options, logits = self._options, row.copy()
         logits[self._biased] += self._biases
-        if plan.penalties:
-            penalties.apply(self._loaded.native.library, logits, tokens[-plan.penalty_window :], plan.penalties)
-        if plan.logits_hook:
-            if (result := plan.logits_hook(tuple(tokens), logits)) is not None:
+        if options.penalties:
+            penalties.apply(self._weights.native.library, logits, tokens[-options.penalty_window :], options.penalties)
+        if options.logits_hook:
+            if (result := options.logits_hook(tuple(tokens), logits)) is not None:
                 if not isinstance(result, np.ndarray) or result.shape != row.shape:
                     raise ArgumentError("logits_hook must return None, or an array with one logit for each token.")
                 logits = result.astype(np.float32)
@@ -114,4 +114,4 @@ class Chooser:
         return self._grammar is not None
 
     def _piece(self, token: int) -> bytes:
-        return self._loaded.vocabulary.piece(token, special=True)
+        return self._weights.vocabulary.piece(token, special=True)

@@ -12,20 +12,19 @@ from llamaroll.native.common import CommonError, Templates
 from llamaroll.native.model import Model
 from llamaroll.native.mtp import ContextWithHead
 from llamaroll.native.vocabulary import Vocabulary
-from llamaroll.runtime import checkpoints, saved
-from llamaroll.runtime.engine import Engine
-from llamaroll.runtime.guard import Guard
+from llamaroll.runtime.memory import checkpoints, saved_file
+from llamaroll.runtime.memory.engine import Engine, Guard
 
 DEFAULT_LENGTH = 4096
 DEFAULT_WINDOW = 8
 _MIN_CELLS = 256
 
 
-class Loaded:
+class Weights:
     """The weights are freed when nothing refers to this object any more."""
 
     def __init__(self, native: Model, path: Path, threads: int, *, on_cpu: bool, mtp: int) -> None:
-        self.native, self.vocabulary, self.fingerprint = native, Vocabulary(native), saved.fingerprint(path)
+        self.native, self.vocabulary, self.fingerprint = native, Vocabulary(native), saved_file.fingerprint(path)
         self.trained_length = native.trained_length or DEFAULT_LENGTH
         self.mtp = mtp
         """How many tokens the model's MTP head drafts in a round, or 0 if contexts have no head."""

@@ -35,7 +35,7 @@ def _index_at(point: float, weights: _Weights, least: float) -> int:
     return int(sums.searchsorted(point * sums[-1], side="right"))
 
 
-class Sampler:
+class RandomDraw:
     def __init__(self, *, temperature: float, top_k: int, top_p: float, min_p: float, seed: int | None) -> None:
         self._temperature = arguments.real("temperature", temperature, 0, 1e6)
         self._top_k = arguments.whole("top_k", top_k, 0)

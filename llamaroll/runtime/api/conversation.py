@@ -11,15 +11,17 @@ from typing import Any, Literal, Self, Unpack
 from llamaroll._errors import ArgumentError, ConcurrentUseError, SavedSequenceError, VocabularyError
 from llamaroll.native.common import CommonError, Session
 from llamaroll.native.vocabulary import Vocabulary
-from llamaroll.runtime import arguments, choosing, saved
-from llamaroll.runtime import messages as checked
-from llamaroll.runtime.context import Closing, Context
-from llamaroll.runtime.engine import Engine, require_room
-from llamaroll.runtime.messages import Message
-from llamaroll.runtime.options import Options, Plan
-from llamaroll.runtime.reply import Reply
-from llamaroll.runtime.run import Home, Run
-from llamaroll.runtime.track import Track
+from llamaroll.runtime import arguments
+from llamaroll.runtime.api import messages as checked
+from llamaroll.runtime.api.context import Closing, Context
+from llamaroll.runtime.api.messages import Message
+from llamaroll.runtime.api.reply import Reply
+from llamaroll.runtime.generate import next_token
+from llamaroll.runtime.generate.job import Job, SequenceAccess
+from llamaroll.runtime.generate.options import CheckedOptions, Options
+from llamaroll.runtime.memory import saved_file
+from llamaroll.runtime.memory.engine import Engine, require_room
+from llamaroll.runtime.memory.sequence_state import SequenceState
 
 ToolChoice = Literal["auto", "required", "none"]
 AnyMessage = str | Mapping[str, Any]
@@ -60,34 +62,34 @@ class Conversation(Closing):
         self._sequence = context.sequence()
 
     def _describe(self, context: Context, messages: object, tools: object, variables: object) -> None:
-        self._loaded, self._messages, self._tools = context._loaded, checked.messages(messages), checked.tools(tools)
+        self._weights, self._messages, self._tools = context._weights, checked.messages(messages), checked.tools(tools)
         self._variables = arguments.json_object("variables", {} if variables is None else variables)
         if not isinstance(self._variables.get("enable_thinking", True), bool):
             raise ArgumentError("variables.enable_thinking must be True or False.")
-        if not self._loaded.templates.takes_tools and self._tools:
+        if not self._weights.templates.takes_tools and self._tools:
             raise VocabularyError("this model's chat template has no place for tools. Leave out `tools`.")
         for i, tool in enumerate(self._tools):
             parameters = tool["function"].get("parameters", {})
-            choosing.schema_to_gbnf(self._loaded, f"tools[{i}].function.parameters", parameters)
+            next_token.schema_to_gbnf(self._weights, f"tools[{i}].function.parameters", parameters)
         self._version = 0
         """This grows whenever the messages change or a reply begins, which outdates any earlier reply."""
 
     @classmethod
     def load(cls, context: Context, path: str | os.PathLike[str]) -> Self:
         """Open a conversation from a file that `save` wrote."""
-        image = saved.read(Path(path), context._loaded.fingerprint)
-        if image.conversation is None:
+        stored = saved_file.read(Path(path), context._weights.fingerprint)
+        if stored.conversation is None:
             raise SavedSequenceError(f"{path} holds a sequence without messages. Open it with `context.load`.")
         made = cls.__new__(cls)
-        made._describe(context, *map(image.conversation.get, ("messages", "tools", "variables")))
-        made._sequence = context._adopt(image)
+        made._describe(context, *map(stored.conversation.get, ("messages", "tools", "variables")))
+        made._sequence = context._adopt(stored)
         return made
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the messages, tools and variables, with the sequence and its checkpoints."""
-        image = self._sequence._image()
-        image.conversation = {"messages": self._messages, "tools": self._tools, "variables": self._variables}
-        saved.write(Path(path), self._loaded.fingerprint, image)
+        stored = self._sequence._stored()
+        stored.conversation = {"messages": self._messages, "tools": self._tools, "variables": self._variables}
+        saved_file.write(Path(path), self._weights.fingerprint, stored)
 
     def fork(self) -> Self:
         """Return an independent copy, which takes another of the context's sequences."""
@@ -134,24 +136,24 @@ class Conversation(Closing):
     def reply(self, *messages: AnyMessage, tool_choice: ToolChoice = "auto", **options: Unpack[Options]) -> Reply:
         """Append messages, and start the model's reply. The reply joins the messages when it has been read."""
         history = [*self._messages, *checked.messages(messages, len(self._messages))]
-        reply = self._start(history, None, tool_choice, Plan(options))
+        reply = self._start(history, None, tool_choice, CheckedOptions(options))
         self._messages = history
         return reply
 
     def regenerate(self, *, tool_choice: ToolChoice = "auto", **options: Unpack[Options]) -> Reply:
         """Start a reply that replaces the last one when it has been read."""
         self._last_reply()
-        return self._start(self._messages[:-1], None, tool_choice, Plan(options))
+        return self._start(self._messages[:-1], None, tool_choice, CheckedOptions(options))
 
     def resume(self, **options: Unpack[Options]) -> Reply:
         """Continue the last reply, which was cut short or which you began yourself."""
-        plan, begun = Plan(options), self._last_reply()
+        wanted, begun = CheckedOptions(options), self._last_reply()
         if "tool_calls" in begun:
             raise ArgumentError("the last message has tool calls, so it is complete. Add their results, and reply.")
-        if plan.constrained:
+        if wanted.constrained:
             raise ArgumentError("a grammar or a schema describes a whole reply. Call regenerate instead.")
         empty = not (begun["content"] or begun.get("reasoning_content"))
-        return self._start(self._messages[:-1], None if empty else begun, "auto", plan)
+        return self._start(self._messages[:-1], None if empty else begun, "auto", wanted)
 
     def _last_reply(self) -> Message:
         if not self._messages or self._messages[-1]["role"] != "assistant":
@@ -169,7 +171,7 @@ class Conversation(Closing):
             raise ArgumentError("messages is empty. Add a message first.")
         try:
             return Session(
-                self._loaded.templates,
+                self._weights.templates,
                 [*history, begun] if begun else history,
                 self._tools,
                 self._variables,
@@ -180,44 +182,44 @@ class Conversation(Closing):
         except CommonError as error:
             raise ArgumentError(f"the model's chat template does not take these messages ({error}).") from None
 
-    def _start(self, history: list[Message], begun: Message | None, tool_choice: str, plan: Plan) -> Reply:
+    def _start(self, history: list[Message], begun: Message | None, tool_choice: str, options: CheckedOptions) -> Reply:
         if tool_choice not in ("auto", "required", "none"):
             raise ArgumentError(f'tool_choice is {tool_choice!r}. Pass "auto", "required" or "none".')
-        if tool_choice == "required" and (plan.constrained or not self._tools):
+        if tool_choice == "required" and (options.constrained or not self._tools):
             raise ArgumentError('tool_choice "required" needs tools, and rules out a grammar or a schema.')
-        loaded, sequence, version = self._loaded, self._sequence, self._version + 1
+        weights, sequence, version = self._weights, self._sequence, self._version + 1
         sequence._require_open()
-        grammar = choosing.grammar_of(loaded, plan)
-        session = self._session(history, begun, "none" if grammar else tool_choice, plan.schema)
-        if session.has_grammar and not plan.grammar:
+        grammar = next_token.grammar_of(weights, options)
+        session = self._session(history, begun, "none" if grammar else tool_choice, options.schema)
+        if session.has_grammar and not options.grammar:
             try:
                 grammar = session.grammar()
             except CommonError as error:
-                source = "tools give" if plan.schema is None else "schema gives"
+                source = "tools give" if options.schema is None else "schema gives"
                 raise ArgumentError(f"{source} no usable grammar ({error}).") from None
         elif grammar:
             # The template has no grammar that leaves room for reasoning, so the reply begins at its answer.
             session = self._session(history, _EMPTY_ANSWER, "none")
-        prompt = _tokenize(loaded.vocabulary, session.prompt)
+        prompt = _tokenize(weights.vocabulary, session.prompt)
         require_room(len(prompt), sequence._context.length)
-        plan.stops += session.stops
+        options.stops += session.stops
 
         def require_current() -> None:
             if self._version != version:
                 raise ConcurrentUseError("the conversation went on while this reply was open. Start a new reply.")
 
         @contextmanager
-        def enter(_: Run) -> Iterator[tuple[Engine, Track]]:
-            with sequence._locked() as track:
+        def enter(_: Job) -> Iterator[tuple[Engine, SequenceState]]:
+            with sequence._locked() as state:
                 require_current()
-                yield sequence._engine, track
+                yield sequence._engine, state
 
         def finished(message: Message) -> None:
             require_current()
             self._set([*history, message])
 
         question = history[-1]["role"] == "user" and not begun
-        home = Home(sequence._engine.guard, enter, sequence)
-        run = Run(loaded, home, prompt, plan, visible=session.preserved, grammar=grammar, question=question)
+        access = SequenceAccess(sequence._engine.guard, enter, sequence)
+        job = Job(weights, access, prompt, options, visible=session.preserved, grammar=grammar, question=question)
         self._version = version
-        return Reply(run, session, sum(len(each.get("tool_calls", ())) for each in history), finished)
+        return Reply(job, session, sum(len(each.get("tool_calls", ())) for each in history), finished)

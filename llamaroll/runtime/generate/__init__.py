@@ -1,0 +1,1 @@
+"""Turns logits into text: the loop, the choice of each token, drafts and backtracking."""

@@ -1,0 +1,93 @@
+"""Drafters guess the next tokens, so that the target can verify several in one batch."""
+
+import time
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, Protocol, runtime_checkable
+
+from llamaroll.native.context import Logits
+from llamaroll.native.mtp import ContextWithHead
+from llamaroll.runtime import arguments
+from llamaroll.runtime.generate.draft_depth import Pacer
+from llamaroll.runtime.memory.engine import Engine
+from llamaroll.runtime.memory.sequence_state import SequenceState
+
+_DEFAULT_DEPTH = 8
+
+
+@runtime_checkable
+class Drafter(Protocol):
+    def draft(self, tokens: Sequence[int], count: int) -> Sequence[int]:
+        """Return up to `count` tokens that may follow `tokens`. A wrong guess costs time, but changes no text."""
+
+
+class PromptLookup:
+    """Finds the last few tokens earlier in the text, and drafts what followed them there."""
+
+    def __init__(self, *, shortest: int = 2, longest: int = 6) -> None:
+        self._shortest = arguments.whole("shortest", shortest, 1)
+        self._longest = arguments.whole("longest", longest, self._shortest)
+
+    def draft(self, tokens: Sequence[int], count: int) -> list[int]:
+        packed = array("i", tokens)
+        text, width = packed.tobytes(), packed.itemsize
+        for size in range(min(self._longest, len(tokens) - 1), self._shortest - 1, -1):
+            wanted, at = text[-size * width :], len(text) - width
+            while (at := text.rfind(wanted, 0, at)) > 0 and at % width:  # the match starts inside a token
+                at += len(wanted) - 1
+            if at >= 0:
+                following = packed[at // width + size :][:count].tolist()
+                return (following * count)[:count]  # if the match runs into the end, the text is repeating itself
+        return []
+
+
+def accept(rows: Logits, draft: list[int], choose: Callable[[Logits], int | None]) -> Iterator[int | None]:
+    """Yield the accepted part of a draft, and one token more. `rows` has the logits for each of those positions.
+
+    Every token is drawn from the target alone, and only when it is asked for. The draft only decides how many rows
+    there are to draw from, so it changes neither the distribution nor the random numbers that are used.
+    `choose` gives None where no token is allowed.
+    """
+    for row, guess in zip(rows, [*draft, None], strict=True):
+        yield (token := choose(row))
+        if token is None or token != guess:
+            return
+
+
+class Proposer:
+    """Asks a drafter for drafts, at the depth that pays. Each call of `propose` is followed by one of `learn`."""
+
+    def __init__(self, engine: Engine, drafter: Drafter | Literal["mtp"] | None, depth: int | None) -> None:
+        self._drafter, self._depth, self._pacer = drafter, depth, Pacer(engine.round_seconds)
+        self._window, self._vocabulary_size = engine.native.window or _DEFAULT_DEPTH, engine.native.model.vocabulary
+        self._guess: list[int] = []
+        self._probing = False
+
+    def propose(self, sequence: SequenceState, limit: int) -> list[int]:
+        """Return a draft of at most `limit` tokens to follow the sequence's."""
+        self._guess = []
+        if self._drafter is None:
+            return []
+        pacer = self._pacer
+        depth = pacer.depth(min(limit, self._window)) if self._depth is None else min(limit, self._depth)
+        self._probing = not depth and self._depth is None and pacer.may_probe
+        if depth or self._probing:
+            started = time.perf_counter()
+            if isinstance(self._drafter, str):
+                assert isinstance(sequence.slot.native, ContextWithHead)
+                offered: Sequence[int] = sequence.slot.native.draft(
+                    sequence.slot.id, len(sequence.tokens) - 1, sequence.tokens[-1]
+                )
+            else:
+                offered = self._drafter.draft(tuple(sequence.tokens), depth or 1)
+            self._guess = arguments.tokens(offered, self._vocabulary_size)[: depth or 1]
+            pacer.drafted(len(self._guess), time.perf_counter() - started, probe=self._probing)
+        return self._guess[:depth]
+
+    def learn(self, sequence: SequenceState, chosen: list[int | None], seconds: float) -> None:
+        """Note the tokens that the target chose in this round, and how long verifying took."""
+        if isinstance(sequence.slot.native, ContextWithHead) and self._guess:
+            sequence.slot.native.accept(sequence.slot.id, len(chosen) - 1)
+        accepted = int(chosen[:1] == self._guess) if self._probing else len(chosen) - 1
+        self._pacer.verified(0 if self._probing else len(self._guess), seconds)
+        self._pacer.judged(accepted, len(self._guess))

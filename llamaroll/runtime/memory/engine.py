@@ -1,0 +1,271 @@
+"""Keeps the memory of a libllama context in step with the tokens of its sequences."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+
+from llamaroll._errors import ConcurrentUseError, ContextFullError, NoFreeSequenceError
+from llamaroll.native.context import Context, Logits
+from llamaroll.native.library import Library
+from llamaroll.native.mtp import ContextWithHead
+from llamaroll.runtime.memory import checkpoints
+from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
+from llamaroll.runtime.memory.sequence_state import SequenceState, Slot, StoredSequence
+
+_ROWS_AT_ONCE = 128
+"""When every token needs its logits, a batch has at most this many. A row can take a megabyte."""
+_LONG_BATCH = 32
+"""A batch of at least this many tokens can be interrupted. In a shorter one, the callbacks would slow it down."""
+
+
+def require_room(length: int, limit: int) -> None:
+    if length > limit:
+        raise ContextFullError(f"{length} tokens do not fit: a sequence holds {limit}. Raise `length`.")
+
+
+class Guard:
+    """Keeps a second thread out of a context."""
+
+    def __init__(self, library: Library) -> None:
+        self._library, self._lock = library, threading.RLock()
+        self.waits = False
+        """While a worker thread does a round for an event loop, the two wait for each other."""
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        if not self._lock.acquire(blocking=self.waits):
+            raise ConcurrentUseError("another thread is using this context. Give each thread a context of its own.")
+        try:
+            yield
+        finally:
+            self._lock.release()
+            self._library.raise_deferred()
+
+
+class Engine:
+    """Callers hold `guard` while they use it. The context is freed when nothing refers to its engine any more."""
+
+    def __init__(
+        self, native: Context, guard: Guard, *, length: int, sequences: int, budget: int, ends: frozenset[int]
+    ) -> None:
+        self.native, self.guard, self.length = native, guard, length
+        self.replay_window = native.window if native.replay else 0
+        self.round_seconds: dict[int, float] = {}
+        """What a round of speculation has cost in this context, by its depth."""
+        self._sequences, self._budget, self._ends = sequences, budget, ends
+        self._checkpointing = native.model.recurrent and budget > 0
+        self._open: weakref.WeakValueDictionary[int, SequenceState] = weakref.WeakValueDictionary()
+        weakref.finalize(self, native.close).atexit = False
+
+    # Opening and copying sequences
+
+    def open(self) -> SequenceState:
+        free = next((i for i in range(self._sequences) if i not in self._open), None)
+        if free is None:
+            raise NoFreeSequenceError(f"all {self._sequences} sequences are in use. Close one, or raise `sequences`.")
+        self.native.truncate(free, length=0)
+        sequence = self._open[free] = SequenceState(Slot(self.native, free))
+        return sequence
+
+    def release(self, sequence: SequenceState) -> None:
+        del self._open[sequence.slot.id]
+
+    def fork(self, source: SequenceState) -> SequenceState:
+        sequence = self.open()
+        self.native.fork(source=source.slot.id, destination=sequence.slot.id)
+        sequence.tokens, sequence.agreed, sequence.logits = list(source.tokens), source.agreed, source.logits
+        sequence.checkpoints = source.checkpoints.copy()
+        return sequence
+
+    def store(self, sequence: SequenceState) -> StoredSequence:
+        self._settle(sequence, len(sequence.tokens))
+        head = self.native.save_head(sequence.slot.id) if isinstance(self.native, ContextWithHead) else b""
+        return StoredSequence(
+            list(sequence.tokens), sequence.slot.save(partial=False), sequence.checkpoints.copy(), head
+        )
+
+    def adopt(self, sequence: SequenceState, stored: StoredSequence) -> None:
+        """Replace a sequence's contents. If this context cannot read the state, the tokens are decoded when needed."""
+        require_room(len(stored.tokens), self.length)
+        sequence.cut(0)
+        sequence.checkpoints = Checkpoints(pins=stored.checkpoints.pins)
+        sequence.slot.truncate(0)
+        sequence.append(list(stored.tokens))
+        if isinstance(self.native, ContextWithHead):
+            self.native.restore_head(sequence.slot.id, stored.head)
+        if sequence.slot.restore(stored.state, partial=False) and sequence.slot.length() <= len(stored.tokens):
+            sequence.agreed, sequence.checkpoints = len(stored.tokens), stored.checkpoints.copy()
+            sequence.logits = found.logits if (found := sequence.checkpoints.at(len(stored.tokens))) else None
+            self._evict()
+
+    # Changing a sequence's tokens
+
+    def assign(self, sequence: SequenceState, kept: int, new: list[int], *, prompt: bool) -> None:
+        """Replace the tokens after the first `kept`, and decode nothing yet. A `prompt` gets landmarks."""
+        parted = kept < len(sequence.tokens)
+        sequence.cut(kept)
+        sequence.append(new)
+        sequence.resumed_at = min(kept, sequence.slot.length())
+        if prompt:
+            sequence.checkpoints.note_prompt(new, kept, self._ends, parted=parted and bool(new))
+
+    def replace(self, changes: Mapping[SequenceState, tuple[int, list[int]]], *, prompts: bool = True) -> None:
+        """Do `assign` for each sequence, and decode. If anything raises, every sequence keeps its old tokens."""
+        for kept, new in changes.values():
+            require_room(kept + len(new), self.length)
+        with self._undoing_on_error({sequence: kept for sequence, (kept, _) in changes.items()}):
+            for sequence, (kept, new) in changes.items():
+                self.assign(sequence, kept, new, prompt=prompts and len(new) > 1)
+            self.catch_up(*changes)
+
+    @contextmanager
+    def _undoing_on_error(self, kept: Mapping[SequenceState, int]) -> Iterator[None]:
+        before = {
+            sequence: (sequence.tokens[length:], sequence.logits, sequence.checkpoints.pins)
+            for sequence, length in kept.items()
+        }
+        try:
+            yield
+        except BaseException:
+            for sequence, (tail, logits, pins) in before.items():
+                sequence.cut(kept[sequence])
+                sequence.append(tail)
+                sequence.logits, sequence.checkpoints.pins = logits, pins
+            raise
+
+    # Decoding
+
+    def catch_up(self, *sequences: SequenceState) -> None:
+        """Decode the tokens that the memories lack, in shared batches."""
+        for _ in self._decode({sequence: len(sequence.tokens) for sequence in sequences}):
+            pass
+
+    def catch_up_a_batch(self, sequence: SequenceState) -> bool:
+        """Decode one batch of the tokens that the memory lacks. Return whether it now has them all."""
+        next(self._decode({sequence: len(sequence.tokens)}), None)
+        return sequence.slot.length() == len(sequence.tokens)
+
+    def logits(self, sequence: SequenceState) -> Logits:
+        """Return the logits after the sequence's last token. The sequence must not be empty."""
+        if sequence.logits is None:
+            self._settle(sequence, len(sequence.tokens) - 1)
+            self.catch_up(sequence)
+        assert sequence.logits is not None
+        return sequence.logits
+
+    def verify(self, drafts: Mapping[SequenceState, list[int]]) -> dict[SequenceState, Logits]:
+        """Decode each sequence's last token and its draft in one batch, and return the logits after each of them.
+
+        The drafts stay in the memory until the next decode, which also overwrites the logits.
+        """
+        for _ in self._decode({sequence: len(sequence.tokens) - 1 for sequence in drafts}):
+            pass
+        for sequence, draft in drafts.items():
+            self._checkpoint_if_due(sequence)
+            if draft:
+                self.checkpoint_for_draft(sequence, len(draft), stepwise=False)
+        rows = self._submit(
+            {sequence: [sequence.tokens[-1], *draft] for sequence, draft in drafts.items()}, outputs=None
+        )
+        for sequence, draft in drafts.items():
+            sequence.draft = draft
+        return rows
+
+    def look_ahead(self, sequence: SequenceState, tokens: list[int], read: Callable[[Logits], None]) -> None:
+        """Call `read` with the logits before each of `tokens`, as if they were appended to the sequence."""
+        require_room(len(sequence.tokens) + len(tokens), self.length)
+        logits = self.logits(sequence)
+        self.catch_up(sequence)
+        read(logits)
+        if len(tokens) > 1:
+            self.checkpoint_for_draft(sequence, len(tokens) - 1, stepwise=True)
+        for start in range(0, len(tokens) - 1, _ROWS_AT_ONCE):
+            for row in self._submit(
+                {sequence: tokens[start : min(start + _ROWS_AT_ONCE, len(tokens) - 1)]}, outputs=None
+            )[sequence]:
+                read(row)
+
+    def _settle(self, sequence: SequenceState, limit: int) -> None:
+        """Shorten the memory to a prefix of the sequence's tokens that is at most `limit` long."""
+        limit, held = min(limit, sequence.agreed), sequence.slot.length()
+        if held > limit:
+            sequence.rewinds[sequence.checkpoints.go_back(sequence.slot, limit, replay_window=self.replay_window)] += 1
+            sequence.decoded_again += limit - sequence.slot.length()
+        sequence.checkpoints.forget_after(sequence.agreed)
+
+    def _decode(self, ends: Mapping[SequenceState, int]) -> Iterator[None]:
+        """Make each memory hold its sequence's tokens up to the given end. This yields after each batch."""
+        stops: dict[SequenceState, set[int]] = {}
+        for sequence, end in ends.items():
+            self._settle(sequence, end)
+            sequence.agreed = len(sequence.tokens)
+            if (held := sequence.slot.length()) < end:
+                self._checkpoint_if_due(sequence)
+                start = min(held, sequence.resumed_at)
+                stops[sequence] = sequence.checkpoints.stops(start, end) if self._checkpointing else set()
+        while batch := self._next_batch(stops, ends):
+            for sequence, rows in self._submit(batch, outputs=1).items():
+                logits, length = rows[0].copy(), sequence.slot.length()
+                if length == len(sequence.tokens):
+                    sequence.logits = logits
+                if length in stops[sequence]:
+                    self.checkpoint(sequence, logits)
+            yield
+
+    def _next_batch(
+        self, stops: Mapping[SequenceState, set[int]], ends: Mapping[SequenceState, int]
+    ) -> dict[SequenceState, list[int]]:
+        batch, room = {}, self.native.batch
+        for sequence, positions in stops.items():
+            start = sequence.slot.length()
+            end = min(ends[sequence], start + room, *(position for position in positions if position > start))
+            if end > start:
+                batch[sequence], room = sequence.tokens[start:end], room - (end - start)
+        return batch
+
+    def _submit(self, batch: Mapping[SequenceState, list[int]], *, outputs: int | None) -> dict[SequenceState, Logits]:
+        for sequence in batch:
+            sequence.draft = []
+        # llama.cpp puts sequences in one micro-batch only if their ids follow each other.
+        by_id = dict(sorted((sequence.slot.id, tokens) for sequence, tokens in batch.items()))
+        with self.native.interruptible() if sum(map(len, batch.values())) >= _LONG_BATCH else nullcontext():
+            rows = self.native.submit(by_id, outputs=outputs)
+        for sequence, tokens in batch.items():
+            sequence.decoded += len(tokens)
+        return {sequence: rows[sequence.slot.id] for sequence in batch}
+
+    # Checkpoints
+
+    def checkpoint(self, sequence: SequenceState, logits: Logits | None, *, temporary: bool = False) -> None:
+        if self._checkpointing:
+            sequence.checkpoints.add(
+                Checkpoint(sequence.slot.length(), sequence.slot.save(), logits), temporary=temporary
+            )
+            self._evict()
+
+    def pin(self, sequence: SequenceState) -> None:
+        """Take a checkpoint after the sequence's last token, and keep it whatever the limits."""
+        if sequence.tokens and self.native.model.recurrent and len(sequence.tokens) not in sequence.checkpoints.pins:
+            logits = self.logits(sequence)
+            self.catch_up(sequence)
+            checkpoint = Checkpoint(len(sequence.tokens), sequence.slot.save(), logits)
+            others = {each for other in self._open.values() for each in other.checkpoints.pinned()}
+            if checkpoint.size + sum(each.size for each in others) > self._budget:
+                raise ContextFullError("the pinned checkpoints would not fit. Unpin one, or raise `checkpoint_bytes`.")
+            sequence.checkpoints.pins |= {checkpoint.length}
+            sequence.checkpoints.add(checkpoint)
+            self._evict()
+        sequence.checkpoints.pins |= {len(sequence.tokens)}
+
+    def checkpoint_for_draft(self, sequence: SequenceState, count: int, *, stepwise: bool) -> None:
+        """Take a temporary checkpoint if the window could not take back the next `count` tokens."""
+        if count > self.native.window or (stepwise and not self.native.replay):
+            self.checkpoint(sequence, None, temporary=True)
+
+    def _checkpoint_if_due(self, sequence: SequenceState) -> None:
+        if self._checkpointing and sequence.checkpoints.due(sequence.slot.length()):
+            self.checkpoint(sequence, None)
+
+    def _evict(self) -> None:
+        checkpoints.evict_to_budget([each.checkpoints for each in self._open.values()], self._budget)
