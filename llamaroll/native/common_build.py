@@ -19,6 +19,8 @@ from llamaroll.source import recipe
 from llamaroll.source.git import Tree
 
 HEADER, _SOURCE = Path(__file__).with_name("common.h"), Path(__file__).with_name("common.cpp")
+_BASES_WITHOUT_SESSIONS = ("0.3.35",)
+"""These pinned bases lack the class common_chat_session, which common.cpp needs."""
 
 
 def _library_in(build: Build) -> Path | None:
@@ -49,6 +51,8 @@ def _recipe_of(build: Build) -> recipe.Recipe:
 
 def prepare(build: Build) -> tuple[Path, Path]:
     """Return libllama-common and the library of common.h, in the order in which they must be loaded."""
+    if build.base in _BASES_WITHOUT_SESSIONS:
+        raise LlamarollError(f"the libllama-common of base {build.base} is too old for this. Use the default base.")
     key = _files.digest([_identity(build), _files.sha256(HEADER), _files.sha256(_SOURCE)])
     shim = _places.cache() / "declarations" / f"common-{key}.so"
     lenders = (each for each in (build, *builder.cached()) if _identity(each) == _identity(build) and _library_in(each))
@@ -56,8 +60,6 @@ def prepare(build: Build) -> tuple[Path, Path]:
     if not (lender and shim.exists()):
         source = _recipe_of(build)
         tree = source.tree(quiet=True)
-        if "class common_chat_session" not in tree.repo("show", f"{tree.id}:common/chat.h"):
-            raise LlamarollError(f"the libllama-common of base {build.base} is too old for this. Use the default base.")
         options = build.manifest["options"]
         # The LLAMA_BUILD_ settings follow from the CMake targets, which differ.
         defines = {name: value for name, value in options["cmake"].items() if not name.startswith("LLAMA_BUILD_")}

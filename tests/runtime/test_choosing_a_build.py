@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from llamaroll import LlamarollError
 from llamaroll.build.options import Options
 from llamaroll.build.result import MANIFEST, Build
 from llamaroll.native import common_build
@@ -37,7 +38,6 @@ def cached(tmp_path, monkeypatch):
 def compilers(monkeypatch):
     """Stands in for compiling a lender and the shim."""
     source, mocks = Mock(), Mock()
-    source.tree().repo.return_value = "class common_chat_session"
     mocks.shim.side_effect = lambda tree, lender, shim: (shim.parent.mkdir(exist_ok=True), shim.touch())
     monkeypatch.setattr(common_build, "_recipe_of", lambda _: source)
     monkeypatch.setattr(common_build, "compile_", mocks.lender)
@@ -55,6 +55,12 @@ def test_an_inherited_build_is_followed_only_if_it_has_patches(cached, monkeypat
     assert build_choice.choose() == "the default"
     assert [(each.levelname, "no patches" in each.message) for each in caplog.records] == [("WARNING", True)]
     assert build_choice.choose(folder=stock.folder) == build_choice.given() == stock
+
+
+def test_a_base_whose_libllama_common_is_too_old_compiles_nothing(cached, compilers):
+    with pytest.raises(LlamarollError, match="too old"):
+        common_build.prepare(cached("loaded", base="0.3.35"))
+    assert not compilers.mock_calls
 
 
 def test_a_lender_is_built_with_the_settings_of_the_loaded_build(cached, compilers):
