@@ -12,7 +12,7 @@ def positions(checkpoints):
 def test_a_prompt_stops_at_its_landmarks_and_more_often_near_its_end():
     checkpoints = Checkpoints()
     checkpoints.note_prompt([0, 9, 0, 9, 0, 9, *[0] * 2094], 100, {9}, parted=True)
-    assert checkpoints.stops(0, 2200) == {100, 104, 106, 618, 1024, 1536, 1792, 2048, 2112, 2200}
+    assert checkpoints.stops(0, 2200) == {100, 104, 106, 512, 1024, 1536, 1792, 2048, 2112, 2200}
     assert checkpoints.stops(2100, 2200) == {2200}
     assert (checkpoints.due(3), checkpoints.due(48)) == (False, True)
 

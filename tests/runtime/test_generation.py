@@ -207,81 +207,21 @@ def test_text_comes_in_whole_characters_and_ends_before_a_stop(stop, text):
     assert "".join(pieces) + stream.show(final=True) == text
 
 
-@pytest.mark.parametrize(
-    ("options", "tokens"),
-    [
-        ({}, [15, 36, 53, 95, 122, 104, 93, 71, 52, 72, 39, 126, 98, 40]),
-        ({"temperature": 1, "seed": 1}, [54, 119, 26, 120, 29, 53, 101, 55, 58, 1, 96, 79, 41, 93]),
-        (
-            {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.05, "seed": 2},
-            [15, 36, 98, 7, 88, 87, 19, 0, 56, 86, 60, 18, 41, 87],
-        ),
-    ],
-)
-def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release(load, options, tokens):
-    reply = load("qwen35").generate(PROMPT * 10, max_tokens=14, **options)
-    reply.read()
-    assert reply.tokens == tokens
-
-
-def in_short_batches(sizes):
-    """Tells for each token whether its batch had under 64, where a CPU's flash attention rounds differently."""
-    return [size < 64 for size in sizes for _ in range(size)]
-
-
-@pytest.mark.parametrize("length", [131, 183, 521, 560, 768, 1028, 1560])
-@pytest.mark.parametrize("whole", [True, False], ids=["extend", "generate"])
-def test_a_prompt_is_rounded_as_it_was_in_the_first_release(load, decoded, length, whole):
-    """On a quantized model, any other rounding gives a seed another text within a few tokens."""
-    model, prompt = load("mamba2", text=True), [7] * length
-    prompt[27] = prompt[-6] = 2  # they end turns
-    model.context().sequence().extend(prompt) if whole else model.generate(prompt, max_tokens=1).read()
-    cuts = sorted({28, length - 5, length, *range(0, length, 1024)})
-    released = [min(512, end - at) for start, end in itertools.pairwise(cuts) for at in range(start, end, 512)]
-    assert in_short_batches(decoded) == in_short_batches(released)
-
-
-def drawn_plainly(logits, point, temperature, top_k=0, top_p=1, min_p=0):
-    """The draw of the first release, which takes no shortcut."""
-    tokens = np.sort(np.argpartition(logits, -top_k)[-top_k:]) if top_k else np.arange(len(logits))
-    weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / temperature)
-    if top_p < 1:
-        ordered = np.sort(weights)[::-1]
-        min_p = max(min_p, ordered[np.searchsorted(ordered.cumsum(), top_p * weights.sum())])
-    sums = np.where(weights >= min_p, weights, 0).cumsum()
-    return tokens[np.searchsorted(sums, point * sums[-1], side="right")]
-
-
-def drawn(logits, point, **options):
-    sampler = RandomDraw(**{"top_k": 0, "top_p": 1, "min_p": 0, "seed": 0} | options)
-    sampler._random = Mock(random=lambda: point)
-    return sampler(logits)
-
-
-@pytest.mark.parametrize("temperature", [0.3, 0.8, 2])
-def test_the_samplers_shortcuts_change_no_draw_even_at_the_edge_of_a_token(temperature):
-    rng = np.random.default_rng(1)
-    for trial in range(40):
-        logits = rng.normal(10, 3, 5001).astype(np.float32)
-        logits = logits.round(1) if trial % 2 else logits  # these have ties
-        logits[rng.integers(5001, size=500)] = -np.inf
-        weights = np.exp((logits.astype(np.float64) - logits.max()) / temperature)
-        nudge = 1 + rng.choice([-1e-11, 1e-11])
-        edge = weights[: np.argsort(weights)[-1 - trial % 3]].sum() / weights.sum() * nudge
-        share, tenth = np.sort(weights)[-2:].sum() / weights.sum() * nudge, np.sort(weights)[-10] * nudge
-        for limits in ({}, {"top_k": 40}, {"top_p": share}, {"min_p": tenth}, {"top_p": 0.95, "min_p": 0.01}):
-            for point in (0, edge, rng.random(), 1 - 1e-12):
-                options = {"temperature": temperature} | limits
-                assert drawn(logits, point, **options) == drawn_plainly(logits, point, **options)
-
-
-@pytest.mark.parametrize("limits", [{}, {"top_p": 0.9}, {"min_p": 0.05}])
-def test_most_draws_need_no_float64_weights_for_the_whole_vocabulary(monkeypatch, limits):
-    monkeypatch.setattr(RandomDraw, "_draw", slow := Mock())
-    logits = np.random.default_rng(1).normal(10, 4, 50_000).astype(np.float32)
-    for point in np.linspace(0.001, 0.999, 50):
-        drawn(logits, point, temperature=0.8, **limits)
-    assert slow.call_count <= 3
+@pytest.mark.parametrize("limits", [{}, {"top_k": 40}, {"top_p": 0.9}, {"min_p": 0.05}, {"top_p": 0.95, "min_p": 0.01}])
+def test_a_draw_from_a_large_vocabulary_follows_the_formula(limits):
+    limits, rng = {"top_k": 0, "top_p": 1, "min_p": 0} | limits, np.random.default_rng(1)
+    logits = rng.normal(10, 3, 5001).astype(np.float32)
+    logits[:300] = logits[-300:] = logits[rng.integers(5001, size=500)] = -np.inf
+    weights = np.exp((logits.astype(np.float64) - logits.max()) / 0.8)
+    ordered = np.sort(weights)[::-1][: limits["top_k"] or None]
+    last = ordered.cumsum().searchsorted(limits["top_p"] * ordered.sum()) if limits["top_p"] < 1 else -1
+    sums = np.where(weights >= max(ordered[last], limits["min_p"]), weights, 0).cumsum()
+    draw = RandomDraw(temperature=0.8, seed=0, **limits)
+    for point in (0, *rng.random(100)):
+        draw._random = Mock(random=Mock(return_value=point))
+        assert draw(logits) == sums.searchsorted(point * sums[-1], side="right")
+    draw._random = Mock(random=lambda: np.nextafter(1, 0))
+    assert weights[draw(logits)] > 0
 
 
 def test_ways_of_ending(load):

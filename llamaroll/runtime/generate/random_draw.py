@@ -1,38 +1,27 @@
-"""Draws a token from logits.
+"""Draws a token from logits, with a temperature and the limits `top_k`, `top_p` and `min_p`.
 
-A draw lines up the tokens' float64 weights in the order of their ids, and one random number picks a point on that
-line. Doing so for a whole vocabulary is slow, so a draw first tries float32 weights. It keeps their answer only if
-their rounding cannot have changed it, so a seed gives the same token either way.
+A draw lines up the tokens' weights in the order of their ids, and one random number picks a point on that line. So
+rounding in the logits seldom changes the token. Without `top_k`, llama.cpp's samplers take several times as long.
 """
 
-import math
-
 import numpy as np
-from numpy.typing import NDArray
 
 from llamaroll.native.context import Logits
 from llamaroll.runtime import arguments
 
-_Weights = NDArray[np.float64]
-
-_MARGIN = 1e-5
-"""Twice the error of a sum of float32 weights, as a share of the total. A weight e^x is off by 2e-7 |x| + 3e-7 of
-itself, |x| averages at most 14 over a million tokens, and adding up a block loses 1.2e-6."""
 _BLOCK = 256
-_FLOAT32_TEMPERATURE = 1e-30
+"""A running sum over a whole vocabulary is slow, so a draw first picks a block of this many tokens."""
+_LOWEST_TEMPERATURE = 1e-30
 """float32 cannot hold a much lower temperature."""
 
 
-def _likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
-    """Return the `count` likeliest tokens, in the order of their ids."""
-    tokens = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-    return tokens if len(tokens) == count else np.sort(np.argpartition(logits, -count)[-count:])  # this breaks a tie
-
-
-def _index_at(point: float, weights: _Weights, least: float) -> int:
-    """Return which weight covers a point from 0 to 1, among those that are at least `least`."""
-    sums = (np.where(weights >= least, weights, 0) if least else weights).cumsum()
-    return int(sums.searchsorted(point * sums[-1], side="right"))
+def _locate(point: float, weights: Logits) -> tuple[int, float]:
+    """Return which weight covers a point from 0 to 1, and where in that weight the point lies, also from 0 to 1."""
+    ends = weights.cumsum(dtype=np.float64)
+    at = min(point * ends[-1], np.nextafter(ends[-1], 0))
+    index = int(ends.searchsorted(at, side="right"))
+    start = ends[index - 1] if index else 0
+    return index, (at - start) / (ends[index] - start)
 
 
 class RandomDraw:
@@ -44,64 +33,35 @@ class RandomDraw:
         self._random = np.random.default_rng(None if seed is None else arguments.whole("seed", seed, 0, 2**64))
 
     def __call__(self, logits: Logits) -> int:
-        if not self._temperature:
+        if not self._temperature or not np.isfinite(peak := logits.max()):
             return int(logits.argmax())
-        point, token = self._random.random(), None
+        if 0 < self._top_k < len(logits):
+            tokens = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
+            tokens = np.sort(tokens[np.argpartition(logits[tokens], -self._top_k)[-self._top_k :]])  # this breaks a tie
+            return int(tokens[self._draw(logits[tokens] - peak)])
+        return self._draw(logits - peak)
+
+    def _draw(self, logits: Logits) -> int:
+        """Return an index into `logits`, whose highest is 0. They are overwritten."""
         with np.errstate(over="ignore"):
-            if 0 < self._top_k < len(logits):
-                tokens = _likeliest(logits, self._top_k)
-                return int(tokens[self._draw(logits[tokens], point)])
-            if self._temperature >= _FLOAT32_TEMPERATURE:
-                limited = self._top_p < 1 or self._min_p
-                token = self._draw_from_heavy(logits, point) if limited else self._draw_roughly(logits, point)
-            return self._draw(logits, point) if token is None else token
+            logits /= max(self._temperature, _LOWEST_TEMPERATURE)
+        weights = np.exp(logits, out=logits)
+        if self._top_p == 1 and not self._min_p:
+            return self._pick(weights)
+        allowed = np.flatnonzero(weights >= self._least_weight(weights))
+        return int(allowed[self._pick(weights[allowed])])
 
-    def _weigh(self, logits: NDArray[np.floating]) -> None:
-        """Turn logits into weights in place. The likeliest token weighs 1."""
-        logits -= logits.max()
-        logits /= self._temperature
-        np.exp(logits, out=logits)
-
-    def _floor(self, total: float, count: int) -> float:
-        """Return a weight such that all the lighter tokens together weigh less than `top_p` leaves out."""
-        return min(1, (1 - self._top_p) * total / count)
-
-    def _least_weights(self, weights: _Weights, totals: list[float]) -> set[float]:
-        """Return the least weight that `top_p` and `min_p` allow, for each guess at the weight of all tokens."""
+    def _least_weight(self, weights: Logits) -> float:
+        """Return the least weight that `top_p` and `min_p` allow. The likeliest token weighs 1."""
         if self._top_p == 1:
-            return {self._min_p}
-        ordered = np.sort(weights)[::-1]
-        lasts = ordered.cumsum().searchsorted([self._top_p * total for total in totals])
-        return {max(self._min_p, ordered[min(last, len(ordered) - 1)]) for last in lasts}
+            return self._min_p
+        total = float(weights.sum())
+        # All the tokens below this weigh less together than `top_p` leaves out, so they need no sorting.
+        floor = min(1, (1 - self._top_p) * total / len(weights))
+        ordered = np.sort(weights[weights >= max(floor, self._min_p)])[::-1]
+        last = int(ordered.cumsum(dtype=np.float64).searchsorted(self._top_p * total))
+        return float(ordered[min(last, len(ordered) - 1)])
 
-    def _draw(self, logits: Logits, point: float) -> int:
-        self._weigh(weights := logits.astype(np.float64))
-        least = self._min_p
-        if self._top_p < 1:
-            total = weights.sum()
-            [least] = self._least_weights(weights[weights >= self._floor(total, len(weights))], [total])
-        return _index_at(point, weights, least)
-
-    def _draw_from_heavy(self, logits: Logits, point: float) -> int | None:
-        """Draw from the few tokens that `top_p` and `min_p` may allow. Return None if rounding leaves a doubt."""
-        total = 0.0
-        if self._top_p < 1:
-            self._weigh(rough := logits.copy())
-            total = float(rough.sum())
-        floor = max(self._min_p, self._floor(total, len(logits)))
-        tokens = np.flatnonzero(logits >= float(logits.max()) + self._temperature * (math.log(floor) - 0.01))
-        if not len(tokens):  # the logits are not numbers
-            return None
-        self._weigh(weights := logits[tokens].astype(np.float64))
-        least, *others = self._least_weights(weights, [total * (1 - _MARGIN), total * (1 + _MARGIN)])
-        return None if others else int(tokens[_index_at(point, weights, least)])
-
-    def _draw_roughly(self, logits: Logits, point: float) -> int | None:
-        """Find the block that covers the point, and then the token. Return None if rounding leaves a doubt."""
-        self._weigh(rough := logits.copy())
-        blocks = np.add.reduceat(rough, np.arange(0, len(rough), _BLOCK)).cumsum(dtype=np.float64)
-        low, high = (point - _MARGIN) * blocks[-1], (point + _MARGIN) * blocks[-1]
-        block = int(blocks.searchsorted(low))
-        sums = rough[block * _BLOCK :][:_BLOCK].cumsum(dtype=np.float64) + (blocks[block - 1] if block else 0)
-        first, last = sums.searchsorted([low, high])
-        return block * _BLOCK + int(first) if first == last < len(sums) else None
+    def _pick(self, weights: Logits) -> int:
+        block, point = _locate(self._random.random(), np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+        return block * _BLOCK + _locate(point, weights[block * _BLOCK :][:_BLOCK])[0]

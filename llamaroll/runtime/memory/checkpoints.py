@@ -6,7 +6,6 @@ turn, the end of the last prompt, and the junction where the last prompt parted 
 """
 
 import bisect
-import itertools
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -17,14 +16,9 @@ How = Literal["window", "checkpoint", "start"]
 
 BUDGET = 512 << 20
 MAX_PER_SEQUENCE = 32
-_PROMPT_STRIDE = 1024
-_BATCH = 512
-"""Between other checkpoints, a prompt gets one after each full batch."""
+_PROMPT_STRIDE = 512
 _STRIDES_NEAR_END = (256, 128, 64)
 """A prompt gets one checkpoint for each of these, at a multiple of it that is one to two strides from the end."""
-_LONG_BATCH = 64
-"""A CPU's flash attention rounds a shorter batch differently, which changes the text that a seed gives on a quantized
-model. The checkpoints near a prompt's end must therefore cut off no batch that is shorter."""
 _REPLY_STRIDE = 48
 """The distance between checkpoints where tokens come a few at a time. With a draft on top, it stays under 64."""
 _NEAR = 64
@@ -93,15 +87,10 @@ class Checkpoints:
 
     def stops(self, start: int, end: int) -> set[int]:
         """Return the positions at which to end a batch and take a checkpoint, while decoding from `start` to `end`."""
-        fixed = (*self.landmarks.values(), *self.pins, *range(start - start % _PROMPT_STRIDE, end + 1, _PROMPT_STRIDE))
-        stops = {position for position in fixed if start < position <= end}
-        for first, last in itertools.pairwise(sorted({start, *stops, end + 1})):
-            stops.update(range(first + _BATCH, last, _BATCH))
-        for stride in _STRIDES_NEAR_END:
-            position = (end - stride) // stride * stride
-            if position > start and all(abs(position - other) >= _LONG_BATCH for other in (start, *stops)):
-                stops.add(position)
-        return stops
+        regular = range(start - start % _PROMPT_STRIDE, end + 1, _PROMPT_STRIDE)
+        near_end = ((end - stride) // stride * stride for stride in _STRIDES_NEAR_END)
+        stops = {position for position in (*regular, *self.landmarks.values(), *self.pins) if start < position <= end}
+        return stops | {position for position in near_end if position >= start + _REPLY_STRIDE}
 
     def due(self, length: int) -> bool:
         """Return whether a memory of `length` tokens should get a checkpoint before it decodes more."""
@@ -114,9 +103,9 @@ class Checkpoints:
         old = self.at(checkpoint.length)
         if old and (temporary or (old.logits is not None and checkpoint.logits is None)):
             return
-        self._drop(old)
+        self.drop(old)
         if temporary:
-            self._drop(self._temporary)
+            self.drop(self._temporary)
             self._temporary = checkpoint
         bisect.insort(self.kept, checkpoint, key=lambda each: each.length)
         self.thin_to(MAX_PER_SEQUENCE + len(self.pins))
@@ -129,9 +118,9 @@ class Checkpoints:
 
     def forget_after(self, length: int) -> None:
         while self.kept and self.kept[-1].length > length:
-            self._drop(self.kept[-1])
+            self.drop(self.kept[-1])
 
-    def _drop(self, checkpoint: Checkpoint | None) -> None:
+    def drop(self, checkpoint: Checkpoint | None) -> None:
         self.kept = [each for each in self.kept if each is not checkpoint]
         if checkpoint is self._temporary:
             self._temporary = None
@@ -153,7 +142,7 @@ class Checkpoints:
     def thin_to(self, count: int) -> None:
         while len(self.kept) > count:
             worth = self.worth()
-            self._drop(min(worth, key=worth.__getitem__))
+            self.drop(min(worth, key=worth.__getitem__))
 
     def restorable(self, length: int, *, replay_window: int) -> int:
         """Return how many of the first `length` tokens the best checkpoint can give back without decoding."""
@@ -200,4 +189,4 @@ def evict_to_budget(owners: Sequence[Checkpoints], budget: int) -> None:
         if worth[least][0] == _PINNED:
             return
         for owner in owners:
-            owner._drop(least)
+            owner.drop(least)

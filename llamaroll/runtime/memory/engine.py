@@ -106,7 +106,6 @@ class Engine:
         parted = kept < len(sequence.tokens)
         sequence.cut(kept)
         sequence.append(new)
-        sequence.resumed_at = min(kept, sequence.slot.length())
         if prompt:
             sequence.checkpoints.note_prompt(new, kept, self._ends, parted=parted and bool(new))
 
@@ -202,8 +201,7 @@ class Engine:
             sequence.agreed = len(sequence.tokens)
             if (held := sequence.slot.length()) < end:
                 self._checkpoint_if_due(sequence)
-                start = min(held, sequence.resumed_at)
-                stops[sequence] = sequence.checkpoints.stops(start, end) if self._checkpointing else set()
+                stops[sequence] = sequence.checkpoints.stops(held, end) if self._checkpointing else set()
         while batch := self._next_batch(stops, ends):
             for sequence, rows in self._submit(batch, outputs=1).items():
                 logits, length = rows[0].copy(), sequence.slot.length()

@@ -72,8 +72,6 @@ class SequenceState:
     """This changes whenever the tokens do. No two sequences share a version."""
     agreed: int = 0
     """Before this position, whatever the memory holds agrees with `tokens`."""
-    resumed_at: int = 0
-    """Where decoding had to resume after the tokens were last replaced. Their batches are counted from there."""
     logits: Logits | None = None
     """The logits after the last token, if they are known."""
     draft: list[int] = field(default_factory=list)
