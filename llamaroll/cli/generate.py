@@ -109,6 +109,7 @@ def generate(
     import llamaroll
     from llamaroll.models import header
     from llamaroll.runtime.generate.options import CheckedOptions, Options
+    from llamaroll.runtime.wrapper import unwrap
 
     CheckedOptions(Options(**options))  # type: ignore[typeddict-item]
     if (tools is not None or variables) and not chat:
@@ -137,7 +138,7 @@ def generate(
             options["draft"] = llamaroll.DraftModel(stack.enter_context(llamaroll.load(draft, **how)))
         if chat and (tools is not None or variables or options["grammar"] or options["schema"] is not None):
             length = 2 * len(target.tokenize(json.dumps(tools))) + len(target.tokenize(prompt)) + _TEMPLATE_ROOM
-            context = target.context(length=min(length + options["max_tokens"], target._weights.trained_length))
+            context = target.context(length=min(length + options["max_tokens"], unwrap(target).weights.trained_length))
             conversation = llamaroll.Conversation(context, tools=() if tools is None else tools, variables=variables)
             reply: llamaroll.Generation = conversation.reply(prompt, **options)
         elif chat:

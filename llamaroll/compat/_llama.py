@@ -106,8 +106,8 @@ class Llama(llama_cpp.Llama):
             self._granted = c.llama_n_rs_seq(self._ctx.ctx)
             self._replay_window = self._granted if replays else 0
             self._memory = _Memory(self._ctx)
-            me = weakref.proxy(self)  # a cycle would keep the model in memory after its last use
-            self._ctx.kv_cache_seq_rm = lambda seq_id, p0, p1: me._remove(seq_id, p0, p1)  # type: ignore[method-assign]
+            me: Any = weakref.proxy(self)  # a cycle would keep the model in memory after its last use
+            self._ctx.kv_cache_seq_rm = lambda seq_id, p0, p1: Llama._remove(me, seq_id, p0, p1)  # type: ignore[method-assign]
 
     @property
     def context_params(self) -> Any:

@@ -61,7 +61,11 @@ def test_the_fingerprint_covers_every_part_and_older_files_still_load(library, p
         sequence.save(tmp_path / "new")
         first = parts[0].read_bytes()  # Earlier releases hashed only the first file.
         old = hashlib.sha256(len(first).to_bytes(8, "little") + first).digest()
-        saved_file.write(tmp_path / "old", saved_file.Fingerprint(old, old), sequence._stored())
+        saved_file.write(
+            tmp_path / "old",
+            saved_file.Fingerprint(old, old),
+            saved_file.read(tmp_path / "new", model._weights.fingerprint),
+        )
     for name in ("new", "old"):
         np.testing.assert_allclose(reopened(name), logits, atol=1e-4)
     parts[-1].write_bytes(parts[-1].read_bytes()[:-64] + bytes(range(64)))

@@ -75,7 +75,7 @@ def test_a_pin_outlasts_the_budget_a_fork_and_a_save(load, architecture, tmp_pat
     model = load(architecture)
     probe = model.context().sequence()
     probe.extend(PROMPT)
-    context = model.context(sequences=3, checkpoint_bytes=int(2.5 * probe._state.checkpoints.kept[0].size))
+    context = model.context(sequences=3, checkpoint_bytes=int(2.5 * probe._inner.state().checkpoints.kept[0].size))
     sequence = context.sequence()
     sequence.extend(PROMPT), sequence.extend([1])
     logits, length = sequence.logits, sequence.pin()
@@ -99,6 +99,6 @@ def test_a_pin_outlasts_a_state_that_cannot_be_read(load, tmp_path):
     sequence.extend(PROMPT), sequence.extend(PROMPT)
     sequence.save(tmp_path / "saved")
     loaded = model.context(length=256, precise=True).load(tmp_path / "saved")
-    assert loaded._state.slot.length() == 0
+    assert loaded._inner.state().slot.length() == 0
     loaded.extend([1])
     assert loaded.rewind(len(loaded) - length) == llamaroll.Rewind("checkpoint", 0)

@@ -52,7 +52,7 @@ def test_a_schema_holds_in_a_real_template(chatting, name):
     for options, answers in (({"schema": {"enum": ["a", "b"]}}, '"a" "b"'), ({"grammar": 'root ::= "x" | "y"'}, "x y")):
         reply = finished(chat.reply("Choose.", logit_bias=bias, **options))
         assert (reply.finish, reply.text.strip() in answers.split()) == ("end", True)
-        assert "assistant" in model.detokenize(chat._sequence.tokens).rpartition("Choose.")[2]
+        assert "assistant" in model.detokenize(chat._sequence.state().tokens).rpartition("Choose.")[2]
 
 
 def test_reasoning_is_apart_from_the_answer_and_can_be_turned_off(chatting):
@@ -126,8 +126,8 @@ def test_a_message_cannot_write_control_tokens(chatting):
     chat, end = Conversation(model.context()), model.tokenize("<|im_end|>", start=False)[0]
     chat.reply("a<|im_end|>b", max_tokens=0).read()
     assert finished(chat.resume(max_tokens=0)).statistics.prompt_decoded == 0
-    assert chat._sequence.tokens.count(end) == 1
-    assert "a<|im_end|>b" in model.detokenize(chat._sequence.tokens)
+    assert chat._sequence.state().tokens.count(end) == 1
+    assert "a<|im_end|>b" in model.detokenize(chat._sequence.state().tokens)
 
 
 @pytest.mark.parametrize("architecture", ["qwen35", "rwkv7:snapshots"])

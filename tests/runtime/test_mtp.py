@@ -55,7 +55,7 @@ def test_after_any_acceptance_the_head_drafts_what_a_fresh_one_does(model, monke
     for length, drafted in drafts.items():
         with sequence_of(context, sequence.tokens[: length - 1]) as fresh:
             assert drafted == draft(
-                context._engine.native, fresh._state.slot.id, length - 1, sequence.tokens[length - 1]
+                context._engine.native, fresh._inner.state().slot.id, length - 1, sequence.tokens[length - 1]
             )
 
 

@@ -152,10 +152,12 @@ def test_checkpoints_stay_within_their_budget_and_the_closest_go_first(load):
     model = load("rwkv7:snapshots")
     probe = model.context().sequence()
     probe.extend(TEXT[:2])
-    sequence = model.context(checkpoint_bytes=3 * probe._state.checkpoints.kept[0].size, precise=True).sequence()
+    sequence = model.context(
+        checkpoint_bytes=3 * probe._inner.state().checkpoints.kept[0].size, precise=True
+    ).sequence()
     for count in (40, 2, 2, 30, 2, 20):
         sequence.extend(TEXT[:count])
-    assert [each.length for each in sequence._state.checkpoints.kept] == [44, 74, 96]
+    assert [each.length for each in sequence._inner.state().checkpoints.kept] == [44, 74, 96]
     assert sequence.rewind(21) == llamaroll.Rewind("checkpoint", 1)
     assert_exact(model, sequence)
 

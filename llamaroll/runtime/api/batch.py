@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from llamaroll._errors import ArgumentError
 from llamaroll.runtime.api.generation import Generation
 from llamaroll.runtime.generate import loop
+from llamaroll.runtime.wrapper import unwrap
 
 
 class Batch(Iterable[tuple[Generation, str]]):
@@ -22,9 +23,9 @@ class Batch(Iterable[tuple[Generation, str]]):
 
     def add(self, generation: Generation) -> None:
         """Let a generation join, which it may do at any time. It leaves when it finishes, is cancelled or fails."""
-        if not isinstance(generation, Generation) or (access := generation._job.access).owner is None:
+        if not isinstance(generation, Generation) or (access := unwrap(generation).job.access).owner is None:
             raise ArgumentError("a batch takes the generations of sequences, and the replies of conversations.")
-        others = [each._job.access for each in self._open if not each.finish]
+        others = [unwrap(each).job.access for each in self._open if not each.finish]
         if any(each.guard is not access.guard for each in others):
             raise ArgumentError("the generations of a batch must be in one context. Open it with more `sequences`.")
         if any(each.owner is access.owner for each in others):
@@ -43,12 +44,12 @@ class Batch(Iterable[tuple[Generation, str]]):
                 raise self._errors.popleft()
             while self._unread:
                 generation = self._unread.popleft()
-                if not generation.finish and ((piece := generation._collect()) or generation.finish):
+                if not generation.finish and ((piece := unwrap(generation).collect()) or generation.finish):
                     yield generation, piece
             self._open = [each for each in self._open if not each.finish]
             if not self._open:
                 return
-            failures = loop.do_round([each._job for each in self._open])
-            self._open = [each for each in self._open if each._job not in failures]
+            failures = loop.do_round([unwrap(each).job for each in self._open])
+            self._open = [each for each in self._open if unwrap(each).job not in failures]
             self._unread += self._open
             self._errors += [failures.pop(job) for job in list(failures)]

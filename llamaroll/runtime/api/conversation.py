@@ -13,15 +13,18 @@ from llamaroll.native.common import CommonError, Session
 from llamaroll.native.vocabulary import Vocabulary
 from llamaroll.runtime import arguments
 from llamaroll.runtime.api import messages as checked
-from llamaroll.runtime.api.context import Closing, Context
+from llamaroll.runtime.api.context import Context
 from llamaroll.runtime.api.messages import Message
-from llamaroll.runtime.api.reply import Reply
+from llamaroll.runtime.api.reply import Reply, ReplyReader
 from llamaroll.runtime.generate import next_token
 from llamaroll.runtime.generate.job import Job, SequenceAccess
 from llamaroll.runtime.generate.options import CheckedOptions, Options
 from llamaroll.runtime.memory import saved_file
 from llamaroll.runtime.memory.engine import Engine, require_room
+from llamaroll.runtime.memory.sequence_handle import SequenceHandle
 from llamaroll.runtime.memory.sequence_state import SequenceState
+from llamaroll.runtime.memory.weights import Weights
+from llamaroll.runtime.wrapper import Closing, unwrap
 
 ToolChoice = Literal["auto", "required", "none"]
 AnyMessage = str | Mapping[str, Any]
@@ -58,11 +61,12 @@ class Conversation(Closing):
         """Messages and tools are in OpenAI's format. `variables`, such as `enable_thinking`, go to the template."""
         if not isinstance(context, Context):
             raise ArgumentError("a conversation needs a context. Pass `model.context()`.")
-        self._describe(context, messages, tools, variables)
-        self._sequence = context.sequence()
+        weights, engine = unwrap(context)
+        self._describe(weights, messages, tools, variables)
+        self._sequence = SequenceHandle.open(weights, engine)
 
-    def _describe(self, context: Context, messages: object, tools: object, variables: object) -> None:
-        self._weights, self._messages, self._tools = context._weights, checked.messages(messages), checked.tools(tools)
+    def _describe(self, weights: Weights, messages: object, tools: object, variables: object) -> None:
+        self._weights, self._messages, self._tools = weights, checked.messages(messages), checked.tools(tools)
         self._variables = arguments.json_object("variables", {} if variables is None else variables)
         if not isinstance(self._variables.get("enable_thinking", True), bool):
             raise ArgumentError("variables.enable_thinking must be True or False.")
@@ -77,23 +81,23 @@ class Conversation(Closing):
     @classmethod
     def load(cls, context: Context, path: str | os.PathLike[str]) -> Self:
         """Open a conversation from a file that `save` wrote."""
-        stored = saved_file.read(Path(path), context._weights.fingerprint)
+        weights, engine = unwrap(context)
+        stored = saved_file.read(Path(path), weights.fingerprint)
         if stored.conversation is None:
             raise SavedSequenceError(f"{path} holds a sequence without messages. Open it with `context.load`.")
-        made = cls.__new__(cls)
-        made._describe(context, *map(stored.conversation.get, ("messages", "tools", "variables")))
-        made._sequence = context._adopt(stored)
+        made: Self = cls.__new__(cls)
+        made._describe(weights, *map(stored.conversation.get, ("messages", "tools", "variables")))
+        made._sequence = SequenceHandle.open(weights, engine, stored)
         return made
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the messages, tools and variables, with the sequence and its checkpoints."""
-        stored = self._sequence._stored()
-        stored.conversation = {"messages": self._messages, "tools": self._tools, "variables": self._variables}
-        saved_file.write(Path(path), self._weights.fingerprint, stored)
+        described = {"messages": self._messages, "tools": self._tools, "variables": self._variables}
+        self._sequence.save(Path(path), described)
 
     def fork(self) -> Self:
         """Return an independent copy, which takes another of the context's sequences."""
-        made = copy.copy(self)
+        made: Self = copy.copy(self)
         made._sequence = self._sequence.fork()
         return made
 
@@ -188,7 +192,7 @@ class Conversation(Closing):
         if tool_choice == "required" and (options.constrained or not self._tools):
             raise ArgumentError('tool_choice "required" needs tools, and rules out a grammar or a schema.')
         weights, sequence, version = self._weights, self._sequence, self._version + 1
-        sequence._require_open()
+        sequence.state()
         grammar = next_token.grammar_of(weights, options)
         session = self._session(history, begun, "none" if grammar else tool_choice, options.schema)
         if session.has_grammar and not options.grammar:
@@ -201,7 +205,7 @@ class Conversation(Closing):
             # The template has no grammar that leaves room for reasoning, so the reply begins at its answer.
             session = self._session(history, _EMPTY_ANSWER, "none")
         prompt = _tokenize(weights.vocabulary, session.prompt)
-        require_room(len(prompt), sequence._context.length)
+        require_room(len(prompt), sequence.engine.length)
         options.stops += session.stops
 
         def require_current() -> None:
@@ -210,16 +214,16 @@ class Conversation(Closing):
 
         @contextmanager
         def enter(_: Job) -> Iterator[tuple[Engine, SequenceState]]:
-            with sequence._locked() as state:
+            with sequence.locked() as state:
                 require_current()
-                yield sequence._engine, state
+                yield sequence.engine, state
 
         def finished(message: Message) -> None:
             require_current()
             self._set([*history, message])
 
         question = history[-1]["role"] == "user" and not begun
-        access = SequenceAccess(sequence._engine.guard, enter, sequence)
+        access = SequenceAccess(sequence.engine.guard, enter, sequence)
         job = Job(weights, access, prompt, options, visible=session.preserved, grammar=grammar, question=question)
         self._version = version
-        return Reply(job, session, sum(len(each.get("tool_calls", ())) for each in history), finished)
+        return Reply(ReplyReader(job, session, sum(len(each.get("tool_calls", ())) for each in history), finished))

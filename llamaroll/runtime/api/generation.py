@@ -5,18 +5,39 @@ from collections.abc import AsyncIterator, Iterator
 from llamaroll.runtime.generate import async_loop, loop
 from llamaroll.runtime.generate.job import Finish, Job
 from llamaroll.runtime.generate.logprobs import Logprob
+from llamaroll.runtime.wrapper import Wrapper
 
 
-class Generation(Iterator[str], AsyncIterator[str]):
-    """An iterator over pieces of text. Each piece is generated when `for` or `async for` asks for it."""
+class Reader:
+    """Collects the text of a job as it becomes ready to be shown."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
-        self.text = ""
-        """The text of all the pieces so far."""
-        self.statistics = job.statistics
+        self.job, self.text = job, ""
         self.finish: Finish | None = None
+
+    def collect(self) -> str:
+        """Return the text that the last round made ready."""
+        piece = self.job.text.show(final=bool(self.job.finish))
+        self.text, self.finish = self.text + piece, self.job.finish
+        return piece
+
+
+class Generation(Wrapper[Reader], Iterator[str], AsyncIterator[str]):
+    """An iterator over pieces of text. Each piece is generated when `for` or `async for` asks for it."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._inner, self._job = reader, reader.job
+        self.statistics = reader.job.statistics
+
+    @property
+    def text(self) -> str:
+        """The text of all the pieces so far."""
+        return self._inner.text
+
+    @property
+    def finish(self) -> Finish | None:
         """Why the text ended, or None while it goes on. docs/python.md explains the values."""
+        return self._inner.finish
 
     @property
     def tokens(self) -> list[int]:
@@ -37,7 +58,7 @@ class Generation(Iterator[str], AsyncIterator[str]):
         while not self.finish:
             if not self._job.finish and (failures := loop.do_round([self._job])):
                 raise failures.pop(self._job)
-            if piece := self._collect():
+            if piece := self._inner.collect():
                 return piece
         raise StopIteration
 
@@ -51,17 +72,11 @@ class Generation(Iterator[str], AsyncIterator[str]):
         while not self.finish:
             if not self._job.finish:
                 await async_loop.advance(self._job)
-            if not self.finish and (piece := self._collect()):  # another task may have cancelled it meanwhile
+            if not self.finish and (piece := self._inner.collect()):  # another task may have cancelled it meanwhile
                 return piece
         raise StopAsyncIteration
 
     def cancel(self) -> None:
         """End the text where it is."""
         if not self.finish:
-            self._job.cancelled, self.finish = True, "cancelled"
-
-    def _collect(self) -> str:
-        """Return the text that the last round made ready to be shown."""
-        piece = self._job.text.show(final=bool(self._job.finish))
-        self.text, self.finish = self.text + piece, self._job.finish
-        return piece
+            self._job.cancelled, self._inner.finish = True, "cancelled"

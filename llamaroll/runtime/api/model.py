@@ -1,31 +1,29 @@
 """Loads a model, which then tokenizes, opens contexts and generates."""
 
 import os
-import threading
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as List
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, Unpack
-from weakref import WeakSet
 
 from llamaroll import _cpus
-from llamaroll._errors import ArgumentError, VocabularyError
+from llamaroll._errors import ArgumentError
 from llamaroll.models import header, hub
 from llamaroll.native import model as native_model
 from llamaroll.native.library import Library
-from llamaroll.native.vocabulary import Vocabulary
 from llamaroll.runtime import arguments, build_choice
 from llamaroll.runtime.api import jinja_prompt
-from llamaroll.runtime.api.context import Closing, Context
-from llamaroll.runtime.api.generation import Generation
+from llamaroll.runtime.api.context import Context
+from llamaroll.runtime.api.generation import Generation, Reader
+from llamaroll.runtime.generate.drafting import MAX_DEPTH, ModelDrafter
 from llamaroll.runtime.generate.job import Job, SequenceAccess
-from llamaroll.runtime.generate.options import MAX_DEPTH, CheckedOptions, Options
+from llamaroll.runtime.generate.options import CheckedOptions, Options
 from llamaroll.runtime.memory import checkpoints
 from llamaroll.runtime.memory.engine import Guard, require_room
 from llamaroll.runtime.memory.prompt_cache import PromptCache
-from llamaroll.runtime.memory.sequence_state import common_prefix
 from llamaroll.runtime.memory.weights import DEFAULT_LENGTH, DEFAULT_WINDOW, Weights
+from llamaroll.runtime.wrapper import Closing, Wrapper, unwrap
 
 
 def load(
@@ -68,13 +66,12 @@ def load(
     return made
 
 
-class Model(Closing):
+class Model(Wrapper[PromptCache], Closing):
     """A loaded model, which `load` returns. Closing it closes its contexts."""
 
     def __init__(self, weights: Weights) -> None:
-        self._weights, self._vocabulary, self._cache = weights, weights.vocabulary, PromptCache(weights)
-        self._drafting = threading.Lock()
-        """Under asyncio each context works in a thread of its own, so those that this model drafts for take turns."""
+        self._weights, self._vocabulary = weights, weights.vocabulary
+        self._inner = self._cache = PromptCache(weights)
         self.vocabulary_size = weights.native.vocabulary
 
     def tokenize(self, text: str, *, start: bool = True, special: bool = True) -> list[int]:
@@ -139,7 +136,7 @@ class Model(Closing):
         require_room(len(prompt), self._weights.trained_length)
         cache, length = self._cache, len(prompt) + options.max_tokens
         access = SequenceAccess(cache.guard, lambda job: cache.lane(job.tokens, length, job), None)
-        return Generation(Job(self._weights, access, prompt, options))
+        return Generation(Reader(Job(self._weights, access, prompt, options)))
 
     def close(self) -> None:
         with self._cache.guard.exclusive():
@@ -147,39 +144,13 @@ class Model(Closing):
             self._cache.clear()
 
 
-class DraftModel:
+class DraftModel(Wrapper[ModelDrafter]):
     """Drafts a small model's greedy tokens. It uses the prompt cache that the small model keeps for `generate`."""
 
     def __init__(self, model: Model) -> None:
         if not isinstance(model, Model):
             raise ArgumentError("DraftModel takes a model from llamaroll.load.")
-        self._model = model
-        self._matching_vocabularies: WeakSet[Vocabulary] = WeakSet()
-
-    def _require_vocabulary(self, theirs: Vocabulary, size: int) -> None:
-        ours = self._model._vocabulary
-        if theirs is ours:
-            raise ArgumentError("a model cannot draft for itself. Load it a second time.")
-        if theirs not in self._matching_vocabularies:
-            tokens = range(size if ours.has_text else 0)
-            alike = (self._model.vocabulary_size, ours.has_text) == (size, theirs.has_text)
-            if not alike or any(ours.piece(i, special=True) != theirs.piece(i, special=True) for i in tokens):
-                raise VocabularyError("the draft model's vocabulary is not the target's. Use a drafter of its family.")
-            self._matching_vocabularies.add(theirs)
+        self._inner = ModelDrafter(unwrap(model))
 
     def draft(self, tokens: List[int], count: int) -> list[int]:
-        tokens, count = arguments.tokens(tokens, self._model.vocabulary_size), arguments.whole("count", count, 0)
-        count = min(count, self._model._weights.trained_length - len(tokens))
-        if count <= 0 or not tokens:
-            return []
-        length = len(tokens) + max(count, MAX_DEPTH)
-        with self._model._drafting, self._model._cache.lane(tokens, length) as (engine, state):
-            kept = common_prefix(state.tokens, tokens)
-            engine.replace({state: (kept, tokens[kept:])}, prompts=len(tokens) - kept > MAX_DEPTH)
-            draft = [int(engine.logits(state).argmax())]
-            if count > 1:
-                engine.checkpoint_for_draft(state, count - 1, stepwise=True)
-            while len(draft) < count:
-                engine.replace({state: (len(state.tokens), draft[-1:])})
-                draft.append(int(engine.logits(state).argmax()))
-            return draft
+        return self._inner.draft(tokens, count)

@@ -7,7 +7,7 @@ from typing import Any
 
 from llamaroll._errors import LlamarollError
 from llamaroll.native.common import CommonError, Session
-from llamaroll.runtime.api.generation import Generation
+from llamaroll.runtime.api.generation import Generation, Reader
 from llamaroll.runtime.api.messages import Message
 from llamaroll.runtime.generate.job import Job
 
@@ -19,8 +19,8 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-class Reply(Generation):
-    """A generation whose pieces and `text` are the answer alone."""
+class ReplyReader(Reader):
+    """Passes the text through the template's parser, and gives only the answer."""
 
     def __init__(self, job: Job, session: Session, first_call: int, finished: Callable[[Message], None]) -> None:
         """Calls are numbered from `first_call`. `finished` gets the message once it is complete."""
@@ -29,7 +29,6 @@ class Reply(Generation):
         self._earlier: str = session.message["content"]
         """The part of the answer that a resumed message already had."""
         self.tool_calls: list[ToolCall] = []
-        """They appear when the model has ended its reply. A reply that was cut short has none."""
 
     @property
     def reasoning(self) -> str:
@@ -37,7 +36,6 @@ class Reply(Generation):
 
     @property
     def message(self) -> Message:
-        """The reply so far, as an OpenAI-style message."""
         message: Message = {"role": "assistant", "content": self._session.message["content"]}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -46,8 +44,8 @@ class Reply(Generation):
             message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
         return message
 
-    def _collect(self) -> str:
-        job, last = self._job, bool(self._job.finish)
+    def collect(self) -> str:
+        job, last = self.job, bool(self.job.finish)
         pieces = [
             (text, None if i is None else job.tokens[job.start + i]) for text, i in job.text.show_by_token(final=last)
         ]
@@ -73,3 +71,23 @@ class Reply(Generation):
         # Some templates insist on ids of nine letters and digits.
         name = parsed["id"] or f"call{self._first_call + index:05}"
         return ToolCall(name, parsed["name"], json.loads(parsed["arguments"] or "{}"))
+
+
+class Reply(Generation):
+    """A generation whose pieces and `text` are the answer alone."""
+
+    _inner: ReplyReader
+
+    @property
+    def reasoning(self) -> str:
+        return self._inner.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """They appear when the model has ended its reply. A reply that was cut short has none."""
+        return self._inner.tool_calls
+
+    @property
+    def message(self) -> Message:
+        """The reply so far, as an OpenAI-style message."""
+        return self._inner.message

@@ -1,17 +1,22 @@
 """Drafters guess the next tokens, so that the target can verify several in one batch."""
 
 import time
+import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, Protocol, runtime_checkable
 
+from llamaroll._errors import ArgumentError, VocabularyError
 from llamaroll.native.context import Logits
 from llamaroll.native.mtp import ContextWithHead
 from llamaroll.runtime import arguments
 from llamaroll.runtime.generate.draft_depth import Pacer
 from llamaroll.runtime.memory.engine import Engine
-from llamaroll.runtime.memory.sequence_state import SequenceState
+from llamaroll.runtime.memory.prompt_cache import PromptCache
+from llamaroll.runtime.memory.sequence_state import SequenceState, common_prefix
+from llamaroll.runtime.memory.weights import Weights
 
+MAX_DEPTH = 64
 _DEFAULT_DEPTH = 8
 
 
@@ -39,6 +44,41 @@ class PromptLookup:
                 following = packed[at // width + size :][:count].tolist()
                 return (following * count)[:count]  # if the match runs into the end, the text is repeating itself
         return []
+
+
+class ModelDrafter:
+    """Drafts greedy tokens in the prompt cache of a small model."""
+
+    def __init__(self, cache: PromptCache) -> None:
+        self._cache, self._weights = cache, cache.weights
+        self._matching: weakref.WeakSet[Weights] = weakref.WeakSet()
+
+    def require_vocabulary_of(self, target: Weights) -> None:
+        if target is self._weights:
+            raise ArgumentError("a model cannot draft for itself. Load it a second time.")
+        if target not in self._matching:
+            ours, theirs, size = self._weights.vocabulary, target.vocabulary, target.native.vocabulary
+            tokens = range(size if ours.has_text else 0)
+            alike = (self._weights.native.vocabulary, ours.has_text) == (size, theirs.has_text)
+            if not alike or any(ours.piece(i, special=True) != theirs.piece(i, special=True) for i in tokens):
+                raise VocabularyError("the draft model's vocabulary is not the target's. Use a drafter of its family.")
+            self._matching.add(target)
+
+    def draft(self, tokens: Sequence[int], count: int) -> list[int]:
+        tokens, count = arguments.tokens(tokens, self._weights.native.vocabulary), arguments.whole("count", count, 0)
+        count = min(count, self._weights.trained_length - len(tokens))
+        if count <= 0 or not tokens:
+            return []
+        with self._cache.drafting, self._cache.lane(tokens, len(tokens) + max(count, MAX_DEPTH)) as (engine, sequence):
+            kept = common_prefix(sequence.tokens, tokens)
+            engine.replace({sequence: (kept, tokens[kept:])}, prompts=len(tokens) - kept > MAX_DEPTH)
+            draft = [int(engine.logits(sequence).argmax())]
+            if count > 1:
+                engine.checkpoint_for_draft(sequence, count - 1, stepwise=True)
+            while len(draft) < count:
+                engine.replace({sequence: (len(sequence.tokens), draft[-1:])})
+                draft.append(int(engine.logits(sequence).argmax()))
+            return draft
 
 
 def accept(rows: Logits, draft: list[int], choose: Callable[[Logits], int | None]) -> Iterator[int | None]:

@@ -18,6 +18,7 @@ from llamaroll.runtime.generate.text import Text
 from llamaroll.runtime.memory.engine import Engine, Guard
 from llamaroll.runtime.memory.sequence_state import SequenceState, common_prefix
 from llamaroll.runtime.memory.weights import Weights
+from llamaroll.runtime.wrapper import Wrapper, unwrap
 
 Finish = Literal["end", "stop", "max_tokens", "full", "rejected", "cancelled"]
 
@@ -59,8 +60,8 @@ class Job:
             raise VocabularyError("this model has no tokenizer, so there is no text for `ban` or `reject` to judge.")
         if options.drafter == "mtp" and not weights.mtp:
             raise ArgumentError('draft is "mtp", but the head is not loaded. Pass mtp_depth=3 to llamaroll.load.')
-        if check := getattr(options.drafter, "_require_vocabulary", None):
-            check(weights.vocabulary, weights.native.vocabulary)
+        if isinstance(options.drafter, Wrapper):  # it is a DraftModel
+            unwrap(options.drafter).require_vocabulary_of(weights)
         self._weights, self._options, self._question = weights, options, question
         # A grammar reads a control token as its text, so the text must show it.
         self._visible = range(weights.native.vocabulary) if options.constrained else visible

@@ -8,10 +8,8 @@ from llamaroll._errors import ArgumentError
 from llamaroll.native.context import Logits
 from llamaroll.runtime import arguments
 from llamaroll.runtime.generate import logprobs
-from llamaroll.runtime.generate.drafting import Drafter
+from llamaroll.runtime.generate.drafting import MAX_DEPTH, Drafter
 from llamaroll.runtime.generate.random_draw import RandomDraw
-
-MAX_DEPTH = 64
 
 
 class Options(TypedDict, total=False):

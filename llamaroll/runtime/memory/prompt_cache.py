@@ -5,6 +5,7 @@ most programs only ever need one. Before a lane is given to an unrelated prompt,
 memory, from where a later prompt can get them back.
 """
 
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,7 +50,9 @@ def _would_be_missed(old: SequenceState | StoredSequence, tokens: list[int]) -> 
 
 class PromptCache:
     def __init__(self, weights: Weights) -> None:
-        self._weights, self.guard = weights, Guard(weights.native.library)
+        self.weights, self.guard = weights, Guard(weights.native.library)
+        self.drafting = threading.Lock()
+        """Under asyncio each context works in a thread of its own, so those that this model drafts for take turns."""
         self._lanes: list[_Lane] = []
         self._parked: list[StoredSequence] = []
         """Both lists have the least recently used first."""
@@ -62,7 +65,7 @@ class PromptCache:
         """
         with self.guard.exclusive():
             lane = next((each for each in self._lanes if user and each.open_user is user), None)
-            lane = lane or self._take(tokens, min(length, self._weights.trained_length))
+            lane = lane or self._take(tokens, min(length, self.weights.trained_length))
             lane.user = weakref.ref(user) if user else None
             self._lanes.sort(key=lambda each: each is lane)
             yield lane.engine, lane.sequence
@@ -92,15 +95,15 @@ class PromptCache:
         return lane
 
     def _open(self, length: int) -> _Lane:
-        length = min(self._weights.trained_length, max(DEFAULT_LENGTH, 1 << (length - 1).bit_length()))
-        engine = self._weights.engine(self.guard, length=length)
+        length = min(self.weights.trained_length, max(DEFAULT_LENGTH, 1 << (length - 1).bit_length()))
+        engine = self.weights.engine(self.guard, length=length)
         self._lanes.append(_Lane(engine, engine.open()))
         return self._lanes[-1]
 
     def _reusable(self, source: SequenceState | StoredSequence, tokens: list[int]) -> int:
         """Estimate how many of the tokens need no decoding. Only a prefix that can be restored counts."""
         common, window = common_prefix(source.tokens, tokens), self._lanes[0].engine.replay_window
-        if not self._weights.native.recurrent or common >= len(source.tokens) - window:
+        if not self.weights.native.recurrent or common >= len(source.tokens) - window:
             return common
         return source.checkpoints.restorable(common, replay_window=window)
 
