@@ -2,18 +2,15 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamaroll._process import run
-from llamaroll.checks.proof.prover import backend_of, needs_server
+from llamaroll.checks.proof.prover import backend_of
 from llamaroll.source import bases, patch, series
 from llamaroll.source.patch import Patch
 from llamaroll.source.series import Series
 
-LIBRARY, SERVER, CHECK, FUZZ, TESTS = 3.0, 5.0, 1.5, 0.5, 8.0
-"""The most minutes that a build after a change to a header, or a run, takes on 2 cores with a warm cache."""
 _PROOF_TRAILERS = ("Proved-By", "Proved-On", "Enables", "Lowers", "Needs", "Caught-By", "Backend")
 _SCENARIOS = "llamaroll/checks/scenario/suite/"
 
@@ -23,16 +20,8 @@ class Step:
     words: tuple[str, ...]
     """The arguments of `llamaroll`. A step without any runs the default tests."""
     why: str
-    minutes: float
-    build: tuple[str, float]
-    """The base and the minutes of a build of the whole series, which the first step that needs it must make."""
-    required: bool = True
     backend: str | None = None
     """The backend that a proof needs. Such a step is only listed, since this machine may not have the device."""
-
-    def cost(self, earlier: Sequence["Step"]) -> float:
-        """Returns the most minutes that this step takes after the earlier ones."""
-        return self.minutes + (0 if any(step.build == self.build for step in earlier) else self.build[1])
 
 
 def default_revision(root: Path) -> str:
@@ -47,7 +36,7 @@ def changed_files(root: Path, revision: str) -> set[str]:
 
 
 def plan(root: Path, revision: str) -> list[Step]:
-    """Returns the steps for the changes since a revision, with the required ones first."""
+    """Returns the steps for the changes since a revision."""
     files, new, default = changed_files(root, revision), series.load(), bases.get().version
     others = {name for name in files if not name.startswith(("patches/", "docs/")) and not name.endswith(".md")}
     scenarios = {Path(name).stem for name in others if name.startswith(_SCENARIOS)}
@@ -58,8 +47,8 @@ def plan(root: Path, revision: str) -> list[Step]:
             check = "patches/bases.json" in files or (base == default and bool(others))
             steps += _steps_on(base, old, new, scenarios, check=check)
     if code := sorted(name for name in others if not name.startswith(_SCENARIOS)):
-        steps.append(Step((), f"{code[0]} has changed", TESTS, (default, LIBRARY)))
-    return sorted(steps, key=lambda step: not step.required)
+        steps.append(Step((), f"{code[0]} has changed"))
+    return steps
 
 
 def _series_at(root: Path, revision: str, changed: set[str], folder: Path) -> Series:
@@ -86,8 +75,8 @@ def _steps_on(base: str, old: Series, new: Series, scenarios: set[str], *, check
     touched = [name for name in after | before if _substance(before.get(name)) != _substance(after.get(name))]
     steps = []
     if check or [entry.diff for entry in old.for_base(base)] != [entry.diff for entry in new.for_base(base)]:
-        steps.append(Step(("check", "--base", base), "the whole check", CHECK, (base, LIBRARY)))
-        steps.append(Step(("fuzz", "--base", base, "--seconds", "20"), "a short fuzz", FUZZ, (base, LIBRARY)))
+        steps.append(Step(("check", "--thorough", "--base", base), "the whole check"))
+        steps.append(Step(("fuzz", "--base", base, "--seconds", "20"), "a short fuzz"))
     reasons = {name: "it has changed" for name in touched if name in after}
     for name, entry in after.items():
         if needed := [other for other in entry.trailer("Needs") + entry.trailer("Enables") if other in touched]:
@@ -95,10 +84,6 @@ def _steps_on(base: str, old: Series, new: Series, scenarios: set[str], *, check
         elif used := scenarios.intersection(entry.trailer("Proved-By") + entry.trailer("Caught-By")):
             reasons.setdefault(name, f"its scenario {min(used)} has changed")
     for name, why in reasons.items():
-        if backend := backend_of(after[name], after):
-            words = ("prove", name, "--base", base, "--backend", backend)
-            steps.append(Step(words, why, 0, (backend, 0), required=False, backend=backend))
-            continue
-        build = SERVER if needs_server(after[name], after) else LIBRARY
-        steps.append(Step(("prove", name, "--base", base), why, build, (base, build), required=name in touched))
+        backend = backend_of(after[name], after)
+        steps.append(Step(("prove", name, "--base", base, *(("--backend", backend) if backend else ())), why, backend))
     return steps

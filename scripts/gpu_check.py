@@ -22,8 +22,9 @@ from llamaroll import _code, _files, _places
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
 from llamaroll.build import options
+from llamaroll.build.choice import Choice
 from llamaroll.cli import run_command
-from llamaroll.cli.common import FILE, FOLDER, Choice, chooses_library, program
+from llamaroll.cli.common import FILE, FOLDER, chooses_library, program
 from llamaroll.models import header, tiny
 from llamaroll.source import bases, download
 

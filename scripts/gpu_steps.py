@@ -41,15 +41,18 @@ def checks(choice: Choice, architectures: list[str], model: Path | None, seconds
     steps.append(_step("device", "check", choice, "--arch", "llama", "--scenario", "isolation", kind="device"))
     for start in range(0, len(every), _ARCHITECTURES_IN_A_STEP):
         group = every[start : start + _ARCHITECTURES_IN_A_STEP]
-        steps.append(_step(f"check {', '.join(group)}", "check", choice, "--arch", ",".join(group)))
+        steps.append(_step(f"check {', '.join(group)}", "check", choice, "--thorough", "--arch", ",".join(group)))
     fuzzing = ("--seconds", f"{seconds:g}", "--out", out / "findings")
     steps.append(_step("fuzz", "fuzz", choice, *fuzzing, *["--arch", ",".join(every)] * bool(architectures)))
-    if choice.layers:
+    if choice.placement.gpu_layers:
         for name, how in (
             ("some layers offloaded", replace(choice, gpu_layers=_SOME_LAYERS)),
             ("--no-kv-offload", replace(choice, no_kv_offload=True)),
         ):
-            steps += [_step(f"check, {name}", "check", how, *few), _step(f"fuzz, {name}", "fuzz", how, *few, *fuzzing)]
+            steps += [
+                _step(f"check, {name}", "check", how, "--thorough", *few),
+                _step(f"fuzz, {name}", "fuzz", how, *few, *fuzzing),
+            ]
     steps.append(_step("count", "count", choice, *few))
     if model:
         steps.append(_step(f"doctor {model.name}", "doctor", choice, "--quick", model))

@@ -1,10 +1,9 @@
-"""Runs the checks that the changes since a revision can affect, within a time limit."""
+"""Runs the checks that the changes since a revision can affect."""
 
 import argparse
 import shlex
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 
 import changes
@@ -13,8 +12,6 @@ from changes import Step
 from llamaroll import _places
 from llamaroll._errors import LlamarollError
 from llamaroll.source import vendor
-
-INCOMPLETE = 3
 
 
 def typed(step: Step) -> str:
@@ -26,29 +23,18 @@ def execute(step: Step) -> int:
     return subprocess.run([sys.executable, "-m", *command], cwd=_places.checkout()).returncode
 
 
-def run_within(steps: list[Step], minutes: float, execute: Callable[[Step], int], clock: Callable[[], float]) -> int:
-    """Starts each step that can end within the limit, and returns the exit status. `clock` gives seconds."""
-    started, ran, failed, left_out = clock(), [], [], []
+def run(steps: list[Step], execute: Callable[[Step], int]) -> int:
+    """Runs the steps that need no other backend, and returns the exit status."""
+    failed = []
     for step in (step for step in steps if not step.backend):
-        if (clock() - started) / 60 + step.cost(ran) > minutes:
-            left_out.append(step)
-            continue
         print(f"\n== {typed(step)}", flush=True)
-        ran.append(step)
-        before = clock()
         if execute(step):
             failed.append(step)
-        print(f"== That took {clock() - before:.0f} s.", flush=True)
-    print(f"\nRan {len(ran)} of {len(steps)} steps in {(clock() - started) / 60:.1f} minutes.")
     for step in failed:
         print(f"FAILED: {typed(step)}")
     for step in (step for step in steps if step.backend):
         print(f"NOT PROVED HERE, since it needs --backend {step.backend}: {typed(step)}")
-    for step in left_out:
-        print(f"NOT RUN{'' if step.required else ' (optional)'}: {typed(step)}")
-    if left_out:
-        print(f"Those might not end within {minutes:g} minutes. Raise --minutes, or run again: proofs are cached.")
-    return 1 if failed else INCOMPLETE if any(step.required for step in left_out) else 0
+    return int(bool(failed))
 
 
 def main() -> int:
@@ -57,7 +43,6 @@ def main() -> int:
         "--changed", nargs="?", metavar="REV", help="default: the uncommitted changes, or else the last commit"
     )
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and run nothing")
-    parser.add_argument("--minutes", type=float, default=15, help="start no step that might end later (default: 15)")
     options = parser.parse_args()
     tree = vendor.require()
     if tree.base and tree.edited():
@@ -66,11 +51,9 @@ def main() -> int:
     revision = options.changed or changes.default_revision(root)
     steps = changes.plan(root, revision)
     print(f"The changes since {revision} call for {'these steps:' if steps else 'no check.'}")
-    for i, step in enumerate(steps):
-        why = step.why if step.required else f"optional: {step.why}"
-        cost = "not run here" if step.backend else f"up to {step.cost(steps[:i]):g} min"
-        print(f"  {typed(step)}  # {why}; {cost}")
-    return 0 if options.dry_run or not steps else run_within(steps, options.minutes, execute, time.monotonic)
+    for step in steps:
+        print(f"  {typed(step)}  # {step.why}")
+    return 0 if options.dry_run else run(steps, execute)
 
 
 if __name__ == "__main__":

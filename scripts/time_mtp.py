@@ -8,18 +8,17 @@ from functools import partial
 from pathlib import Path
 
 import click
-import numpy as np
 
 from llamaroll import _cpus
 from llamaroll._errors import LlamarollError
-from llamaroll.bench import measure
+from llamaroll.bench import measure, pairing
+from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS
-from llamaroll.checks.driver.lab import Subject
-from llamaroll.checks.driver.placement import Placement
-from llamaroll.checks.server import models
-from llamaroll.checks.server.process import Server, serving
 from llamaroll.cli import run_command
-from llamaroll.cli.common import FILE, Choice, chooses_library
+from llamaroll.cli.common import FILE, chooses_library
+from llamaroll.harness import server_models
+from llamaroll.harness.llama_server import Server, serving
+from llamaroll.harness.site import Site
 from llamaroll.models import header, sized
 
 _SHAPE = "qwen3.5-0.8b"
@@ -43,16 +42,16 @@ def _seconds(server: Server, prompt: str | list[int], seeds: Iterator[int]) -> f
 def time_mtp(choice: Choice, depth: int, model: Path | None, tiny: bool) -> None:
     build, threads = choice.build(TOOLS), _cpus.threads()
     # llama-server would go on without a device, on the CPU.
-    placement = Placement.find(build, Subject(Path(), choice.layers, threads, not choice.no_kv_offload))
+    site = Site.find(build, choice.placement)
     drafts: list[object] = ["--spec-type", "draft-mtp", "--spec-draft-n-max", depth]
     if model:
         path, about = header.files_of(model)[0], model.name
     else:
-        keys = models.MTP if tiny else sized.REAL[_SHAPE][1] | {"block_count": 25, "nextn_predict_layers": 1}
-        path = models.model(build, "qwen35", "target", keys, q4_0=not tiny)
+        keys = server_models.MTP if tiny else sized.REAL[_SHAPE][1] | {"block_count": 25, "nextn_predict_layers": 1}
+        path = server_models.model(build, "qwen35", "target", keys, q4_0=not tiny)
         about = f"Random weights, {'tiny' if tiny else _SHAPE}. Acceptance is simulated, at {_ACCEPTANCE} a token."
         drafts += ["--spec-synth-rates", ",".join(f"{_ACCEPTANCE ** (i + 1):.4f}" for i in range(depth))]
-    shared = ["-m", path, "-t", threads, "-ngl", choice.layers, *["--no-kv-offload"] * choice.no_kv_offload]
+    shared = ["-m", path, "-t", threads, *choice.placement.flags()]
     ways = {"no drafts": [], "snapshots": [*drafts, "--no-gdn-replay"], "replay": [*drafts, "--gdn-replay"]}
     with ExitStack() as stack:
         servers = {way: stack.enter_context(serving(build, *shared, *flags)) for way, flags in ways.items()}
@@ -63,11 +62,11 @@ def time_mtp(choice: Choice, depth: int, model: Path | None, tiny: bool) -> None
         for way in ("snapshots", "replay"):
             if not servers[way].rounds or f"target = {way}" not in servers[way].log:
                 raise LlamarollError(f"llama-server made no MTP drafts with {way}. Use another --model.")
-        times = measure.paired(turns, seconds=0 if tiny else 10)
-        click.echo(f"{placement.after(measure.hardware(threads))}\n{about}")
+        times = pairing.paired(turns, seconds=0 if tiny else 10)
+        click.echo(f"{site.after(measure.hardware(threads))}\n{about}")
         click.echo(f"{f'depth {depth}':12}{'tokens/s':>10}{'over no drafts':>20}{'tokens a round':>16}")
         for way, own in times.items():
-            low, middle, high = np.percentile(np.divide(times["no drafts"], own), [25, 50, 75])
+            middle, (low, high) = pairing.ratio(times["no drafts"], own)
             kept = 1 + statistics.fmean([accepted for accepted, _ in servers[way].rounds] or [0])
             ratio = f"{middle:.2f} ({low:.2f}-{high:.2f})"
             click.echo(f"{way:12}{_TOKENS / statistics.median(own):10.1f}{ratio:>20}{kept:16.2f}")

@@ -1,9 +1,8 @@
 import pytest
-import support
 import toy
 
+from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS
-from llamaroll.cli.common import Choice
 from llamaroll.models import smollm, tiny
 from llamaroll.native.library import Library
 from llamaroll.native.model import Model
@@ -37,12 +36,12 @@ def stock():
 @pytest.fixture(scope="session")
 def server_build():
     """The patched tools, lightly optimised. Building them also shows that every patch of the tools compiles."""
-    return Choice(define=support.QUICK).build(TOOLS)
+    return Choice(quick_build=True).build(TOOLS)
 
 
 @pytest.fixture(scope="session")
 def stock_server_build():
-    return Choice(stock=True, define=support.QUICK).build(TOOLS)
+    return Choice(stock=True, quick_build=True).build(TOOLS)
 
 
 @pytest.fixture(scope="session")

@@ -11,14 +11,10 @@ import sys
 import threading
 from pathlib import Path
 
-from llamaroll.build import options
 from llamaroll.models import tiny
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, "-m", "llamaroll"]
-QUICK = tuple(f"{name}={value}" for name, value in options.quick().items())
-"""For a build that one test needs. A proof has often made the same one."""
-QUICKLY = tuple(f"-D{define}" for define in QUICK)
 NO_SNAPSHOTS = {"arwkv7", "jamba", "mamba", "minimax-01", "rwkv6", "rwkv6qwen2", "rwkv7"}
 
 

@@ -1,4 +1,4 @@
-"""What `scripts/test --changed` selects, on the toy project, and how it keeps to its time."""
+"""What `scripts/test --changed` selects, on the toy project."""
 
 import importlib
 
@@ -9,7 +9,7 @@ import toy
 from llamaroll.checks.server import catalogue
 
 SCRIPT = support.ROOT / "scripts/run_changed.py"
-WHOLE = ["check --base 1.0", "fuzz --base 1.0 --seconds 20"]
+WHOLE = ["check --thorough --base 1.0", "fuzz --base 1.0 --seconds 20"]
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def edit(path, old, new):
 
 
 def planned(script, home):
-    return [" ".join(step.words) + "?" * (not step.required) for step in script.changes.plan(home, "HEAD")]
+    return [" ".join(step.words) for step in script.changes.plan(home, "HEAD")]
 
 
 OLDER = [step.replace("1.0", "0.9") for step in WHOLE]
@@ -51,17 +51,17 @@ FAULT = toy.mail("bad", toy.diff(toy.changed(), toy.changed(line_0=1)), "Bases: 
 @pytest.mark.parametrize(
     ("file", "old", "new", "steps"),
     [
-        ("patches/second.patch", "130", "230", [*WHOLE, "prove second --base 1.0", "prove served --base 1.0?"]),
+        ("patches/second.patch", "130", "230", [*WHOLE, "prove second --base 1.0", "prove served --base 1.0"]),
         ("patches/first.patch", "105", "205", [*WHOLE, "prove first --base 1.0", *OLDER, "prove first --base 0.9"]),
         ("patches/0.9/first.patch", "", VARIANT, [*OLDER, "prove first --base 0.9"]),
         ("patches/far.patch", "isolation", "drop-all", ["prove far --base 1.0"]),
-        ("patches/far.patch", "Needs:", "Backend: vulkan\nNeeds:", ["prove far --base 1.0 --backend vulkan?"]),
+        ("patches/far.patch", "Needs:", "Backend: vulkan\nNeeds:", ["prove far --base 1.0 --backend vulkan"]),
         ("patches/faults/bad.patch", "", FAULT, ["prove bad --base 1.0"]),
         ("patches/series", "served.patch\nfar.patch", "far.patch\nserved.patch", WHOLE),
         ("patches/second.patch", "A reason.", "A better reason.", []),
         ("patches/series", "second", "# group: more\nsecond", []),
         ("docs/patches.md", "", "Text.", []),
-        ("llamaroll/checks/scenario/suite/isolation.txt", "", "decode 0:1", [*WHOLE, "prove far --base 1.0?"]),
+        ("llamaroll/checks/scenario/suite/isolation.txt", "", "decode 0:1", [*WHOLE, "prove far --base 1.0"]),
         ("llamaroll/runtime/memory/engine.py", "", "pass", [*WHOLE, ""]),
     ],
 )
@@ -73,7 +73,7 @@ def test_what_a_change_selects(script, home, file, old, new, steps):
 def test_a_removed_patch_selects_those_that_needed_it(script, home):
     (home / "patches/second.patch").unlink()
     edit(home / "patches/series", "second.patch\n", "")
-    assert planned(script, home) == [*WHOLE, "prove served --base 1.0?"]
+    assert planned(script, home) == [*WHOLE, "prove served --base 1.0"]
 
 
 @pytest.mark.slow
@@ -81,33 +81,20 @@ def test_the_command_takes_the_last_commit_when_nothing_is_uncommitted(project, 
     edit(home / "patches/served.patch", "112", "212")
     support.git(home, "commit", "-qam", "change")
     text = support.python(SCRIPT, "--changed", "--dry-run").stdout
-    assert "prove served --base 1.0  # it has changed; up to 10 min" in text
-    assert "prove far --base 1.0  # optional: it names served; up to 3 min" in text
+    assert "prove served --base 1.0  # it has changed" in text
+    assert "prove far --base 1.0  # it names served" in text
     assert "bad revision" in support.python(SCRIPT, "--changed", "nowhere", status=2).stderr
     project.run("source")
     project.edit(15, 115)
     assert "export" in support.python(SCRIPT, "--changed", status=2).stderr
 
 
-@pytest.mark.parametrize(
-    ("takes", "fails", "ran", "status"), [(1, "", "abc", 0), (6, "", "ab", 0), (11, "", "a", 3), (1, "a", "abc", 1)]
-)
-def test_no_step_starts_that_might_end_too_late(script, capsys, takes, fails, ran, status):
+@pytest.mark.parametrize(("fails", "status"), [("", 0), ("a", 1)])
+def test_every_step_runs_but_those_for_another_backend(script, capsys, fails, status):
     def execute(step):
         done.append(step.words[0])
         return int(step.words[0] == fails)
 
-    done, steps = [], [script.Step((name,), "", 5, ("1.0", 3), required=name != "c") for name in "abc"]
-    assert script.run_within(steps, 15, execute, lambda: 60 * takes * len(done)) == status
-    assert ("".join(done), capsys.readouterr().out.count("NOT RUN")) == (ran, 3 - len(ran))
-
-
-def test_a_proof_that_needs_a_backend_is_listed_and_not_run(script, capsys):
-    steps = [script.Step(("prove", "it"), "", 0, ("cuda", 0), required=False, backend="cuda")]
-    assert script.run_within(steps, 15, pytest.fail, lambda: 0) == 0
+    done, steps = [], [script.Step((name,), "", "cuda" if name == "b" else None) for name in "abc"]
+    assert (script.run(steps, execute), done) == (status, ["a", "c"])
     assert "NOT PROVED HERE, since it needs --backend cuda" in capsys.readouterr().out
-
-
-def test_a_step_pays_for_a_shared_build_that_was_left_out(script):
-    steps = [script.Step((name,), "", 5, ("1.0", 5)) for name in "ab"]
-    assert script.run_within(steps, 9, pytest.fail, lambda: 0) == script.INCOMPLETE

@@ -95,7 +95,7 @@ def test_the_plan_has_every_architecture_and_every_way_of_offloading(script, tmp
 
 @pytest.mark.slow
 def test_mtp_is_timed_with_snapshots_and_replay(server_build):
-    lines = support.python(support.ROOT / "scripts/time_mtp.py", *support.QUICKLY, "--depth", 2, "--tiny").stdout
+    lines = support.python(support.ROOT / "scripts/time_mtp.py", "--quick-build", "--depth", 2, "--tiny").stdout
     rounds = {line[:12].strip(): float(line.split()[-1]) for line in lines.splitlines()[-3:]}
     assert rounds["no drafts"] == 1 < rounds["snapshots"] == rounds["replay"] < 3
 

@@ -1,11 +1,11 @@
 """An arm of the benchmark does one piece of work with one way of rolling back. Each arm runs in its own worker."""
 
+import random
 import time
 from typing import ClassVar
 
 from llamaroll.bench.work import Work
-from llamaroll.checks.driver.lab import Lab, Subject
-from llamaroll.checks.scenario.steps import token
+from llamaroll.harness.lab import Lab, Subject
 from llamaroll.native.context import Context
 from llamaroll.native.state_buffer import StateBuffer
 
@@ -18,6 +18,7 @@ class Arm:
 
     def __init__(self, context: Context, way: str, work: Work) -> None:
         self.context, self._way, self._work = context, way, work
+        self._random = random.Random(0)
         self._runs = self._parts = 0
         self._rolls_back = way not in ("floor", "off")
         self._checkpoints = [StateBuffer(context, seq) for seq in range(work.sequences) if way == "checkpoints"]
@@ -27,8 +28,8 @@ class Arm:
         return sum(checkpoint.size for checkpoint in self._checkpoints)
 
     def _decode(self, count: int, outputs: int | None = None) -> None:
-        words = self.context.model.vocabulary
-        batch = {seq: [token(seq + self._runs, i, words) for i in range(count)] for seq in range(self._work.sequences)}
+        words = range(self.context.model.vocabulary)
+        batch = {seq: self._random.choices(words, k=count) for seq in range(self._work.sequences)}
         self.context.submit(batch, outputs=outputs)
 
     def part(self) -> float:

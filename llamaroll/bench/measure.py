@@ -1,31 +1,26 @@
-"""Paired timing. A machine's speed drifts, so every way stays alive in its own process and they take turns."""
+"""Times the ways of rolling back. Each stays alive in its own process, and they take turns."""
 
 import platform
 import re
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from llamaroll._errors import LlamarollError
 from llamaroll.bench import arm
+from llamaroll.bench.pairing import paired, ratio
 from llamaroll.bench.work import PATCHED_WAYS, Work
 from llamaroll.build.result import Build
-from llamaroll.checks.driver import lab
-from llamaroll.checks.driver.lab import Lab, Subject
-from llamaroll.checks.driver.pool import CrashError, Worker
+from llamaroll.harness import lab
+from llamaroll.harness.lab import Lab, Subject
+from llamaroll.harness.pool import CrashError, Worker
 from llamaroll.models import sized
 from llamaroll.native.quantize import quantize
 
 _PATIENCE = 3600.0
-_LEAST_TURNS = 5
-_SETTLE = 0.02
-"""Seconds for the threads of the last turn to stop spinning."""
 
 
 @dataclass(frozen=True)
@@ -69,25 +64,6 @@ def shaped(build: Build, name: str, quant: str = "Q4_0") -> Path:
         return sized.quantized(*sized.REAL[name], wanted, quant, lambda *job: worker.call(_quantize, *job))
 
 
-def paired(turns: Mapping[str, Callable[[], float]], *, seconds: float, parts: int = 1) -> dict[str, list[float]]:
-    """Call the functions in turn, for about `seconds` each, and return the times that each one reported.
-
-    A time is the mean of `parts` calls. The order rotates, so that none always runs on the caches that the same other
-    one left.
-    """
-    times: dict[str, list[float]] = {name: [] for name in turns}
-    names, calls, spent = list(turns), 0, 0.0
-    while calls < _LEAST_TURNS * parts or calls % parts or spent < seconds * len(names):
-        for name in names:
-            time.sleep(_SETTLE)
-            started = time.perf_counter()
-            times[name].append(turns[name]())
-            spent += time.perf_counter() - started
-        calls += 1
-        names = names[1:] + names[:1] if calls % 2 else names[::-1]
-    return {name: np.reshape(own, (-1, parts)).mean(axis=1).tolist() for name, own in times.items()}
-
-
 def measure(
     stock: Build, patched: Build, subject: Subject, works: Sequence[Work], ways: Sequence[str], *, seconds: float
 ) -> Iterator[Line]:
@@ -119,7 +95,6 @@ def _line(workers: dict[str, Worker], ways: Sequence[str], subject: Subject, wor
     times = paired({way: partial(part, way) for way in able}, seconds=seconds, parts=work.parts)
     figures = {}
     for way, own in times.items():
-        low, middle, high = map(float, np.percentile(np.divide(own, times["floor"]), [25, 50, 75]))
         size = workers["replay"].call(arm.memory, subject, way, work) + saved[way]
-        figures[way] = Figure(statistics.median(own), middle, (low, high), size)
+        figures[way] = Figure(statistics.median(own), *ratio(own, times["floor"]), size)
     return Line(work, len(times["floor"]), figures)

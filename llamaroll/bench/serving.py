@@ -13,13 +13,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from llamaroll._errors import LlamarollError
-from llamaroll.bench import modes
-from llamaroll.bench.measure import paired
+from llamaroll.bench.pairing import paired, ratio
 from llamaroll.build.result import Build
-from llamaroll.checks.server.process import Server, serving
+from llamaroll.harness import llama_server
+from llamaroll.harness.llama_server import Server, serving
 from llamaroll.models import smollm
 from llamaroll.runtime.api.model import load
 from llamaroll.runtime.generate.drafting import PromptLookup
@@ -102,12 +100,12 @@ def _speeds(
         warm_up()
     times = paired(turns, seconds=seconds)
     for way, own in times.items():
-        low, middle, high = map(float, np.percentile(np.divide(next(iter(times.values())), own), [25, 50, 75]))
+        over_plain = ratio(next(iter(times.values())), own)
         stock = times.get("stock, " + way.split(", ")[1]) if way.startswith("ours") else None
-        over_stock = float(np.median(np.divide(stock, own))) if stock else None
+        over_stock = ratio(stock, own)[0] if stock else None
         rounds = servers[way].rounds if way in servers else []
         rejected = servers[way].rejections / len(rounds) if rounds else None
-        yield Speed(text, way, _TOKENS / statistics.median(own), middle, (low, high), over_stock, rejected)
+        yield Speed(text, way, _TOKENS / statistics.median(own), *over_plain, over_stock, rejected)
 
 
 def talking(
@@ -130,8 +128,8 @@ def servers(stock: Build, patched: Build, plan: Plan) -> Iterator[Speed]:
             "ours, plain": (("ours",), patched, (), None),
             f"stock, {name}": (("stock",), stock, drafter, None),
             f"ours, {name}": (("ours",), patched, drafter, None),
-            f"ours, {name}, replay": (("replay",), patched, drafter, modes.REPLAY),
-            f"ours, {name}, no replay": (("no-replay",), patched, drafter, modes.NO_REPLAY),
+            f"ours, {name}, replay": (("replay",), patched, drafter, llama_server.REPLAY),
+            f"ours, {name}, no replay": (("no-replay",), patched, drafter, llama_server.NO_REPLAY),
         }
         with ExitStack() as stack:
             running = {

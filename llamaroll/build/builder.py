@@ -11,7 +11,7 @@ from typing import Any
 
 from llamaroll import _files, _places
 from llamaroll.build.options import NoCompilerError, Options
-from llamaroll.build.result import FORMAT, MANIFEST, Build
+from llamaroll.build.result import FORMAT, MANIFEST, Build, count_of
 from llamaroll.build.workshop import Progress, Workshop
 from llamaroll.source.recipe import Recipe
 
@@ -65,12 +65,11 @@ def build(
     options: Options,
     progress: Progress = lambda done, total: None,
     *,
-    quiet: bool = False,
     notice: str = "",
 ) -> Build:
     """Returns the build of a recipe, and makes it if it is not cached.
 
-    With `quiet`, the patches are not listed. A `notice` is printed on standard error before anything is compiled.
+    A `notice` is printed on standard error before anything is compiled.
     """
     try:
         machine = options.machine()
@@ -93,8 +92,8 @@ def build(
         if found := usable(folder):
             return found
         _files.remove(folder)
-        log.info("Building llama.cpp %s", recipe.folder or recipe.base.version)
-        tree = recipe.tree(quiet=quiet)
+        log.info("Building llama.cpp %s, %s", recipe.folder or recipe.base.version, count_of(recipe.patches))
+        tree = recipe.tree()
         twin = _twin(manifest | {"tree": tree.id}, [*machine, "commit", "tree"])
         with _files.staged(folder) as partial:
             if twin:

@@ -8,17 +8,16 @@ from llamaroll._errors import LlamarollError, unknown
 from llamaroll._progress import progress
 from llamaroll.build import builder
 from llamaroll.build.options import BACKENDS, RPC_SERVER, Options
+from llamaroll.build.placement import ALL_LAYERS, Placement
 from llamaroll.build.result import Build
 from llamaroll.source import recipe
 from llamaroll.source.recipe import Recipe
 
-ALL_LAYERS = 9999
 
-
-def compile_(source: Recipe, options: Options | None = None, *, quiet: bool = False, notice: str = "") -> Build:
+def compile_(source: Recipe, options: Options | None = None, *, notice: str = "") -> Build:
     """Builds a recipe, and shows a progress bar while it compiles."""
     with progress("Compiling llama.cpp") as report:
-        return builder.build(source, options or Options(), report, quiet=quiet, notice=notice)
+        return builder.build(source, options or Options(), report, notice=notice)
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Choice:
     gpu_layers: int | None = None
     up_to: str | None = None
     no_kv_offload: bool = False
+    quick_build: bool = False
 
     def words(self) -> list[str]:
         """Returns the options as they are typed, for a command that repeats a run."""
@@ -55,8 +55,9 @@ class Choice:
         return words
 
     @property
-    def layers(self) -> int:
-        return self.gpu_layers if self.gpu_layers is not None else 0 if self.backend in (None, "cpu") else ALL_LAYERS
+    def placement(self) -> Placement:
+        usual = 0 if self.backend in (None, "cpu") else ALL_LAYERS
+        return Placement(usual if self.gpu_layers is None else self.gpu_layers, not self.no_kv_offload)
 
     def without_offload(self) -> "Choice":
         """Returns the choice without the options that say how the library is run."""
@@ -71,16 +72,16 @@ class Choice:
             raise LlamarollError("--gpu-layers needs a GPU build. Add --backend cuda, vulkan, metal or rpc.")
         defines = {name.partition(":")[0]: value for name, _, value in (item.partition("=") for item in self.define)}
         programs += (RPC_SERVER,) * (self.backend == "rpc")
-        return Options(self.backend or "cpu", defines, self.sanitize, programs)
+        return Options(self.backend or "cpu", defines, self.sanitize, programs, self.quick_build)
 
-    def build(self, programs: tuple[str, ...] = (), *, quiet: bool = False, notice: str = "") -> Build:
+    def build(self, programs: tuple[str, ...] = (), *, notice: str = "") -> Build:
         """Returns the chosen library, and compiles it if need be, after printing the `notice`.
 
         `programs` are further CMake targets.
         """
         if self.backend not in (None, *BACKENDS):
             raise unknown("backend", str(self.backend), BACKENDS)
-        if self.no_kv_offload and not self.layers:
+        if self.no_kv_offload and not self.placement.gpu_layers:
             raise LlamarollError("--no-kv-offload needs offloaded layers. Add a --backend, and layers for it.")
         if self.lib or self.include:
             if not (self.lib and self.include):
@@ -101,4 +102,4 @@ class Choice:
             up_to=self.up_to,
             edits=not self.no_edits,
         )
-        return compile_(source, options, quiet=quiet, notice=notice)
+        return compile_(source, options, notice=notice)

@@ -36,6 +36,11 @@ class Options:
     sanitize: bool = False
     programs: tuple[str, ...] = ()
     """The CMake targets to build besides libllama."""
+    quick: bool = False
+    """Whether all but ggml is compiled with -O1, and the web UI is left out, for a build that is only tested.
+
+    This is not the default, because its precompiled headers would hide a missing #include.
+    """
 
     def library_defines(self) -> dict[str, str]:
         """Returns the settings that shape libllama. Builds that agree on these share their object files."""
@@ -54,9 +59,9 @@ class Options:
             "LLAMA_BUILD_APP": "OFF",
             "LLAMA_OPENSSL": "OFF",
         }
-        defines |= {f"GGML_{name.upper()}": _on(name == self.backend) for name in ("cuda", "vulkan", "metal")}
-        if self.backend == "rpc":  # It is off by default, and naming it would change the key of every other build.
-            defines["GGML_RPC"] = "ON"
+        defines |= {f"GGML_{name.upper()}": _on(name == self.backend) for name in BACKENDS[1:]}
+        if self.quick:  # RPC is small, and with it the CPU's build and RPC's share all their object files.
+            defines |= {"CMAKE_PROJECT_INCLUDE": str(_quick_script()), "GGML_RPC": "ON"}
         if self.sanitize:
             flags = "-O1 -g1 -DNDEBUG -fsanitize=address,undefined -fno-sanitize-recover=all"
             # ggml sizes its graphs by adding offsets to a null pointer, on purpose.
@@ -73,7 +78,7 @@ class Options:
         tests = any(name.startswith("test-") for name in self.programs)
         tools = any(not name.startswith("test-") for name in self.programs)
         parts = {"COMMON": tests or tools, "TESTS": tests, "TOOLS": tools, "EXAMPLES": tools, "SERVER": tools}
-        if "llama-server" in self.programs and "CMAKE_PROJECT_INCLUDE" not in self.defines:  # A quick build has no UI.
+        if "llama-server" in self.programs and not self.quick:
             parts["UI"] = can_build_ui()
         return {f"LLAMA_BUILD_{part}": _on(wanted) for part, wanted in parts.items()} | self.library_defines()
 
@@ -109,20 +114,16 @@ class Options:
         )
 
     def _script_hashes(self) -> dict[str, str]:
-        scripts = [Path(value) for value in self.defines.values() if value.endswith(".cmake")]
+        scripts = [Path(value) for value in self.library_defines().values() if value.endswith(".cmake")]
         return {str(path): _files.sha256(path) for path in scripts if path.is_file()}
 
 
-def quick() -> dict[str, str]:
-    """Returns the CMake settings that compile everything but ggml with -O1, for a build that is only tested.
-
-    They are not the default, because their precompiled headers would hide a missing #include. The script is copied
-    into the cache, so that every checkout and installation names the same file and shares the same builds.
-    """
+def _quick_script() -> Path:
+    """The script is copied into the cache, so that every checkout names the same file and shares the same builds."""
     script = _places.cache() / "declarations" / f"quick-{_files.sha256(_QUICK)[:16]}.cmake"
     if not script.exists():
         _files.write(script, _QUICK.read_bytes())
-    return {"CMAKE_PROJECT_INCLUDE": str(script)}
+    return script
 
 
 def gpu_backend() -> str | None:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,10 @@ from llamaroll._errors import LlamarollError
 
 MANIFEST = "manifest.json"
 FORMAT = 1
+
+
+def count_of(patches: Sized) -> str:
+    return f"{len(patches)} patch{'es' * (len(patches) != 1)}" if len(patches) else "stock"
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,11 @@ class Build:
         return [entry["name"] for entry in self.manifest.get("patches", [])]
 
     @property
+    def provides(self) -> list[str]:
+        """The features that the patches state in their `Provides:` trailers."""
+        return list(self.manifest.get("provides", []))
+
+    @property
     def base(self) -> str | None:
         return self.manifest.get("base")
 
@@ -62,8 +72,7 @@ class Build:
     def title(self) -> str:
         if not self.manifest:
             return f"the library in {self.lib_dir}"
-        count = len(self.patches)
-        patches = f"{count} patch{'es' * (count != 1)}" if count else "stock"
+        patches = count_of(self.patches)
         return f"{self.base or 'llama.cpp from a folder'}, {patches}{' and edits' * bool(self.manifest['edits'])}"
 
     def library(self) -> Path:

@@ -15,7 +15,7 @@ from pathlib import Path
 import cmake
 import ninja
 
-from llamaroll._cpus import cores as cores
+from llamaroll._cpus import cores
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
 from llamaroll.source.git import Tree

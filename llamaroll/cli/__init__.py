@@ -1,6 +1,7 @@
-"""The command line. Commands import their work when they run, so that --help and an idle build stay quick."""
+"""The command line. Each command has the module of its name, which is imported only when the command runs."""
 
 import errno
+import importlib
 import logging
 import signal
 import sys
@@ -8,23 +9,54 @@ from types import FrameType
 
 import click
 
-from llamaroll._errors import LlamarollError
-from llamaroll.cli import (
-    benchmarking,
-    building,
-    checking,
-    counting,
-    diagnosing,
-    generate,
-    patching,
-    running,
-    sending,
-    server_fuzzing,
-)
+from llamaroll._errors import LlamarollError, unknown
+
+_COMMANDS = {
+    "Commands": {
+        "doctor": "Tell whether a model rolls back exactly, and how to serve it.",
+        "run": "Run llama-server, another tool, or any program on the patched library.",
+        "generate": "Generate text with a model.",
+        "check": "Run the rollback scenarios on every architecture.",
+        "bench": "Measure speed, memory and the reuse of prompts.",
+        "build": "Build the library and the tools.",
+        "env": "Print the settings of `run` for a shell.",
+        "cache": "List the cached builds, or prune them.",
+    },
+    "Commands for maintainers": {
+        "fuzz": "Look for bugs in a library with random steps.",
+        "fuzz-server": "Look for bugs in llama-server with random requests.",
+        "repro": "Write a scenario as a C program, for a bug report.",
+        "count": "Count the work in the graph of a speculative round.",
+        "models": "Write test models as GGUF files.",
+        "patches": "List the patches.",
+        "source": "Check out the patched llama.cpp for editing.",
+        "export": "Write the edited commits back to patches/.",
+        "prove": "Show that each patch is needed.",
+        "rebase": "Carry the series to another llama.cpp.",
+        "send": "Prepare fixes, with their tests, for upstream.",
+    },
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.option("-v", "--verbose", is_flag=True, help="Show each program that is run.")
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for names in _COMMANDS.values() for name in names]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in (names := self.list_commands(ctx)):
+            raise unknown("command", cmd_name, names)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, commands in _COMMANDS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(11), about) for name, about in commands.items()])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.option("-v", "--verbose", is_flag=True, help="Show each patch that is applied, and each program that is run.")
 @click.version_option(package_name="llamaroll")
 def llamaroll(verbose: bool) -> None:
     """Build llama.cpp with exact rollback for recurrent models, and prove it.
@@ -33,22 +65,6 @@ def llamaroll(verbose: bool) -> None:
     """
     logging.getLogger("llamaroll").setLevel(logging.DEBUG if verbose else logging.INFO)
     logging.getLogger("llamaroll.llama").setLevel(logging.INFO if verbose else logging.ERROR)
-
-
-for _module in (
-    building,
-    checking,
-    diagnosing,
-    server_fuzzing,
-    patching,
-    benchmarking,
-    counting,
-    running,
-    generate,
-    sending,
-):
-    for _command in _module.COMMANDS:
-        llamaroll.add_command(_command)
 
 
 class _Notices(logging.Handler):

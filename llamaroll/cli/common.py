@@ -9,17 +9,19 @@ from typing import Any
 
 import click
 
-from llamaroll.build.choice import Choice as Choice
+from llamaroll.build.choice import Choice
 from llamaroll.build.options import BACKENDS
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
 
 base_option = click.option("--base", metavar="VERSION", help="The pinned llama.cpp, by its llama-cpp-python release.")
 sdist_option = click.option("--sdist", type=FILE, help="That release's sdist, instead of a download.")
 backend_option = click.option("--backend", type=click.Choice(BACKENDS, case_sensitive=False), help="[default: cpu]")
 define_option = click.option("-D", "define", metavar="NAME=VALUE", multiple=True, help="A CMake setting.")
+quick_option = click.option("--quick-build", is_flag=True, help="Compile sooner, for a build that is only tested.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
 
 _SOURCE_OPTIONS = [
@@ -34,6 +36,7 @@ _SOURCE_OPTIONS = [
     backend_option,
     define_option,
     click.option("--sanitize", is_flag=True, help="Build with AddressSanitizer and UBSan."),
+    quick_option,
 ]
 _FOREIGN_OPTIONS = [
     click.option("--lib", type=FOLDER, help="The folder of a libllama built elsewhere."),

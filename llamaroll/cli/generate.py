@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from llamaroll._errors import LlamarollError
-from llamaroll.cli.common import FILE, Choice, chooses_library, json_option
+from llamaroll.build.choice import Choice
+from llamaroll.cli.common import FILE, chooses_library, json_option
 
 if TYPE_CHECKING:
     import llamaroll
@@ -125,7 +126,11 @@ def generate(
         header.architecture_of(Path(model))
     if choice.stock:
         raise LlamarollError("generating needs the patches, to be exact. Leave out --stock.")
-    how: dict[str, Any] = {"build": choice.build().folder, "gpu_layers": choice.layers, "threads": threads}
+    how: dict[str, Any] = {
+        "build": choice.build().folder,
+        "gpu_layers": choice.placement.gpu_layers,
+        "threads": threads,
+    }
     prompt = sys.stdin.read() if prompt == "-" else prompt
     with ExitStack() as stack:
         mtp = (options["depth"] or _MTP_DEPTH) if kind == "mtp" else 0
@@ -170,6 +175,3 @@ def _report(reply: "llamaroll.Generation", *, as_json: bool, drafted: bool, logp
             click.echo(json.dumps(call, ensure_ascii=False))
         drafts = f", {counts.accepted} of {counts.drafted} drafted tokens accepted" * drafted
         click.echo(f"{counts.tokens} tokens, {counts.tokens_per_second:.1f} a second{drafts}", err=True)
-
-
-COMMANDS = (generate,)

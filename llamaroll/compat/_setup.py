@@ -31,7 +31,7 @@ class _Vision(MetaPathFinder):
         if name == "llama_cpp.mtmd_cpp":
             build = self._build
             if not any(build.lib_dir.glob("libmtmd.*")):
-                build = Choice(build.base, backend=build.backend).build(("mtmd",), quiet=True)
+                build = Choice(build.base, backend=build.backend).build(("mtmd",))
             os.environ["MTMD_CPP_LIB"] = str(build.lib_dir)
 
 
@@ -59,6 +59,6 @@ def prepare() -> None:
         )
     if not build:
         backend = gpu_backend() or "cpu"
-        build = Choice(backend=backend).build(quiet=True, notice=_CUDA_NOTICE if backend == "cuda" else "")
+        build = Choice(backend=backend).build(notice=_CUDA_NOTICE if backend == "cuda" else "")
     os.environ["LLAMA_CPP_LIB_PATH"] = str(build.lib_dir)
     sys.meta_path.insert(0, _Vision(build))

@@ -39,7 +39,7 @@ def _identity(build: Build) -> list[object]:
 def _recipe_of(build: Build) -> recipe.Recipe:
     if build.base:
         usual = recipe.choose(base=build.base)
-        tree, wanted = usual.tree(quiet=True), build.manifest["tree"]
+        tree, wanted = usual.tree(), build.manifest["tree"]
         if tree.id == wanted:
             return usual
         if tree.repo.ask("cat-file", "-t", wanted):
@@ -59,12 +59,12 @@ def prepare(build: Build) -> tuple[Path, Path]:
     lender = next((each for each in lenders if builder.usable(each.folder)), None)
     if not (lender and shim.exists()):
         source = _recipe_of(build)
-        tree = source.tree(quiet=True)
+        tree = source.tree()
         options = build.manifest["options"]
         # The LLAMA_BUILD_ settings follow from the CMake targets, which differ.
         defines = {name: value for name, value in options["cmake"].items() if not name.startswith("LLAMA_BUILD_")}
         wanted = Options(options["backend"], defines, options["sanitize"], ("llama-common",))
-        lender = lender or compile_(source, wanted, quiet=True)
+        lender = lender or compile_(source, wanted)
         if not shim.exists():
             _compile_shim(tree, lender, shim)
     library = _library_in(lender)

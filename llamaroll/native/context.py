@@ -65,7 +65,7 @@ class Context(Handle):
         params.n_batch, params.n_ubatch = settings.batch, settings.ubatch
         params.n_seq_max = settings.sequences
         params.n_threads = params.n_threads_batch = settings.threads
-        params.no_perf, params.offload_kqv = False, model.kv_offload
+        params.no_perf, params.offload_kqv = False, model.placement.kv_offload
         params.kv_unified, params.swa_full = settings.unified, settings.swa_full
         flash = settings.flash or settings.quantized
         cache_type = c.GGML_TYPE_Q8_0 if settings.quantized else c.GGML_TYPE_F16 if flash else c.GGML_TYPE_F32

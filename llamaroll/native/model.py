@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from llamaroll.build.placement import CPU, Placement
 from llamaroll.native import devices
 from llamaroll.native.devices import OffloadError as OffloadError
 from llamaroll.native.library import Handle, Library
@@ -14,21 +15,19 @@ class Model(Handle):
         self,
         library: Library,
         path: Path,
+        placement: Placement = CPU,
         *,
-        gpu_layers: int = 0,
-        kv_offload: bool = True,
         rpc_server: str | None = None,
         mtp: bool = False,
         header_only: bool = False,
     ) -> None:
-        """Loads a model. Its `gpu_layers` go to the `rpc_server` if there is one, and otherwise to the build's GPUs.
+        """Loads a model. Its offloaded layers go to the `rpc_server` if there is one, or else to the build's GPUs.
 
-        Without `kv_offload`, the model's contexts keep their memory on the CPU. With `header_only`, no weights are
-        read. The model can then make contexts, but they cannot decode.
+        With `header_only`, no weights are read. The model can then make contexts, but they cannot decode.
         """
         c, ffi = library.c, library.ffi
         params = c.llama_model_default_params()
-        params.n_gpu_layers = gpu_layers
+        params.n_gpu_layers = gpu_layers = placement.gpu_layers
         if header_only and hasattr(params, "load_mode"):  # An older library loads the weights all the same.
             params.no_alloc, params.load_mode = True, c.LLAMA_LOAD_MODE_NONE
         if mtp and hasattr(params, "load_mtp"):
@@ -43,7 +42,7 @@ class Model(Handle):
         if not pointer:
             raise library.failure("llama.cpp cannot load the model")
         super().__init__(pointer)
-        self.library, self.path, self.kv_offload = library, path, kv_offload
+        self.library, self.path, self.placement = library, path, placement
         self.devices = tuple(devices.describe(library, device) for device in found)
         self._listed = listed  # llama.cpp keeps a copy of the parameters, which points to this.
         self._adapters: dict[Path, Any] = {}

@@ -30,9 +30,9 @@ def server_flags(build: Build, modes: list[Mode], *, offloaded: bool) -> list[st
     names, drafts = {mode.name for mode in modes}, ["--spec-type", "ngram-mod"]
     if offloaded:
         names &= {"attention"}
-    if "replay" in names and "ngram-window" in build.patches:
+    if "replay" in names and "server-replay" in build.provides:
         return [*drafts, "--gdn-replay"]
-    if "snapshots" in names and "rs-window-flag" in build.patches:
+    if "snapshots" in names and "server-window" in build.provides:
         return [*drafts, "--rs-window", str(SNAPSHOT_WINDOW)]
     return drafts if "attention" in names else []
 
@@ -40,9 +40,8 @@ def server_flags(build: Build, modes: list[Mode], *, offloaded: bool) -> list[st
 def server_command(program: str, choice: Choice, build: Build, model: Path, modes: list[Mode]) -> str:
     """Returns the command that serves a model with the chosen library. A library built elsewhere has its own server."""
     run = [] if choice.lib else [program, "run", *choice.without_offload().words(), "--"]
-    layers = [] if choice.gpu_layers is None else ["-ngl", str(choice.gpu_layers)]
-    layers += ["--no-kv-offload"] * choice.no_kv_offload
-    flags = server_flags(build, modes, offloaded=choice.layers > 0)
+    layers = [] if choice == choice.without_offload() else choice.placement.flags()
+    flags = server_flags(build, modes, offloaded=choice.placement.gpu_layers > 0)
     return shlex.join([*run, "llama-server", "-m", str(model), *layers, *flags])
 
 

@@ -43,7 +43,7 @@ def as_json(summary: Summary) -> str:
         "format": FORMAT,
         "holds": results.exit_status == 0,
         "build": {"base": results.build.base, "patches": results.build.patches, "lib_dir": str(results.build.lib_dir)},
-        "placement": asdict(results.placement),
+        "placement": results.site.as_json(),
         "counts": summary.counts,
         "models": [_model_entry(row) for row in results.rows],
         "results": cells,

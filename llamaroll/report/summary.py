@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from llamaroll.checks.driver.suite import Model, Results, Row
+from llamaroll.checks.driver.suite import Results, Row
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.format import Scenario, describe
+from llamaroll.harness.tested import TestedModel
 
 SYMBOLS = {
     Verdict.EXACT: ".",
@@ -36,7 +37,7 @@ def tally(verdicts: Iterable[Verdict]) -> dict[Verdict, int]:
     return {verdict: counted[verdict] for verdict in Verdict if counted[verdict]}
 
 
-def selector(model: Model) -> list[str]:
+def selector(model: TestedModel) -> list[str]:
     """Return the command-line options that select this model."""
     return ["--model", str(model.file)] if model.file else ["--arch", model.name]
 
@@ -76,7 +77,7 @@ class Summary:
 
     @property
     def title(self) -> str:
-        return printable(self.results.placement.after(self.results.build.title))
+        return printable(self.results.site.after(self.results.build.title))
 
     @property
     def counts(self) -> dict[Verdict, int]:
@@ -95,6 +96,7 @@ class Summary:
         models = [word for row in rows for word in selector(row.model)]
         if len(rows) > 3 and not any(row.model.file for row in rows):
             models = []
+        models += ["--thorough"] * (len(rows) > 1)  # A single model gets every variant in any case.
         return printable(shlex.join([*self.command, *models, "--scenario", scenario.path or scenario.name]))
 
     @property

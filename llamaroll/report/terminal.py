@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
-from llamaroll.checks.driver.counting import Counts
+from llamaroll.bench.counting import Counts
 from llamaroll.checks.driver.suite import Results, Row
 from llamaroll.checks.fuzz.campaign import Campaign
 from llamaroll.checks.oracle.verdict import Verdict

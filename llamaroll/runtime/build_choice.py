@@ -25,7 +25,7 @@ def choose(
         if found.patches or Library.current:
             return found
         log.warning("LLAMA_CPP_LIB_PATH names a build with no patches, so llamaroll.load uses the default build.")
-    return Choice(base=base, backend=backend or "cpu").build(quiet=True)
+    return Choice(base=base, backend=backend or "cpu").build()
 
 
 def given() -> Build | None:

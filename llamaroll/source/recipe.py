@@ -25,8 +25,6 @@ class Recipe:
     """A user's tree that takes the place of the base's."""
     edits: Tree | None = None
     """The finished tree, if vendor/llama.cpp has edits. `patches` then only records what went into it."""
-    skipped: tuple[str, ...] = ()
-    """The series' patches that are for other bases."""
 
     @property
     def name(self) -> str:
@@ -44,18 +42,20 @@ class Recipe:
             "commit": store.commit_of_folder(self.folder) if self.folder else self.base.commit,
             "source": self.pristine()[1] if self.folder else self.base.sha256,
             "patches": [{"name": entry.name, "sha256": entry.sha256} for entry in self.patches],
+            "provides": [feature for entry in self.patches for feature in entry.trailer("Provides")],
             "edits": self.edits.id if self.edits else None,
         }
 
-    def tree(self, *, quiet: bool = False) -> Tree:
+    def tree(self) -> Tree:
         if self.edits:
             return self.edits
         repo, commit = self.pristine()
         applied = apply.apply(repo, commit, self.patches)
-        fates = {entry.name: "applied" for entry in self.patches} | dict.fromkeys(self.skipped, "not for this base")
-        fates |= {name: f"conflicting ({where})" for name, where in applied.conflicts.items()}
-        for name, fate in fates.items():
-            log.log(logging.DEBUG if quiet else logging.INFO, "  %s: %s", name, fate)
+        for entry in self.patches:
+            if where := applied.conflicts.get(entry.name):
+                log.info("  %s: conflicting (%s)", entry.name, where)
+            else:
+                log.debug("  %s: applied", entry.name)
         return Tree(repo, repo.tree(applied.require_all().commit))
 
     def without(self, names: Collection[str]) -> "Recipe":
@@ -104,8 +104,7 @@ class Recipe:
 def of_series(base: str | None = None, *, sdist: Path | None = None) -> Recipe:
     """Returns a base with its series as patches/ has it, without any edits."""
     chosen, loaded = bases.get(base), series.load()
-    skipped = tuple(name for name, entry in loaded.patches.items() if chosen.version not in entry.bases)
-    return Recipe(chosen, tuple(loaded.for_base(chosen.version)), sdist, skipped=skipped)
+    return Recipe(chosen, tuple(loaded.for_base(chosen.version)), sdist)
 
 
 def choose(
@@ -123,10 +122,8 @@ def choose(
     recipe = replace(of_series(base, sdist=sdist), folder=folder.resolve() if folder else None)
     if sdist:
         store.of_base(recipe.base, sdist)  # A wrong file is an error even when nothing needs building.
-    if stock:
-        recipe = replace(recipe, patches=(), skipped=())
-    elif folder and not base:
-        recipe = replace(recipe, patches=(), skipped=tuple(series.load().patches))
+    if stock or (folder and not base):
+        recipe = replace(recipe, patches=())
     elif not folder:
         recipe = _through_vendor(recipe, use_edits=edits)
     later = series.load().after(up_to) if up_to else []

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from llamaroll.bench.against_stock import talking
 from llamaroll.bench.against_stock.figure import Figure
-from llamaroll.cli import bench_builds, llamaroll
+from llamaroll.cli.bench import bench, shared
 from llamaroll.report import against_stock
 
 
@@ -23,11 +23,11 @@ from llamaroll.report import against_stock
     ],
 )
 def test_only_a_count_over_its_limit_fails(monkeypatch, figure, ratio, status, ending):
-    monkeypatch.setattr(bench_builds, "both", lambda *_: (None, None))
-    monkeypatch.setattr(bench_builds, "machine", lambda *_: "a machine")
+    monkeypatch.setattr(shared, "both", lambda *_: (None, None))
+    monkeypatch.setattr(shared, "machine", lambda *_: "a machine")
     monkeypatch.setitem(talking.ROWS, "chat", lambda pair: [figure])
-    words = ["bench", "--against-stock", "--row", "chat", "--kind", "hybrid", "--json"]
-    done = CliRunner().invoke(llamaroll, words, standalone_mode=False)
+    words = ["--against-stock", "--row", "chat", "--kind", "hybrid", "--json"]
+    done = CliRunner().invoke(bench, words, standalone_mode=False)
     found = json.loads(done.stdout)
     assert (done.return_value, found["passed"], found["figures"][0]["ratio"]) == (status, not status, ratio)
     assert list(against_stock.table([("hybrid", "chat", figure)]))[1].endswith(ending)
@@ -36,7 +36,7 @@ def test_only_a_count_over_its_limit_fails(monkeypatch, figure, ratio, status, e
 @pytest.mark.slow
 def test_no_count_is_worse_than_its_limit(stock_server_build, server_build):
     rows = ("--row", "memory", "--row", "regenerate", "--row", "chat", "--row", "stops")
-    found = support.report("bench", "--against-stock", *rows, *support.QUICKLY)
+    found = support.report("bench", "--against-stock", *rows, "--quick-build")
     stock = {(each["kind"], each["name"]): each["stock"] for each in found["figures"]}
     assert found["passed"]
     assert stock["hybrid", "memory growth"] > 2 * 19, "stock keeps two checkpoints"
@@ -47,7 +47,7 @@ def test_no_count_is_worse_than_its_limit(stock_server_build, server_build):
 @pytest.mark.slow
 def test_the_times_come_from_pairs(stock_server_build, server_build):
     chosen = ("--row", "time", "--row", "drafts", "--kind", "attention", "--seconds", 0, "--threads", 1)
-    found = support.report("bench", "--against-stock", *chosen, *support.QUICKLY)
+    found = support.report("bench", "--against-stock", *chosen, "--quick-build")
     assert [(each["name"], each["limit"], len(each["quartiles"])) for each in found["figures"]] == [
         ("generation", 1.02, 2),
         ("prefill", 1.02, 2),

@@ -10,7 +10,7 @@ from llamaroll.bench import advice, measure
 from llamaroll.bench.arm import Arm
 from llamaroll.bench.measure import Figure, Line
 from llamaroll.bench.work import Work, named
-from llamaroll.checks.driver.lab import Subject
+from llamaroll.harness.lab import Subject
 from llamaroll.models import sized, tiny, writer
 from llamaroll.native.context import Context
 from llamaroll.native.model import Model, tensors_wanted

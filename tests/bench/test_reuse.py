@@ -6,7 +6,7 @@ import support
 from llamaroll.bench.reuse import cost, counting
 from llamaroll.bench.reuse.counting import CONTROL, OUR_CONTROL, Row, Total, Way
 from llamaroll.bench.reuse.workloads import WORKLOADS
-from llamaroll.checks.server import models
+from llamaroll.harness import server_models
 from llamaroll.report import speed
 
 
@@ -56,7 +56,9 @@ def test_the_client_sends_back_the_very_tokens_that_the_server_generated(server_
 
 @pytest.mark.slow
 def test_the_cost_of_checkpoints_is_timed_in_pairs(server_build):
-    costs = list(cost.measure(server_build, models.model(server_build, "qwen35", "target"), threads=1, seconds=0))
+    costs = list(
+        cost.measure(server_build, server_models.model(server_build, "qwen35", "target"), threads=1, seconds=0)
+    )
     assert [(each.work, each.turns) for each in costs] == [("generation", 5), ("prefill", 5)]
     assert all(each.quartiles[0] <= each.ratio <= each.quartiles[1] for each in costs)
     assert [line.split()[:2] for line in speed.checkpoint_cost(costs)][2:] == [

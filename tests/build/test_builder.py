@@ -11,8 +11,8 @@ import pytest
 import support
 import toy
 
-from llamaroll.build.options import TOOLS, Options, quick
-from llamaroll.cli.common import Choice
+from llamaroll.build.choice import Choice
+from llamaroll.build.options import TOOLS, Options
 
 
 def test_json_and_manifest(project):
@@ -155,7 +155,7 @@ def test_the_web_ui_is_built_where_node_can_build_it(tmp_path, monkeypatch, node
     monkeypatch.setenv("PATH", str(tmp_path))
     assert Options(programs=TOOLS).all_defines()["LLAMA_BUILD_UI"] == wanted
     assert Options(defines={"LLAMA_BUILD_UI": "OFF"}, programs=TOOLS).all_defines()["LLAMA_BUILD_UI"] == "OFF"
-    assert "LLAMA_BUILD_UI" not in Options(defines=quick(), programs=TOOLS).all_defines()
+    assert "LLAMA_BUILD_UI" not in Options(programs=TOOLS, quick=True).all_defines()
 
 
 @pytest.mark.skipif(not shutil.which("ccache"), reason="ccache is not installed")

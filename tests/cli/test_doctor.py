@@ -5,8 +5,9 @@ import pytest
 import support
 
 from llamaroll import _progress
-from llamaroll.checks.driver import diagnosis, pool, suite
-from llamaroll.cli.common import Choice
+from llamaroll.build.choice import Choice
+from llamaroll.checks.driver import diagnosis
+from llamaroll.harness import pool, tested
 from llamaroll.native.context import Context, Settings
 from llamaroll.report import doctor
 
@@ -48,7 +49,7 @@ def test_the_modes_and_their_sizes_need_only_the_header_and_decide_the_flags(pat
     }
 
     def modes(worker, name):
-        [model] = suite.models(patched, files=[support.tiny_model(name)])
+        [model] = tested.models(patched, files=[support.tiny_model(name)])
         return diagnosis.modes(worker, model)
 
     for name, found in zip(wanted, pool.spread(patched, modes, wanted, jobs=1), strict=True):

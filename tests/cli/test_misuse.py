@@ -92,7 +92,7 @@ def test_no_worker_outlives_its_run(patched, tmp_path, stop, status):
         for process in Path("/proc").glob("[0-9]*"):
             try:
                 if (
-                    b"checks.driver.worker" in (process / "cmdline").read_bytes()
+                    b"harness.worker" in (process / "cmdline").read_bytes()
                     and mark.encode() in (process / "environ").read_bytes()
                 ):
                     found.append(process)

@@ -12,7 +12,7 @@ import junitparser
 import pytest
 import support
 
-from llamaroll.checks.server import models
+from llamaroll.harness import server_models
 from llamaroll.source import download
 
 COMMON = """
@@ -50,7 +50,7 @@ def run(patched, stock):
         architecture, _, snapshots = name.partition(":")
         program = AS_ON_A_GPU * bool(snapshots) + program
         env = {} if ours else {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}
-        model = models.model(patched, architecture, "test")
+        model = server_models.model(patched, architecture, "test")
         done = support.python("-c", (OURS if ours else STOCK) + program, model, env=env, status=status)
         return done.stderr if status else json.loads(done.stdout)
 
@@ -339,7 +339,7 @@ def test_the_openai_server(patched):
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --draft_model prompt-lookup-decoding --n_threads 1 --n_threads_batch 1"
     options += " --logits_all false"
-    command = [sys.executable, "-m", "llamaroll.compat", "--model", models.model(patched, "qwen35", "test")]
+    command = [sys.executable, "-m", "llamaroll.compat", "--model", server_models.model(patched, "qwen35", "test")]
     with subprocess.Popen([*command, *options.split()]) as server, httpx2.Client(trust_env=False, timeout=60) as http:
         try:
             while server.poll() is None:

@@ -96,7 +96,7 @@ def test_one_build_per_process(library, stock):
 
 SHAPES = """
 import pathlib, sys
-from llamaroll.cli.common import Choice
+from llamaroll.build.choice import Choice
 from llamaroll.native import library, model
 print(model.tensors_wanted(library.Library.load(Choice().build()), pathlib.Path(sys.argv[1]))["token_embd.weight"][1])
 """

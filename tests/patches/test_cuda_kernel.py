@@ -14,7 +14,7 @@ from llamaroll.source import recipe
 @pytest.fixture(scope="module")
 def ggml(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cuda")
-    recipe.choose().tree(quiet=True).mirror(folder / "source", folder / "index")
+    recipe.choose().tree().mirror(folder / "source", folder / "index")
     return folder / "source/ggml"
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import support
 
+from llamaroll.build.choice import Choice
 from llamaroll.checks.oracle.reference import distance
-from llamaroll.cli.common import Choice
 from llamaroll.models import sized
 from llamaroll.models.architectures import RECURRENT
 from llamaroll.native.context import Context, Settings

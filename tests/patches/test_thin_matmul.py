@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import support
 
-from llamaroll.checks.driver import lab, pool, products
+from llamaroll.checks.driver import jobs, products
+from llamaroll.harness import lab, pool
 from llamaroll.native import matrix
 
 ROWS, WIDTH = 72, 768
@@ -128,7 +129,7 @@ def test_a_column_has_the_same_bits_in_any_batch_that_the_kernel_takes(library, 
 
 def test_the_count_of_variants_is_one_for_each_format_and_more_on_stock(patched, stock):
     def count(worker, subject):
-        return worker.call(lab.COUNTS["product-variants"], subject)
+        return worker.call(jobs.COUNTS["product-variants"], subject)
 
     subjects = [lab.Subject(support.tiny_model("llama"))]
     [ours], [theirs] = (pool.spread(build, count, subjects, jobs=1) for build in (patched, stock))

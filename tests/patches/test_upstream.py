@@ -5,9 +5,11 @@ import shutil
 import subprocess
 
 import pytest
-import support
 
-from llamaroll.cli.common import Choice
+from llamaroll.build.choice import Choice, compile_
+from llamaroll.build.options import Options
+from llamaroll.checks.upstream import cases
+from llamaroll.source import recipe
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +30,10 @@ def models(tmp_path):
 
 @pytest.fixture(scope="module")
 def programs():
-    return Choice().build(("test-llama-archs", "test-llama-context"))
+    """The whole series, with the tests of its fixes."""
+    full = recipe.of_series()
+    tests = cases.as_patch(full, [case for each in full.patches if (case := cases.of(each.name))])
+    return compile_(full.plus([tests]), Options(programs=("test-llama-archs", "test-llama-context"), quick=True))
 
 
 def test_llama_archs(programs, tmp_path):
@@ -43,7 +48,7 @@ def test_llama_context(programs, models):
 
 
 def test_recurrent_state_rollback_on_the_second_base(models):
-    programs = Choice(base="0.3.35", define=support.QUICK).build(("test-llama-archs", "test-recurrent-state-rollback"))
+    programs = Choice(base="0.3.35", quick_build=True).build(("test-llama-archs", "test-recurrent-state-rollback"))
     for architecture, file in (("kimi-k3", "moe"), ("qwen35", "dense"), ("nemotron_h", "dense")):
         subprocess.run([programs.bin_dir / "test-llama-archs", "-a", architecture, "-o", models], check=True)
         command = [programs.bin_dir / "test-recurrent-state-rollback", "-m", models / f"{architecture}-{file}.gguf"]

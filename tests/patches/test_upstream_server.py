@@ -14,7 +14,7 @@ import pytest
 import support
 
 from llamaroll.bench.reuse.models import family
-from llamaroll.checks.server import models
+from llamaroll.harness import server_models
 from llamaroll.source import bases, store
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def passing(build, folder, model):
         "LLAMA_SERVER_TEST_PORT_BASE": str(port),
         "LLAMA_ARG_THREADS": "1",
         "STAND_IN_MODEL": str(model),
-        "STAND_IN_ADAPTER": str(models.adapter(model)),
+        "STAND_IN_ADAPTER": str(server_models.adapter(model)),
     }
     report = folder / f"{build.folder.name}.xml"
     options = ["-p", "stand_ins", "-q", "--tb=line", "--show-capture=no", "-m", "not slow and not heavy"]

@@ -9,6 +9,7 @@ import support
 from llamaroll.checks.driver import suite
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario import parse
+from llamaroll.harness import tested
 from llamaroll.models import tiny
 from llamaroll.models.architectures import KEYS
 from llamaroll.native.context import Settings
@@ -87,7 +88,7 @@ def test_each_model_gets_one_line_and_each_failure_its_command():
 
 def test_a_passing_check_of_every_architecture_fits_45_lines(patched):
     scenarios = list(parse.built_in().values())
-    [row] = suite.check(patched, suite.models(patched, ["jamba"]), parse.find(["isolation"])).rows
+    [row] = suite.check(patched, tested.models(patched, ["jamba"]), parse.find(["isolation"])).rows
     passes = [Verdict.EXACT, Verdict.NO_REPLAY, Verdict.NO_ROLLBACK]
     cells = {each.name: suite.Cell([Outcome(passes[i % 3], Settings())]) for i, each in enumerate(scenarios)}
     for change in ({"cells": cells}, {"cells": {}, "facts": None, "not_checked": "it does not load " * 9}):

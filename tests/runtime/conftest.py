@@ -3,7 +3,7 @@ import functools
 import pytest
 
 import llamaroll
-from llamaroll.checks.server import models
+from llamaroll.harness import server_models
 from llamaroll.models import tiny
 from llamaroll.native.context import Context
 from llamaroll.source import recipe
@@ -24,7 +24,11 @@ def load(library):
 
     def load(name, *, text=False, mtp_depth=0, **keys):
         build, (architecture, _, default) = library.build, name.partition(":")
-        path = models.model(build, architecture, "test", keys) if text else tiny.candidates(architecture, build.base)[0]
+        path = (
+            server_models.model(build, architecture, "test", keys)
+            if text
+            else tiny.candidates(architecture, build.base)[0]
+        )
         opened.append(llamaroll.load(path, threads=1, mtp_depth=mtp_depth))
         opened[-1].path = path
         if default:

@@ -13,7 +13,7 @@ import pytest
 import support
 
 import llamaroll
-from llamaroll.checks.server import models
+from llamaroll.harness import server_models
 from llamaroll.runtime.api import jinja_prompt
 from llamaroll.runtime.generate import drafting
 from llamaroll.runtime.generate.draft_depth import Pacer
@@ -335,7 +335,7 @@ def test_memory_is_flat_over_many_conversations(chatting):
 
 
 def test_the_command(load, patched):
-    path = models.model(patched, "qwen35", "test")
+    path = server_models.model(patched, "qwen35", "test")
     plain = support.llamaroll("generate", path, "-", "-n", 20, "--threads", 1, input="abc")
     found = support.report("generate", path, "abc", "-n", 20, "--threads", 1, "--draft", path, "--depth", 3)
     assert plain.stdout == found["text"] + "\n"

@@ -3,7 +3,7 @@ import pytest
 import support
 
 import llamaroll
-from llamaroll.checks.server import models
+from llamaroll.harness import server_models
 from llamaroll.native.mtp import ContextWithHead
 
 PROMPT = [*range(10, 40)]
@@ -12,7 +12,7 @@ OPTIONS = {"draft": "mtp", "depth": 3, "max_tokens": 30, "logit_bias": {2: -100}
 
 @pytest.fixture
 def model(load, server_build):
-    return load("qwen35", text=True, mtp_depth=3, **models.MTP)
+    return load("qwen35", text=True, mtp_depth=3, **server_models.MTP)
 
 
 def sequence_of(context, tokens):
@@ -22,7 +22,7 @@ def sequence_of(context, tokens):
 
 
 def test_the_head_changes_no_token(model, load):
-    plain = sequence_of(load("qwen35", text=True, **models.MTP).context(precise=True), PROMPT)
+    plain = sequence_of(load("qwen35", text=True, **server_models.MTP).context(precise=True), PROMPT)
     root = sequence_of(model.context(sequences=3, precise=True), PROMPT)
     replies = [root.fork().generate(temperature=1, seed=1, **OPTIONS | more) for more in ({}, {"depth": None})]
     llamaroll.Batch(replies).read()

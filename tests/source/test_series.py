@@ -139,7 +139,7 @@ def test_our_fixes_apply_alone(base):
 
 @pytest.mark.slow
 def test_our_fixes_alone_are_never_wrong():
-    done = support.verdicts("--up-to", "fixes", "--no-edits", "--mode", "snapshots", *support.QUICKLY)
+    done = support.verdicts("--up-to", "fixes", "--no-edits", "--mode", "snapshots", "--quick-build")
     assert {"exact"} <= set(done.values()) <= {"exact", "no rollback", "no replay"}
 
 

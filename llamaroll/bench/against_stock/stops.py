@@ -12,8 +12,8 @@ from llamaroll.bench.against_stock.figure import Figure
 from llamaroll.bench.reuse import models
 from llamaroll.bench.reuse.client import CHAT
 from llamaroll.build.result import Build
-from llamaroll.checks.driver import rpc
-from llamaroll.checks.server.process import serving, spy
+from llamaroll.harness import rpc
+from llamaroll.harness.llama_server import serving, spy
 
 _SYSTEM_TOKENS, _USER_TOKENS = 2000, 14_000
 _LAYERS = 4

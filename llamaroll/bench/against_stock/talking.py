@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from llamaroll.bench import serving
 from llamaroll.bench.against_stock.figure import Figure
+from llamaroll.bench.pairing import ratio
 from llamaroll.bench.reuse import cost
 from llamaroll.bench.reuse.client import Client, Message
 from llamaroll.build.result import Build
-from llamaroll.checks.server.process import Server
+from llamaroll.harness.llama_server import Server
 
 MODELS = {"hybrid": "talking-large", "attention": "smollm2"}
 _MEMORY_LIMIT = 3.0
@@ -109,9 +108,9 @@ def drafts(pair: Pair) -> Iterator[Figure]:
     plan = serving.Plan(pair.threads, pair.seconds, pair.model, draft=pair.draft)
     for task in ("copy", "prose"):
         times = serving.drafted({"stock": pair.stock, "ours": pair.ours}, task, plan)
-        low, middle, high = map(float, np.percentile(np.divide(times["ours"], times["stock"]), [25, 50, 75]))
+        middle, quartiles = ratio(times["ours"], times["stock"])
         taken = 1000 * statistics.median(times["stock"])
-        yield Figure(f"{task}, n-gram drafts", "ms/token", taken, taken * middle, quartiles=(low, high))
+        yield Figure(f"{task}, n-gram drafts", "ms/token", taken, taken * middle, quartiles=quartiles)
 
 
 ROWS = {"memory": memory, "regenerate": regenerate, "chat": chat, "time": time, "drafts": drafts}

@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from llamaroll.checks.server.process import Server, ServerError
+from llamaroll.harness.llama_server import Server
+from llamaroll.harness.loopback import ServerError
 
 Message = dict[str, Any]
 CHAT = "/v1/chat/completions"

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from llamaroll.bench.pairing import LEAST_TURNS, ratio
 from llamaroll.build.result import Build
-from llamaroll.checks.server import models
-from llamaroll.checks.server.process import Server, serving
+from llamaroll.harness import server_models
+from llamaroll.harness.llama_server import Server, serving
 from llamaroll.models import sized
 
 SHAPE = "qwen3.5-0.8b"
@@ -24,7 +25,6 @@ _LONGEST_TEXT = 6000
 """A talking model's context holds 8,192 tokens."""
 _SAME_REPLY = [[_TOKENS[-1], 100]]
 """A logit bias. Rounding could otherwise give each server another reply, which the next turn would not continue."""
-_LEAST_TURNS = 5
 _SLICE = 0.1
 """In seconds."""
 
@@ -46,7 +46,7 @@ class Cost:
 
 def model(build: Build) -> Path:
     architecture, keys = sized.REAL[SHAPE]
-    return models.model(build, architecture, SHAPE, keys, q4_0=True)
+    return server_models.model(build, architecture, SHAPE, keys, q4_0=True)
 
 
 def _sliced(servers: Sequence[Server], prompt: list[int], count: int) -> tuple[list[float], list[int]]:
@@ -96,12 +96,11 @@ def compare(servers: Sequence[Server], *, seconds: float) -> Iterator[Cost]:
         times: list[list[float]] = []
         for turn in turns(servers):
             times.append(turn)
-            if len(times) >= _LEAST_TURNS and np.sum(times) >= seconds * len(servers):
+            if len(times) >= LEAST_TURNS and np.sum(times) >= seconds * len(servers):
                 break
         own, floor = zip(*times, strict=True)
-        low, middle, high = map(float, np.percentile(np.divide(own, floor), [25, 50, 75]))
         speed = tokens / statistics.median(floor)
-        yield Cost(work, tokens, len(own), speed, middle, (low, high), sum(own) / sum(floor))
+        yield Cost(work, tokens, len(own), speed, *ratio(own, floor), sum(own) / sum(floor))
 
 
 def measure(build: Build, path: Path, *, threads: int, seconds: float) -> Iterator[Cost]:

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError
-from llamaroll.bench import modes
 from llamaroll.bench.reuse import models
 from llamaroll.bench.reuse.client import Client, Count
 from llamaroll.bench.reuse.workloads import WORKLOADS
 from llamaroll.build.result import Build
-from llamaroll.checks.server.process import Server, serving
+from llamaroll.harness import llama_server
+from llamaroll.harness.llama_server import Server, serving
 
 CONTROL, OUR_CONTROL, OURS, REPLAY = "control", "our control", "ours", "ours, replay"
 
@@ -64,8 +64,8 @@ def ways(stock: Build, patched: Build) -> dict[str, Way]:
         OUR_CONTROL: Way(patched, hybrid=False),
         "stock": Way(stock, hybrid=True),
         OURS: Way(patched, hybrid=True),
-        REPLAY: Way(patched, hybrid=True, env=modes.REPLAY),
-        "ours, no replay": Way(patched, hybrid=True, env=modes.NO_REPLAY),
+        REPLAY: Way(patched, hybrid=True, env=llama_server.REPLAY),
+        "ours, no replay": Way(patched, hybrid=True, env=llama_server.NO_REPLAY),
     }
 
 

@@ -9,7 +9,7 @@ import gguf
 
 from llamaroll import _files, _places
 from llamaroll.build.result import Build
-from llamaroll.checks.server.models import model
+from llamaroll.harness.server_models import model
 from llamaroll.models.architectures import Keys
 from llamaroll.source import bases, store
 

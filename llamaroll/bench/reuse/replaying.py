@@ -13,7 +13,7 @@ from llamaroll.bench.reuse import models
 from llamaroll.bench.reuse.counting import Row, Way
 from llamaroll.bench.reuse.trace import Trace
 from llamaroll.build import shim
-from llamaroll.checks.server.process import ServerError
+from llamaroll.harness.loopback import ServerError
 
 _NO_ATTENTION = Path(__file__).with_name("no_attention.c")
 _CONTEXT = 1 << 18

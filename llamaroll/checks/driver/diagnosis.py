@@ -6,10 +6,11 @@ from llamaroll._errors import LlamarollError
 from llamaroll.build.result import Build
 from llamaroll.build.workshop import Progress
 from llamaroll.checks.driver import suite
-from llamaroll.checks.driver.lab import Lab, Subject
-from llamaroll.checks.driver.pool import CrashError, Worker
 from llamaroll.checks.scenario import parse
 from llamaroll.checks.scenario.format import DIRTY
+from llamaroll.harness import tested
+from llamaroll.harness.lab import Lab, Subject
+from llamaroll.harness.pool import CrashError, Worker
 from llamaroll.models import tiny
 from llamaroll.models.architectures import KEYS
 from llamaroll.native.context import Context, Settings
@@ -41,7 +42,7 @@ class Mode:
     """The bytes of recurrent memory for one sequence, or None if the library cannot tell."""
 
 
-def modes(worker: Worker, model: suite.Model) -> list[Mode]:
+def modes(worker: Worker, model: tested.TestedModel) -> list[Mode]:
     """Returns the model's modes, with the best first. No weights are read."""
     try:
         return worker.call(_granted_modes, model.subjects[0])
@@ -64,7 +65,7 @@ def _granted_modes(lab: Lab, subject: Subject) -> list[Mode]:
         return found
 
 
-def check_core(build: Build, model: suite.Model, granted: list[Mode], progress: Progress) -> suite.Results:
+def check_core(build: Build, model: tested.TestedModel, granted: list[Mode], progress: Progress) -> suite.Results:
     """Runs each core scenario once, on a dirty cache. One set of settings needs only one calibration."""
     has_replay = any(mode.name == "replay" for mode in granted)
     scenarios = [
@@ -83,4 +84,4 @@ def has_test_model(architecture: str, base: str | None) -> bool:
 def check_test_model(build: Build, architecture: str, progress: Progress) -> suite.Results:
     """Runs the scenarios that need no replay mode on the tiny model of an architecture."""
     scenarios = [each for each in parse.built_in().values() if not each.settings.get("replay")]
-    return suite.check(build, suite.models(build, [architecture]), scenarios, progress)
+    return suite.check(build, tested.models(build, [architecture]), scenarios, progress)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import assert_never
 
 from llamaroll.checks.driver import boundaries, decoding, editing, identity
 from llamaroll.checks.driver.saving import Saves
@@ -109,3 +110,5 @@ def _step(stage: Stage, saves: Saves, step: Step) -> None:
             short = stage.model.recurrent and stage.context.window < stage.settings.window
             if short and not any("n_rs_seq" in record.getMessage() for record in stage.messages.records):
                 raise BreachError(Verdict.WRONG, "silent", "the window was not granted, and no warning said so")
+        case _:
+            assert_never(step)

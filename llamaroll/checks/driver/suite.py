@@ -1,59 +1,24 @@
 """Runs each scenario on each model, and collects the results in a table."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from llamaroll import _cpus
 from llamaroll._errors import LlamarollError
+from llamaroll.build.placement import CPU
 from llamaroll.build.result import Build
 from llamaroll.build.workshop import Progress
-from llamaroll.checks.driver import lab, pool
-from llamaroll.checks.driver.lab import Facts, Subject
-from llamaroll.checks.driver.placement import Placement
-from llamaroll.checks.driver.pool import CrashError, Worker
+from llamaroll.checks.driver import jobs
+from llamaroll.checks.driver.jobs import Facts
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.format import Scenario
-from llamaroll.models import tiny
-from llamaroll.models.architectures import KEYS, RECURRENT
-from llamaroll.models.header import architecture_of, files_of
+from llamaroll.harness import pool
+from llamaroll.harness.pool import CrashError, Worker
+from llamaroll.harness.site import Site
+from llamaroll.harness.tested import TestedModel, limits
+from llamaroll.models.architectures import RECURRENT
 from llamaroll.native.context import Settings
 from llamaroll.native.library import NativeError
-
-_PATIENCE_WITH_REAL_MODELS = 1800.0
-_PATIENCE_WITH_OFFLOAD = 300.0
-"""A GPU's driver compiles each kernel when it is first used."""
-_MOST_WORKERS_WITH_OFFLOAD = 4
-"""Each process takes hundreds of megabytes of a GPU's memory, however small its model."""
-
-
-@dataclass(frozen=True)
-class Model:
-    """A model under test."""
-
-    name: str
-    architecture: str
-    subjects: tuple[Subject, ...]
-    """The files that may serve as this model. The first one that loads is used."""
-    required: bool
-    """Whether it is an error if none of the files loads."""
-    file: Path | None = None
-    """The path of a user's own model, or None for a test model."""
-
-    def open(self, worker: Worker) -> Subject | str:
-        """Returns the first subject that loads, or else the reason why the last one did not."""
-        reason = ""
-        for subject in self.subjects:
-            try:
-                reason = worker.call(lab.load, subject) or ""
-            except CrashError as crash:
-                reason = f"llama.cpp crashed while loading the model ({crash.detail})"
-            if not reason:
-                return subject
-        if self.required:
-            step = "Check that the file is whole, and for this llama.cpp." if self.file else "Leave it out of --arch."
-            raise LlamarollError(f"{self.file or self.name}: {reason}. {step}")
-        return reason
 
 
 @dataclass(frozen=True)
@@ -87,7 +52,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Row:
-    model: Model
+    model: TestedModel
     facts: Facts | None = None
     cells: dict[str, Cell] = field(default_factory=dict)
     not_checked: str = ""
@@ -101,9 +66,9 @@ class Results:
     rows: list[Row]
 
     @property
-    def placement(self) -> Placement:
-        subject = next((subject for row in self.rows for subject in row.model.subjects), Subject(Path()))
-        return Placement.of(self.build, subject, next((row.facts.devices for row in self.rows if row.facts), ()))
+    def site(self) -> Site:
+        placement = next((row.model.subjects[0].placement for row in self.rows), CPU)
+        return Site.of(self.build, placement, next((row.facts.devices for row in self.rows if row.facts), ()))
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -115,54 +80,40 @@ class Results:
         return 1 if any(verdict.failed for verdict in verdicts) else 2 if Verdict.INCONCLUSIVE in verdicts else 0
 
 
-def models(
-    build: Build,
-    architectures: Sequence[str] = (),
-    files: Sequence[Path] = (),
-    gpu_layers: int = 0,
-    *,
-    kv_offload: bool = True,
-) -> list[Model]:
-    """Returns the named test models and files. Without either, returns every test model that the build may know."""
-    known = tiny.known_to(build.base)
-    found = []
-    for name in architectures or ([] if files else known or KEYS):
-        subjects = tuple(Subject(path, gpu_layers, 1, kv_offload) for path in tiny.candidates(name, build.base))
-        found.append(Model(name, name, subjects, required=bool(architectures or known)))
-    for path in files:
-        subject = Subject(files_of(path)[0], gpu_layers, _cpus.threads(), kv_offload)
-        found.append(Model(path.name, architecture_of(path), (subject,), required=True, file=path))
-    return found
-
-
-def limits(chosen: Sequence[Model]) -> tuple[int | None, float]:
-    """Returns the number of workers and their patience. A user's model gets one worker, so that it is loaded once."""
-    if any(model.file for model in chosen):
-        return 1, _PATIENCE_WITH_REAL_MODELS
-    if any(subject.gpu_layers for model in chosen for subject in model.subjects):
-        return min(_cpus.cores(), _MOST_WORKERS_WITH_OFFLOAD), _PATIENCE_WITH_OFFLOAD
-    return None, pool.PATIENCE
-
-
-def require_recurrent(chosen: Sequence[Model], loaded: Sequence[Model]) -> None:
+def require_recurrent(chosen: Sequence[TestedModel], loaded: Sequence[TestedModel]) -> None:
     wanted, got = ({model.architecture for model in group} & RECURRENT.keys() for group in (chosen, loaded))
     if wanted and not got:
         raise LlamarollError("this library loads none of the recurrent test models. Check one of yours with --model.")
 
 
+def dealt(variants: Sequence[Settings], scenario: str, seat: int, seats: int) -> list[Settings]:
+    """Deals a scenario's variants out among its models, and returns those of the model in this seat.
+
+    Every model gets a variant, and every variant gets a model. Each scenario starts the deal at another variant.
+    """
+    start = zlib.crc32(scenario.encode())
+    return [variants[(start + card) % len(variants)] for card in range(seat, max(seats, len(variants)), seats)]
+
+
 def check(
-    build: Build, chosen: Sequence[Model], scenarios: list[Scenario], progress: Progress = lambda done, total: None
+    build: Build,
+    chosen: Sequence[TestedModel],
+    scenarios: list[Scenario],
+    progress: Progress = lambda done, total: None,
+    *,
+    thorough: bool = True,
 ) -> Results:
+    """A `thorough` check runs every variant of every scenario on every model."""
     total = sum(scenario.applies_to(model.architecture) for model in chosen for scenario in scenarios)
     done: list[None] = []
 
-    def row(worker: Worker, model: Model) -> Row:
+    def row(worker: Worker, model: TestedModel) -> Row:
         subject = model.open(worker)
         if isinstance(subject, str):
             return Row(model, not_checked=subject)
         mine = [scenario for scenario in scenarios if scenario.applies_to(model.architecture)]
         try:
-            facts = worker.call(lab.examine, subject)
+            facts = worker.call(jobs.examine, subject)
         except (CrashError, NativeError) as error:
             verdict, cause = (
                 (Verdict.CRASHED, error.detail) if isinstance(error, CrashError) else (Verdict.REFUSED, error)
@@ -175,15 +126,18 @@ def check(
             variants = scenario.variants()
             if not facts.replay:  # One run of a scenario for replay mode is enough to report "no replay".
                 variants = [settings for settings in variants if not settings.replay] or variants[:1]
+            if not thorough:
+                seated = [each for each in chosen if scenario.applies_to(each.architecture)]
+                variants = dealt(variants, scenario.name, seated.index(model), len(seated))
             for settings in variants:
-                cell.outcomes.append(worker.run(subject, scenario.steps, settings))
+                cell.outcomes.append(jobs.run_in(worker, subject, scenario.steps, settings))
                 if cell.verdict is Verdict.CRASHED:
                     break
             done.append(None)
             progress(len(done), total)
         return result
 
-    jobs, patience = limits(chosen)
-    rows = list(pool.spread(build, row, chosen, jobs=jobs, patience=patience))
+    workers, patience = limits(chosen)
+    rows = list(pool.spread(build, row, chosen, jobs=workers, patience=patience))
     require_recurrent(chosen, [row.model for row in rows if not row.not_checked])
     return Results(build, scenarios, rows)

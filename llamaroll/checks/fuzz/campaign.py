@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from llamaroll import _files
+from llamaroll._cpus import cores
 from llamaroll._errors import LlamarollError
 from llamaroll.build.result import Build
-from llamaroll.build.workshop import cores
-from llamaroll.checks.driver import lab, pool, suite
-from llamaroll.checks.driver.pool import Worker
-from llamaroll.checks.driver.suite import Model
+from llamaroll.checks.driver import jobs, suite
 from llamaroll.checks.fuzz.shrink import shrink
 from llamaroll.checks.fuzz.walk import damage_walk, walk
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.format import Scenario
 from llamaroll.checks.scenario.steps import Chunk, Decode, Step
+from llamaroll.harness import lab, pool, tested
+from llamaroll.harness.pool import Worker
+from llamaroll.harness.tested import TestedModel
 from llamaroll.models.architectures import KEYS
 from llamaroll.native.context import Settings
 
@@ -29,7 +30,7 @@ _WALKS_PER_TURN = 8
 
 @dataclass(frozen=True)
 class Finding:
-    model: Model
+    model: TestedModel
     scenario: Scenario
     outcome: Outcome
 
@@ -46,7 +47,7 @@ class Campaign:
 
 def fuzz(
     build: Build,
-    chosen: Sequence[Model],
+    chosen: Sequence[TestedModel],
     *,
     seed: int,
     seconds: float | None,
@@ -77,7 +78,7 @@ def fuzz(
         left = any(model.name not in campaign.not_checked and usable_modes.get(model.name) != () for model in chosen)
         return share() >= 1 or len(campaign.findings) >= most_findings or not left
 
-    def record(model: Model, script: tuple[Step, ...], outcome: Outcome, origin: str) -> None:
+    def record(model: TestedModel, script: tuple[Step, ...], outcome: Outcome, origin: str) -> None:
         about = f"{outcome.verdict} on {build.title}: {outcome.detail} ({origin})"
         name = f"{'model' if model.file else model.name}-{_files.digest(list(map(str, script)))[:8]}"
         only = () if model.file else (model.architecture,)
@@ -87,18 +88,18 @@ def fuzz(
                 campaign.findings.append(Finding(model, found, outcome))
                 on_finding(campaign.findings[-1])
 
-    def works(worker: Worker, model: Model, subject: lab.Subject, *, replay: bool) -> bool:
+    def works(worker: Worker, model: TestedModel, subject: lab.Subject, *, replay: bool) -> bool:
         """Whether a context of this mode can be made and decodes a token. If not, that is a finding."""
-        outcome = worker.run(subject, _FIRST_TOKEN, Settings(sequences=1, replay=replay))
+        outcome = jobs.run_in(worker, subject, _FIRST_TOKEN, Settings(sequences=1, replay=replay))
         if outcome.verdict.failed:
             record(model, _FIRST_TOKEN, outcome, "before any walk")
         return not outcome.verdict.failed
 
-    def modes_of(worker: Worker, model: Model, subject: lab.Subject) -> tuple[bool, ...]:
+    def modes_of(worker: Worker, model: TestedModel, subject: lab.Subject) -> tuple[bool, ...]:
         """The values of `replay` that the model's walks choose from. There are none if no context works."""
         if model.name not in usable_modes:
             working = {mode for mode in sorted(set(wanted_modes)) if works(worker, model, subject, replay=mode)}
-            if True in working and not worker.call(lab.has_replay, subject):
+            if True in working and not worker.call(jobs.has_replay, subject):
                 usable_modes[model.name] = (False,)
             else:
                 usable_modes[model.name] = tuple(mode for mode in wanted_modes if mode in working)
@@ -124,7 +125,7 @@ def fuzz(
                 settings, script = make(
                     f"{seed} {model.architecture} {number}", long_range=long_range, modes=modes, windows=windows
                 )
-                outcome = worker.run(subject, script, settings)
+                outcome = jobs.run_in(worker, subject, script, settings)
                 with lock:
                     campaign.reached += outcome.reached + Counter(walks=1)
                     if outcome.verdict is Verdict.INCONCLUSIVE:
@@ -134,12 +135,12 @@ def fuzz(
                 if outcome.verdict is Verdict.INCONCLUSIVE and not (settings.flash or settings.quantized):
                     raise LlamarollError(f"{model.name} cannot show a fault: {outcome.detail}. Use a less noisy model.")
                 if outcome.verdict.failed:
-                    script, outcome = shrink(script, outcome, functools.partial(worker.run, subject))
+                    script, outcome = shrink(script, outcome, functools.partial(jobs.run_in, worker, subject))
                     record(model, script, outcome, f"seed {seed}, walk {number}")
                     break
 
-    jobs, patience = suite.limits(chosen)
-    list(pool.spread(build, work, range(jobs or cores()), patience=patience))
+    workers, patience = tested.limits(chosen)
+    list(pool.spread(build, work, range(workers or cores()), patience=patience))
     suite.require_recurrent(chosen, [model for model in chosen if model.name not in campaign.not_checked])
     campaign.seconds = time.monotonic() - started
     return campaign

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import assert_never
 
 from llamaroll.checks.oracle.verdict import Outcome
 from llamaroll.checks.scenario import steps
@@ -105,6 +106,12 @@ def _simpler(step: Step) -> Iterator[Step]:
             yield from (replace(step, start=start // 2), replace(step, stop=(start + stop + 1) // 2))
         case steps.Shift(start=start) | steps.Divide(start=start):
             yield from (replace(step, start=0), replace(step, start=start // 2))
+        case steps.Keep() | steps.Drop() | steps.Clear() | steps.Same() | steps.Warned():
+            pass
+        case steps.Adapter() | steps.Misuse():
+            pass
+        case _:
+            assert_never(step)
 
 
 def _simpler_chunks(chunk: steps.Chunk, *, alone: bool) -> Iterator[steps.Chunk]:

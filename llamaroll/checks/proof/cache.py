@@ -21,7 +21,7 @@ def code_key(package: Path, *, server: bool) -> str:
     among them because each question holds the steps of its own scenarios.
     """
     unused = ["fuzz", "repro", "upstream", "scenario/suite", *([] if server else ["server"])]
-    files = [path for part in ("checks", "native", "models") for path in _code.files_in(package / part)]
+    files = [path for part in ("checks", "harness", "native", "models") for path in _code.files_in(package / part)]
     files = [path for path in files if not any(path.is_relative_to(package / "checks" / part) for part in unused)]
     return _code.digest([*files, package / "_process.py"])
 
@@ -29,7 +29,7 @@ def code_key(package: Path, *, server: bool) -> str:
 def answer(source: Recipe, options: Options, question: object, work_out: Callable[[], Any]) -> Any:
     """Returns the stored answer to a question about a build, or else works it out. An exception stores nothing."""
     code = code_key(_places.PACKAGE, server=bool(options.programs))
-    key = _files.digest([source.tree(quiet=True).id, options.machine(), options.all_defines(), code, question])
+    key = _files.digest([source.tree().id, options.machine(), options.all_defines(), code, question])
     path = folder() / f"{key}.json"
     if not path.exists():
         _files.write(path, json.dumps(work_out()))

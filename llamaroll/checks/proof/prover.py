@@ -6,17 +6,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.build.choice import ALL_LAYERS
-from llamaroll.build.options import BACKENDS, Options, quick
+from llamaroll.build.options import BACKENDS, Options
+from llamaroll.build.placement import ALL_LAYERS, Placement
 from llamaroll.build.result import Build
-from llamaroll.checks.driver import lab, pool, suite
-from llamaroll.checks.driver.pool import Worker
-from llamaroll.checks.driver.suite import Model
+from llamaroll.checks.driver import jobs, suite
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.proof import cache
 from llamaroll.checks.scenario import parse
 from llamaroll.checks.scenario.format import Scenario
 from llamaroll.checks.server import catalogue
+from llamaroll.harness import pool, tested
+from llamaroll.harness.pool import Worker
+from llamaroll.harness.tested import TestedModel
 from llamaroll.models import tiny
 from llamaroll.models.architectures import KEYS
 from llamaroll.source import recipe, series
@@ -74,7 +75,7 @@ def backend_of(patch: Patch, patches: Mapping[str, Patch]) -> str | None:
 
 class Prover:
     def __init__(self, full: Recipe, build: Callable[[Recipe, Options], Build], options: Options) -> None:
-        self._full, self._build, self._options = replace(full, skipped=()), build, options
+        self._full, self._build, self._options = full, build, options
         self._patches = {patch.name: patch for patch in full.patches}
 
     def _cached(self, source: Recipe, question: object, answer: Callable[[Build], Any], *, server: bool = False) -> Any:
@@ -82,16 +83,16 @@ class Prover:
         if server and options.backend != "cpu":
             raise LlamarollError("a proof on llama-server runs on the CPU. Leave out --backend.")
         if server:  # With these settings, the object files are those of the server that the tests use.
-            options = replace(options, defines=options.defines | quick(), programs=("llama-server",))
+            options = replace(options, quick=True, programs=("llama-server",))
         return cache.answer(source, options, question, lambda: answer(self._build(source, options)))
 
     def _architectures(self, patch: Patch) -> list[str]:
         known = tiny.known_to(self._full.base.version) or KEYS
         return [name for name in tiny.named(patch.trailer("Proved-On")) or known if name in known]
 
-    def _models(self, build: Build, architectures: list[str]) -> list[Model]:
-        layers = 0 if self._options.backend == "cpu" else ALL_LAYERS
-        return [model for model in suite.models(build, gpu_layers=layers) if model.name in architectures]
+    def _models(self, build: Build, architectures: list[str]) -> list[TestedModel]:
+        placement = Placement(0 if self._options.backend == "cpu" else ALL_LAYERS)
+        return [model for model in tested.models(build, placement=placement) if model.name in architectures]
 
     def _elsewhere(self, patch: Patch) -> Proof | None:
         """Returns the entry for a patch or a fault that needs another backend than this run's."""
@@ -161,17 +162,17 @@ class Prover:
         return replace(proof, name=name, reason=reason, borrowed_from=enabled)
 
     def _by_count(self, patch: Patch, count: str, without: Recipe) -> Proof:
-        if count not in lab.COUNTS:
-            raise unknown(f"count in {patch.name}.patch,", count, lab.COUNTS)
+        if count not in jobs.COUNTS:
+            raise unknown(f"count in {patch.name}.patch,", count, jobs.COUNTS)
         architectures = self._architectures(patch)
 
-        def one(worker: Worker, model: Model) -> tuple[str, int | None]:
+        def one(worker: Worker, model: TestedModel) -> tuple[str, int | None]:
             subject = model.open(worker)
-            return model.name, 0 if isinstance(subject, str) else worker.call(lab.COUNTS[count], subject)
+            return model.name, 0 if isinstance(subject, str) else worker.call(jobs.COUNTS[count], subject)
 
         def measure(build: Build) -> dict[str, int]:
-            jobs, patience = suite.limits(chosen := self._models(build, architectures))
-            counts = pool.spread(build, one, chosen, jobs=jobs, patience=patience)
+            workers, patience = tested.limits(chosen := self._models(build, architectures))
+            counts = pool.spread(build, one, chosen, jobs=workers, patience=patience)
             return {name: n for name, n in counts if n is not None}
 
         after, before = (self._cached(source, [architectures, count], measure) for source in (self._full, without))

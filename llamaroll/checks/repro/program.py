@@ -3,13 +3,14 @@
 import json
 import re
 from pathlib import Path
+from typing import assert_never
 
 from llamaroll._errors import LlamarollError
-from llamaroll.checks.driver.placement import Placement
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario import steps
 from llamaroll.checks.scenario.format import Scenario
 from llamaroll.checks.scenario.steps import Step
+from llamaroll.harness.site import Site
 
 _TEMPLATE = Path(__file__).with_name("repro.c.in")
 ADAPTER = "adapter.gguf"
@@ -41,14 +42,14 @@ def require_writable(scenario: Scenario) -> None:
         )
 
 
-def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str, placement: Placement) -> str:
+def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str, site: Site) -> str:
     """`outcome` is a run of the scenario: it gives the settings, and the call whose refusal broke a promise."""
     numbers = {name: value for name, value in vars(outcome.settings).items() if name != "flash_kernel"}
     settings = {name.upper(): -1 if value is None else int(value) for name, value in numbers.items()}
     settings["MODES"] = int(outcome.settings.replay or scenario.replays_later)
     settings["ADAPTER"] = int(needs_adapter(scenario))
-    settings |= {"GPU_LAYERS": placement.gpu_layers, "KV_OFFLOAD": int(placement.kv_offload)}
-    settings["RPC"] = int(placement.backend == "rpc")
+    settings |= {name.upper(): int(value) for name, value in site.placement.fields().items()}
+    settings["RPC"] = int(site.backend == "rpc")
     defines = [f"#define {name:<10} {value}" for name, value in (settings | {"TOLERANCE": f"{tolerance:.1e}"}).items()]
     names = list(dict.fromkeys(step.name for step in scenario.steps if isinstance(step, steps.Save)))
     lines = [f"static struct saved saves[{len(names)}];"] * bool(names)
@@ -57,7 +58,7 @@ def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: st
         if index not in outcome.skipped and (call := _call(step, index, names, promised)):
             lines.append(f"STEP({json.dumps(str(step))}, {call});")
     fields = {
-        "TITLE": re.sub(r"[^ -\[\]-~]", " ", placement.after(scenario.about or scenario.name)),
+        "TITLE": re.sub(r"[^ -\[\]-~]", " ", site.after(scenario.about or scenario.name)),
         "MODEL": re.sub(r"[^\w./-]", "?", model),
         "MODEL_STRING": json.dumps(model, ensure_ascii=False),
         "SETTINGS": "\n".join(defines),
@@ -110,4 +111,7 @@ def _call(step: Step, index: int, names: list[str], promised: bool) -> str | Non
             changes = [f"replay = {str(replay).lower()}"] * (replay is not None)
             changes += [f"window = {window}"] * (window is not None)
             return f"({', '.join(changes)}, reopen())" if changes else "reopen()"
-    return None  # `same` and `warned` only look; the program judges by logits
+        case steps.Same() | steps.Warned():
+            return None  # These only look, and the program judges by logits.
+        case _:
+            assert_never(step)

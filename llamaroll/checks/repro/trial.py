@@ -11,8 +11,8 @@ from llamaroll._errors import LlamarollError
 from llamaroll._process import raise_if_killed, run
 from llamaroll.build.options import compiler
 from llamaroll.build.result import Build
-from llamaroll.checks.driver import rpc
 from llamaroll.checks.repro.program import ADAPTER
+from llamaroll.harness import rpc
 
 _MODEL_NOT_LOADED = 2
 

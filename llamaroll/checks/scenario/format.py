@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llamaroll.checks.scenario.steps import Reopen, Step, format_of
+from llamaroll.checks.scenario.steps import Reopen, Step
 from llamaroll.native.context import Settings
 
 FORMAT = 2
-"""The newest version. A scenario is written in the oldest version that can say it."""
+"""The version that is written. Format 1 is a part of it."""
 DIRTY = 0x3E
 """As a float, 0x3e3e3e3e is a plausible 0.19."""
 NAN = 0xFF
@@ -65,15 +65,9 @@ class Scenario:
         return [f"{name.replace('_', '-')} {_word(name, value)}" for name, value in self.settings.items()]
 
     def __str__(self) -> str:
-        versions = [*map(format_of, self.steps), *(format_of_setting(*each) for each in self.settings.items())]
-        head = [f"format {max(versions, default=1)}"]
+        head = [f"format {FORMAT}"]
         head += [f"about {self.about}"] * bool(self.about) + [f"only {' '.join(self.only)}"] * bool(self.only)
         return "\n".join([*head, *self.setting_lines(), "", *map(str, self.steps)]) + "\n"
-
-
-def format_of_setting(name: str, value: int | None) -> int:
-    """The first version of the file format that can say this setting."""
-    return 2 if name == "quantized" or (name == "window" and (value or 0) > 128) else 1
 
 
 def _word(name: str, value: int | None) -> str:

@@ -6,11 +6,11 @@ import re
 import unicodedata
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, assert_never
 
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll.checks.scenario import steps
-from llamaroll.checks.scenario.format import DIRTY, FORMAT, NAN, Scenario, format_of_setting
+from llamaroll.checks.scenario.format import DIRTY, FORMAT, NAN, Scenario
 from llamaroll.checks.scenario.steps import ALL, UNNAMED, Chunk, Step
 from llamaroll.models import tiny
 from llamaroll.native.context import Settings
@@ -36,8 +36,12 @@ _BATCH = "((?:" + re.sub(r"\((?!\?)", "(?:", _CHUNK.pattern) + ")+)( embeddings)
 _SIGNED = r"([-+]?\d{1,9})"
 _FARTHEST = 1_000_000
 """The largest gap or shift. Two thousand of them still fit a position into 32 bits."""
+_Word = Literal[
+    "decode", "abort", "rewind", "fork", "keep", "drop", "clear", "save", "restore", "reopen", "same", "warned",
+    "remove", "shift", "divide", "adapter", "misuse",
+]  # fmt: skip
 # word: (what follows it, how that is written in a message)
-_FORMS = {
+_FORMS: dict[_Word, tuple[str, str]] = {
     "decode": (_BATCH, "SEQ:COUNT ..."),
     "abort": (rf"{_BATCH} after {_N}", "SEQ:COUNT ... after NODES"),
     "rewind": (rf" {_N} {_N}", "SEQ COUNT"),
@@ -120,7 +124,6 @@ class _Reader:
         self.about = ""
         self.only: tuple[str, ...] = ()
         self._saves: dict[str, steps.Save] = {}
-        self._format = FORMAT
 
     def read(self, line: str) -> None:
         if about := re.fullmatch(r"about\b:?\s*(.*)", line, re.IGNORECASE):
@@ -141,27 +144,20 @@ class _Reader:
             if len(self.steps) == MOST_STEPS:
                 raise _MistakeError(f"a scenario may have {MOST_STEPS} steps. Split it.")
             self.steps.append(self._step(word, found.groups()))
-            self._require_format(steps.format_of(self.steps[-1]))
         elif word == "format":
             if rest not in (["1"], ["2"]):
                 raise _MistakeError(f"this llamaroll reads formats 1 to {FORMAT}. Upgrade it.")
-            self._format = int(rest[0])
         elif word == "only":
             self.only += tuple(tiny.named(rest))
         elif name in (*_RANGES, *_SWITCHES, "dirty"):
             if self.steps or name in self.settings:
                 raise _MistakeError(f"set {word} once, before the first step.")
             self.settings[name] = _setting(name, " ".join(rest))
-            self._require_format(format_of_setting(name, self.settings[name]))
         else:
             switches = [switch.replace("_", "-") for switch in _SWITCHES]
             nearest = difflib.get_close_matches(word, [*_FORMS, *_RANGES, *switches, "dirty"], 1)
             hint = f"Did you mean {nearest[0]}?" if nearest else f"The steps are: {', '.join(_FORMS)}."
             raise _MistakeError(f"unknown word {word[:30]!r}. {hint}")
-
-    def _require_format(self, version: int) -> None:
-        if version > self._format:
-            raise _MistakeError(f"format {self._format} cannot say this. Write `format {version}` at the top.")
 
     def _seq(self, word: str) -> int:
         sequences = Settings(**self.settings).sequences
@@ -169,7 +165,7 @@ class _Reader:
             raise _MistakeError(f"there is no sequence {word}: they are 0 to {sequences - 1}. Raise `sequences`.")
         return ALL if word == "all" else int(word)
 
-    def _step(self, word: str, parts: tuple[Any, ...]) -> Step:
+    def _step(self, word: _Word, parts: tuple[Any, ...]) -> Step:
         match word:
             case "decode" | "abort":
                 return steps.Decode(self._chunks(parts[0]), int(parts[2]) if word == "abort" else None, bool(parts[1]))
@@ -216,7 +212,10 @@ class _Reader:
                 if ALL <= int(parts[1]) < Settings(**self.settings).sequences:
                     raise _MistakeError(f"{parts[1]} is a valid id. Take one below -1, or from `sequences` on.")
                 return steps.Misuse(parts[0], int(parts[1]))
-        return steps.Warned()
+            case "warned":
+                return steps.Warned()
+            case _:
+                assert_never(word)
 
     def _saved(self, name: str) -> steps.Save:
         if name not in self._saves:

@@ -229,14 +229,8 @@ class Misuse:
         return f"misuse {self.call} {self.seq}"
 
 
-_NewInFormat2 = Remove | Shift | Divide | Adapter | Misuse
-Step = Decode | Rewind | Fork | Keep | Drop | Clear | Save | Restore | Reopen | Same | Warned | _NewInFormat2
-
-
-def format_of(step: Step) -> int:
-    """The first version of the file format that can say this step."""
-    if isinstance(step, Decode):
-        return 2 if step.embeddings or any(chunk.others or chunk.vectors or chunk.gap for chunk in step.chunks) else 1
-    if isinstance(step, Reopen):
-        return 1 if step.window is None else 2
-    return 2 if isinstance(step, _NewInFormat2) or (isinstance(step, Restore) and step.damage is not None) else 1
+Step = (
+    Decode | Rewind | Fork | Keep | Drop | Clear | Save | Restore | Reopen | Same | Warned
+    | Remove | Shift | Divide | Adapter | Misuse
+)  # fmt: skip
+"""mypy names each place that has to learn of a new step. Its parser is tested by reading back one of each kind."""

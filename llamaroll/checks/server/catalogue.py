@@ -6,7 +6,7 @@ from llamaroll.build.result import Build
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.server import answers, reuse, shifts, slots, speculation, status
 from llamaroll.checks.server.client import WrongAnswerError
-from llamaroll.checks.server.process import ServerError
+from llamaroll.harness.loopback import ServerError
 
 CHECKS: dict[str, Callable[[Build], bool]] = {
     name: check for part in (speculation, answers, shifts, slots, reuse, status) for name, check in part.CHECKS.items()

@@ -1,26 +1,20 @@
 """A client for the checks of llama-server. It compares every answer with that of a server that caches nothing."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from llamaroll.build.result import Build
-from llamaroll.checks.server import models, process
-from llamaroll.checks.server.process import Server
+from llamaroll.checks.server.probabilities import TOLERANCE, distance
+from llamaroll.harness import llama_server, server_models
+from llamaroll.harness.llama_server import Server
 from llamaroll.models.architectures import VOCABULARY, Keys
 
 FIRST_WORD = 10
 """The tokens below this one are left free for the checks to use as control tokens."""
-
-NO_REPLAY = {"LLAMA_ARG_GDN_REPLAY": "0"}
-"""The same as --no-gdn-replay, which a server without that flag would refuse."""
-
-_TOLERANCE = 1e-3
-"""For a probability or its logarithm. Rounding moves one by about 1e-5, and a wrong state by 1e-2 or more."""
 
 
 class WrongAnswerError(Exception):
@@ -31,14 +25,6 @@ def text(length: int, seed: int) -> list[int]:
     """Random tokens. Two texts whose seeds are near each other differ in their first token."""
     words = range(FIRST_WORD, VOCABULARY)
     return [words[seed % len(words)], *random.Random(seed).choices(words, k=length - 1)]
-
-
-def _probabilities(reply: Any) -> list[float]:
-    found = []
-    for entry in reply["completion_probabilities"]:
-        key = "prob" if "prob" in entry else "logprob"
-        found += [entry[key], *(other[key] for other in entry[f"top_{key}s"])]
-    return found
 
 
 @dataclass(frozen=True)
@@ -52,9 +38,10 @@ class Client:
         reply = self.server.complete(prompt, count, n_probs=3, **options)
         options.pop("id_slot", None)
         right = self.plain.complete(prompt, count, n_probs=3, **options | {"cache_prompt": False})
-        got, wanted = _probabilities(reply), _probabilities(right)
-        if reply["tokens"] != right["tokens"] or len(got) != len(wanted) or not np.allclose(got, wanted, 0, _TOLERANCE):
-            raise WrongAnswerError(f"got {reply['tokens']} and {got[:4]}, not {right['tokens']} and {wanted[:4]}")
+        got, wanted = reply["completion_probabilities"], right["completion_probabilities"]
+        gap = max(map(distance, got, wanted), default=0.0) if len(got) == len(wanted) else math.inf
+        if reply["tokens"] != right["tokens"] or not gap <= TOLERANCE:
+            raise WrongAnswerError(f"got {reply['tokens']} for {right['tokens']}, with log-probabilities off by {gap}")
         return reply
 
     def again(self, old: Sequence[int], new: Sequence[int], **options: Any) -> int:
@@ -73,12 +60,12 @@ def connected(
     env: Mapping[str, str] | None = None,
 ) -> Iterator[Client]:
     """Runs a tiny model on a server with llama-server's own defaults, apart from `arguments`."""
-    path = models.model(build, architecture, "target", keys)
-    both = ["-m", path, "-t", 1, "-c", 4096, *process.EXACT]
+    path = server_models.model(build, architecture, "target", keys)
+    both = ["-m", path, "-t", 1, "-c", 4096, *llama_server.EXACT]
     if lora:
-        both += ["--lora", models.adapter(path, invocation=invocation)]
+        both += ["--lora", server_models.adapter(path, invocation=invocation)]
     with (
-        process.serving(build, *both, *arguments, env=env, defaults=True) as server,
-        process.serving(build, *both, env=NO_REPLAY) as plain,
+        llama_server.serving(build, *both, *arguments, env=env, defaults=True) as server,
+        llama_server.serving(build, *both, env=llama_server.NO_REPLAY) as plain,
     ):
         yield Client(server, plain)

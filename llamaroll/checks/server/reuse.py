@@ -6,9 +6,10 @@ import tempfile
 from collections.abc import Callable
 
 from llamaroll.build.result import Build
-from llamaroll.checks.server import process
-from llamaroll.checks.server.client import NO_REPLAY, Client, connected, text
+from llamaroll.checks.server.client import Client, connected, text
 from llamaroll.checks.server.status import counters
+from llamaroll.harness import llama_server
+from llamaroll.harness.llama_server import NO_REPLAY
 from llamaroll.models.architectures import Keys
 
 FEW = 8
@@ -153,7 +154,7 @@ def _checkpoint_kept(build: Build) -> bool:
 def _checkpoint_stops(build: Build) -> bool:
     """On what passes for a GPU, a long prompt gets stock's two checkpoints. A junction then still gets its own."""
     document = text(3000, 1)
-    with connected(build, "-np", 1, "--cache-ram", 0, env=process.spy(build) | {"SPY_BACKEND": "CUDA"}) as client:
+    with connected(build, "-np", 1, "--cache-ram", 0, env=llama_server.spy(build) | {"SPY_BACKEND": "CUDA"}) as client:
         client.server.complete(document, 2)
         stops = client.server.log.count("spy: checkpoint of")
         again = [client.again(document[:1000], text(900, seed)) for seed in (2, 3)]

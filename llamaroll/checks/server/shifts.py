@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from llamaroll.build.result import Build
-from llamaroll.checks.server import models
 from llamaroll.checks.server.client import FIRST_WORD, connected, text
-from llamaroll.checks.server.process import Server, ServerError
+from llamaroll.harness import server_models
+from llamaroll.harness.llama_server import Server
+from llamaroll.harness.loopback import ServerError
 
 _ROOM = 8192
 """A slot's context. The sibling takes seconds to fill it, and is hung up on long before."""
@@ -75,7 +76,14 @@ def _drafter_shift(build: Build) -> bool:
     for architecture in ("", "qwen35", "deepseek4"):
         flags: list[object] = ["-np", 1, "-c", 256, "--context-shift"]
         if architecture:
-            flags += ["--spec-type", "draft-simple", "-md", models.model(build, architecture, "drafter"), "-td", 1]
+            flags += [
+                "--spec-type",
+                "draft-simple",
+                "-md",
+                server_models.model(build, architecture, "drafter"),
+                "-td",
+                1,
+            ]
         with connected(build, *flags, architecture="llama") as client:
             replies.append(client.server.complete(text(240, 1), 40))
     right = replies[0]["tokens"]

@@ -12,9 +12,10 @@ import gguf
 
 from llamaroll._process import KilledError
 from llamaroll.build.result import Build
-from llamaroll.checks.server import models, process
 from llamaroll.checks.server.client import Client, connected, text
-from llamaroll.checks.server.process import Server, ServerError
+from llamaroll.harness import llama_server, server_models
+from llamaroll.harness.llama_server import Server
+from llamaroll.harness.loopback import ServerError
 
 PROMPT = text(300, 1)
 
@@ -52,8 +53,8 @@ def resumes(client: Client) -> bool:
 def _interrupted(build: Build, cause: str, **env: str) -> bool:
     """The server may write only a part of a file. Beyond that, the kernel fails its writes or kills it."""
     with saved(build) as file:
-        good, model, error = file.read_bytes(), models.model(build, "qwen35", "target"), ""
-        limited = process.serving(build, "-m", model, *flags(file), env=process.spy(build) | env)
+        good, model, error = file.read_bytes(), server_models.model(build, "qwen35", "target"), ""
+        limited = llama_server.serving(build, "-m", model, *flags(file), env=llama_server.spy(build) | env)
         with suppress(KilledError), limited as server:
             server.complete(text(1000, 2), 1)
             server.limit(resource.RLIMIT_CORE, 0)
@@ -89,11 +90,14 @@ def _damaged(build: Build) -> bool:
 def _weights(build: Build) -> bool:
     """A copy of the model under another name takes the file. It no longer does once one of its weights has changed."""
     with saved(build) as file:
-        copy, errors = Path(shutil.copy(models.model(build, "qwen35", "target"), file.with_name("copy.gguf"))), []
+        copy, errors = (
+            Path(shutil.copy(server_models.model(build, "qwen35", "target"), file.with_name("copy.gguf"))),
+            [],
+        )
         override = ("--override-kv", "qwen35.attention.layer_norm_rms_epsilon=float:0.1")
         for change, more in ((0, ()), (0, ("--rope-freq-base", 500)), (0, override), (1, ())):
             gguf.GGUFReader(copy, "r+").tensors[-1].data.flat[-1] += change
-            with process.serving(build, "-m", copy, *process.EXACT, *flags(file), *more) as server:
+            with llama_server.serving(build, "-m", copy, *llama_server.EXACT, *flags(file), *more) as server:
                 errors.append(act(server, "restore"))
     same, rope, overridden, changed = errors
     return not same and "RoPE settings" in rope and "overrides" in overridden and "other model weights" in changed
@@ -111,7 +115,7 @@ def _any_mode(build: Build) -> bool:
 
 def _drafter_catch_up(build: Build) -> bool:
     """The draft model is the target, so each draft is right if the drafter has the prompt, which the file lacks."""
-    drafter = ("--spec-type", "draft-simple", "-md", models.model(build, "llama", "target"), "-td", 1)
+    drafter = ("--spec-type", "draft-simple", "-md", server_models.model(build, "llama", "target"), "-td", 1)
     with (
         saved(build, architecture="llama") as file,
         connected(build, *flags(file), *drafter, architecture="llama") as client,

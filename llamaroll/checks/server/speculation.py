@@ -6,19 +6,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from llamaroll.build.result import Build
-from llamaroll.checks.server import process
 from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP, REPEAT, UNPACED
-from llamaroll.checks.server.client import FIRST_WORD, NO_REPLAY, text
-from llamaroll.checks.server.models import MTP, model
-from llamaroll.checks.server.process import Server
+from llamaroll.checks.server.client import FIRST_WORD, text
+from llamaroll.harness import llama_server
+from llamaroll.harness.llama_server import NO_REPLAY, Server
+from llamaroll.harness.server_models import MTP, model
 
 _PROMPT = [*range(10, 40)]
 
 
 @contextmanager
 def _serving(build: Build, target: Path, *arguments: object, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    variables = {**process.spy(build), **(env or {})}
-    with process.serving(build, "-m", target, "-t", 1, *process.EXACT, *arguments, env=variables) as running:
+    variables = {**llama_server.spy(build), **(env or {})}
+    with llama_server.serving(build, "-m", target, "-t", 1, *llama_server.EXACT, *arguments, env=variables) as running:
         yield running
 
 

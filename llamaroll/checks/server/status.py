@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.client import connected, text
-from llamaroll.checks.server.process import Server
+from llamaroll.harness.llama_server import Server
 from llamaroll.models import tiny
 
 

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll._process import CommandError
+from llamaroll.checks.server import catalogue
+from llamaroll.checks.upstream import cases
+from llamaroll.checks.upstream.cases import Case
 from llamaroll.source import bases, recipe, series
 from llamaroll.source.git import Repo
 from llamaroll.source.patch import Patch
@@ -17,15 +20,24 @@ GROUP = "fixes"
 @dataclass(frozen=True)
 class Fix:
     patch: Patch
-    """The patch without its changes to tests/."""
     needs: tuple[Patch, ...]
     """The patches that must be applied first, in their order."""
-    own_test: str
-    """The patch's changes to tests/, as a diff. Most patches have none."""
+    test: Case | None
 
     @property
     def name(self) -> str:
         return self.patch.name
+
+    @property
+    def no_test(self) -> str | None:
+        """The reason why it has no test, if it has none."""
+        if self.test:
+            return None
+        if enabled := self.patch.trailer("Enables"):
+            return f"it only prepares for {enabled[0]}"
+        if set(self.patch.trailer("Proved-By")) & catalogue.CHECKS.keys():
+            return "it is proved on llama-server, which this harness does not run"
+        return "none has been written that shows its bug on the models that upstream generates"
 
 
 def files(*patches: Patch) -> list[str]:
@@ -53,11 +65,8 @@ def find(full: Recipe, names: Sequence[str]) -> list[Fix]:
         git("read-tree", commit)
         for name in dict.fromkeys(names) or known:
             patch = known[name]
-            parts = re.split(r"^(?=diff --git )", patch.diff, flags=re.MULTILINE)
-            tests = [part for part in parts if part.startswith("diff --git a/tests/")]
-            code = "".join(part for part in parts if part not in tests)
             needs = _needs(git, full.patches[: full.patches.index(patch)], patch)
-            found.append(Fix(replace(patch, diff=code), needs, "".join(tests)))
+            found.append(Fix(patch, needs, cases.of(name)))
     return found
 
 

@@ -10,15 +10,17 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError
 from llamaroll._process import KilledError, raise_if_killed, run
-from llamaroll.build.options import Options, quick
+from llamaroll.build.options import Options
 from llamaroll.build.result import Build
-from llamaroll.checks.upstream import fixes
-from llamaroll.checks.upstream.submission import SEED, Submission, Test, diff_of_cases, stock_of
+from llamaroll.checks.upstream import cases, fixes
+from llamaroll.checks.upstream.cases import Case
+from llamaroll.checks.upstream.fixes import Fix
+from llamaroll.checks.upstream.submission import SEED
 from llamaroll.source.patch import Patch
 from llamaroll.source.recipe import Recipe
 
@@ -53,23 +55,19 @@ class Verdict:
         return "; ".join(f"{when}: {run.status}" + f" ({run.detail})" * bool(run.detail) for when, run in runs.items())
 
 
-def verify(
-    full: Recipe, submissions: Sequence[Submission], build: Callable[[Recipe, Options], Build]
-) -> Iterator[Verdict]:
-    """Yields a verdict for each submission that has a test. Fixes to a header come last, since they compile longest."""
-    tested = [(each.fix, each.test) for each in submissions if each.test]
+def verify(full: Recipe, chosen: Sequence[Fix], build: Callable[[Recipe, Options], Build]) -> Iterator[Verdict]:
+    """Yields a verdict for each fix that has a test. Fixes to a header come last, since they compile longest."""
+    tested = [(fix, fix.test) for fix in chosen if fix.test]
     if not tested:
         return
-    source = stock_of(full).plus([_patch(f"{fix.name}-test", fix.own_test) for fix, test in tested if not test.case])
-    if cases := [test.case for _, test in tested if test.case]:
-        source = source.plus([_patch("generated-tests", diff_of_cases(source, cases))])
-    options = Options(defines=quick(), programs=("test-llama-archs", "test-llama-context"))
+    source = replace(full, patches=(cases.as_patch(full, [test for _, test in tested]),))
+    options = Options(programs=("test-llama-archs", "test-llama-context"), quick=True)
     stock = build(source, options)
     tested.sort(key=lambda each: any(path.endswith(".h") for path in fixes.files(*each[0].needs, each[0].patch)))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
 
-        def run_with(patches: Sequence[Patch], test: Test) -> Run:
+        def run_with(patches: Sequence[Patch], test: Case) -> Run:
             try:
                 built = build(source.plus(patches), options) if patches else stock
             except KilledError:
@@ -85,11 +83,7 @@ def verify(
             yield Verdict(fix.name, run_with(fix.needs, test), run_with([*fix.needs, fix.patch], test))
 
 
-def _patch(name: str, diff: str) -> Patch:
-    return Patch(name, f"{name}\n", diff)
-
-
-def run_case(build: Build, test: Test, folder: Path) -> Run:
+def run_case(build: Build, test: Case, folder: Path) -> Run:
     """Runs a case on its model in `folder`, with the environment that upstream's ctest gives it."""
     env = os.environ | build.search_path() | {"GGML_SCHED_DEBUG_REALLOC": "1", "GGML_NO_BACKTRACE": "1"}
     try:

@@ -9,6 +9,7 @@ from typing import Literal, Unpack
 
 from llamaroll import _cpus
 from llamaroll._errors import ArgumentError
+from llamaroll.build.placement import Placement
 from llamaroll.models import header, hub
 from llamaroll.native import model as native_model
 from llamaroll.native.library import Library
@@ -57,7 +58,7 @@ def load(
     path = header.files_of(path)[0]
     library = Library.load(build_choice.choose(folder=build, base=base, backend=backend))
     with ExitStack() as unless_returned:
-        native = unless_returned.enter_context(native_model.Model(library, path, gpu_layers=gpu_layers, mtp=mtp > 0))
+        native = unless_returned.enter_context(native_model.Model(library, path, Placement(gpu_layers), mtp=mtp > 0))
         if mtp and not library.c.llama_model_n_layer_nextn(native.pointer):
             raise ArgumentError("this model has no MTP head. Leave out `mtp_depth`, and use another drafter.")
         made = Model(Weights(native, path, threads, on_cpu=not gpu_layers, mtp=mtp))

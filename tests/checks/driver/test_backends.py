@@ -12,11 +12,10 @@ import backends
 import pytest
 import support
 
+from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS
-from llamaroll.checks.driver import rpc
-from llamaroll.checks.server import models, process
 from llamaroll.checks.server.client import text
-from llamaroll.cli.common import Choice
+from llamaroll.harness import llama_server, rpc, server_models
 from llamaroll.source import series
 
 pytestmark = pytest.mark.slow
@@ -39,7 +38,7 @@ def backend(request, monkeypatch, tmp_path):
 @offloads
 def test_the_contract_holds(backend, offload):
     few = ["--arch", ONE_OF_EACH_KIND] * bool(OFFLOADS[offload])
-    found = support.report("check", *backends.options(backend), *OFFLOADS[offload], *few)
+    found = support.report("check", "--thorough", *backends.options(backend), *OFFLOADS[offload], *few)
     assert found["holds"]
     assert found["counts"]["exact"] > 200
 
@@ -102,7 +101,7 @@ def test_the_benchmark_runs(backend, offload):
 
 def test_replay_is_fused_and_has_no_split_that_snapshots_lack(backend, patched):
     # Vulkan leaves a scan to the CPU, in every mode, unless its state has a real model's size.
-    mamba2 = models.model(patched, "nemotron_h", "real state", {"ssm.state_size": 128})
+    mamba2 = server_models.model(patched, "nemotron_h", "real state", {"ssm.state_size": 128})
     found = support.report("count", *backends.options(backend), "--arch", "qwen35,kimi-linear", "--model", mamba2)
     assert len(found["models"]) == 3
     for ways in found["models"].values():
@@ -113,7 +112,7 @@ def test_replay_is_fused_and_has_no_split_that_snapshots_lack(backend, patched):
 
 @only_rpc
 def test_a_round_sends_no_state_unless_the_state_is_kept_on_the_cpu(backend, patched):
-    path = models.model(patched, "qwen35", "large state", {"ssm.state_size": 128, "ssm.inner_size": 512})
+    path = server_models.model(patched, "qwen35", "large state", {"ssm.state_size": 128, "ssm.inner_size": 512})
 
     def counts(*more):
         [ways] = support.report("count", *backends.options(backend), "--model", path, *more)["models"].values()
@@ -142,7 +141,7 @@ def test_a_server_with_tensor_split_takes_checkpoints_although_replay_is_asked_f
     """Tensor split needs a device."""
     build = Choice(backend=backend, define=(backends.options(backend)[-1],)).build(TOOLS)
     options = ["--spec-type", "ngram-mod", "--gdn-replay", "-sm", "tensor", "-fa", "on"]
-    with process.serving(build, "-m", models.model(build, "qwen35", "target"), *options) as running:
+    with llama_server.serving(build, "-m", server_models.model(build, "qwen35", "target"), *options) as running:
         running.complete([10], 1)
         assert running.log.count("rollback: target = checkpoints") == 1
 
@@ -150,15 +149,17 @@ def test_a_server_with_tensor_split_takes_checkpoints_although_replay_is_asked_f
 @pytest.mark.parametrize("architecture", ["qwen3next", "qwen35"])
 def test_snapshots_move_with_their_cell_under_tensor_split(architecture):
     """The first and the last slot decode together, which moves the cell of the idle one between them."""
-    build = Choice(backend="rpc", define=support.QUICK).build(("llama-server",))
+    build = Choice(backend="rpc", quick_build=True).build(("llama-server",))
     prompts = [text(30, seed) for seed in range(3)]
     wide = {"ssm.state_size": 128, "ssm.inner_size": 512}  # Narrower heads would all lie on one device.
-    flags = ["-m", models.model(build, architecture, "target", wide), "-np", 3, "-fa", "on", "--rs-window", 3]
+    flags = ["-m", server_models.model(build, architecture, "target", wide), "-np", 3, "-fa", "on", "--rs-window", 3]
     flags += ["--kv-unified", "--no-cache-idle-slots"]
     replies = []
     with rpc.Server(build) as one, rpc.Server(build) as other:
         for mode in ("layer", "tensor"):
-            with process.serving(build, *flags, "--rpc", f"{one.endpoint},{other.endpoint}", "-sm", mode) as running:
+            with llama_server.serving(
+                build, *flags, "--rpc", f"{one.endpoint},{other.endpoint}", "-sm", mode
+            ) as running:
                 for slot, prompt in enumerate(prompts):
                     running.complete(prompt[:-3], 1, id_slot=slot)
                     running.complete(prompt, 1, id_slot=slot)  # Only a short batch leaves snapshots.

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from llamaroll._errors import LlamarollError
-from llamaroll.checks.driver import damaged, lab, runner, suite
-from llamaroll.checks.driver.pool import CrashError, Worker
+from llamaroll.checks.driver import damaged, jobs, runner, suite
 from llamaroll.checks.oracle import inputs
 from llamaroll.checks.oracle.reference import Reference, distance
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario import parse
+from llamaroll.harness import lab, tested
+from llamaroll.harness.pool import CrashError, Worker
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import NativeError, RefusedError
 
@@ -197,19 +198,19 @@ def test_a_worker_outlives_an_abort_and_a_hang(patched, monkeypatch, job, words,
         with pytest.raises(CrashError, match=words) as crash:
             worker.call(job)
         assert crash.value.step == step
-        assert worker.call(lab.examine, suite.models(patched, ["qwen35"])[0].subjects[0]).window == 4
+        assert worker.call(jobs.examine, tested.models(patched, ["qwen35"])[0].subjects[0]).window == 4
     finally:
         worker.close()
 
 
 def test_what_does_not_load_is_not_checked(patched, tmp_path):
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
-    broken = suite.Model("mamba", "mamba", (lab.Subject(tmp_path / "broken.gguf"),), required=False)
+    broken = tested.TestedModel("mamba", "mamba", (lab.Subject(tmp_path / "broken.gguf"),), required=False)
     scenarios = parse.find(["isolation"])
-    rows = suite.check(patched, [broken, *suite.models(patched, ["qwen35"])], scenarios).rows
+    rows = suite.check(patched, [broken, *tested.models(patched, ["qwen35"])], scenarios).rows
     assert (bool(rows[0].not_checked), rows[0].cells) == (True, {})
     with pytest.raises(LlamarollError, match="none of the recurrent"):
-        suite.check(patched, [broken, *suite.models(patched, ["llama"])], scenarios)
+        suite.check(patched, [broken, *tested.models(patched, ["llama"])], scenarios)
 
 
 @pytest.mark.parametrize(("rows", "size", "conclusive"), [(1, 1, True), (2, 1, False), (1, np.nan, False)])
@@ -277,3 +278,12 @@ def test_a_narrow_cache_that_hides_the_planted_fault_leaves_the_verdict_to_the_o
     found = {Settings(): plain, Settings(flash=True): flash}
     cell = suite.Cell([Outcome(Verdict(each), settings) for settings, each in found.items() if each])
     assert cell.verdict == verdict
+
+
+@pytest.mark.parametrize("seats", [1, 2, 7, 33])
+def test_every_model_is_dealt_a_variant_and_every_variant_is_dealt(seats):
+    variants = parse.find(["isolation"])[0].variants()
+    hands = [suite.dealt(variants, "isolation", seat, seats) for seat in range(seats)]
+    assert all(hands)
+    assert {each for hand in hands for each in hand} == set(variants)
+    assert sum(map(len, hands)) == max(seats, len(variants))

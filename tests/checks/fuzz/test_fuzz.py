@@ -139,7 +139,7 @@ def test_an_abort_while_making_the_context_is_a_finding(patched, tmp_path, condi
     ],
 )
 def test_a_missing_fix_is_found_unaided(fuzz, patch, needed):
-    without = ("--without", patch, *support.QUICKLY)
+    without = ("--without", patch, "--quick-build")
     found = fuzz(*without, "--seed", 1, "--steps", 60_000, "--findings", 6, status=1)["findings"]
     wrong = [finding["steps"] for finding in found if finding["verdict"] == "wrong"]
     assert any(needed <= {step.split()[0] for step in steps} for steps in wrong)

@@ -6,7 +6,7 @@ import pytest
 import support
 
 from llamaroll import _code
-from llamaroll.build.options import TOOLS, Options, quick
+from llamaroll.build.options import TOOLS, Options
 from llamaroll.checks.proof import cache
 from llamaroll.checks.proof.prover import Prover
 from llamaroll.checks.scenario import parse
@@ -28,10 +28,11 @@ def package(tmp_path_factory):
         ("native/gates.c", "int limit;", {"library", "server"}),
         ("models/shapes.json", " ", {"library", "server"}),
         ("models/weights.py", "LIMIT = 1", {"library", "server"}),
-        ("checks/server/spy.c", "int limit;", {"server"}),
+        ("checks/server/slots.py", "LIMIT = 1", {"server"}),
+        ("harness/pool.py", "LIMIT = 1", {"library", "server"}),
         ("checks/fuzz/shrink.py", "LIMIT = 1", set()),
         ("checks/repro/repro.c.in", "int limit;", set()),
-        ("checks/upstream/cpp.py", "LIMIT = 1", set()),
+        ("checks/upstream/cases.py", "LIMIT = 1", set()),
         ("models/weights.py", '# A comment.\n"""A docstring."""', set()),
         ("native/gates.c", "// A comment.\n/* And\n   another. */", set()),
     ],
@@ -102,7 +103,7 @@ def test_a_server_proof_builds_only_the_server_and_builds_it_quickly(toy_series)
         Prover(toy_series(f"Proved-By: {next(iter(catalogue.CHECKS))}"), build, Options()).patch("first")
     [options] = asked.value.args
     assert options.programs == ("llama-server",)
-    assert options.all_defines() == Options(defines=quick(), programs=TOOLS).all_defines()
+    assert options.all_defines() == Options(programs=TOOLS, quick=True).all_defines()
 
 
 def test_a_borrowed_proof_says_so(toy_series, project, monkeypatch):

@@ -12,11 +12,11 @@ import pytest
 from llamaroll._errors import LlamarollError
 from llamaroll.build.options import Options
 from llamaroll.build.result import Build
-from llamaroll.checks.driver import lab
-from llamaroll.checks.driver.pool import Worker
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.proof.prover import Prover
-from llamaroll.checks.server import catalogue, process
+from llamaroll.checks.server import catalogue
+from llamaroll.harness import lab, llama_server
+from llamaroll.harness.pool import Worker
 from llamaroll.source import recipe
 
 
@@ -90,7 +90,7 @@ http.server.HTTPServer(("127.0.0.1", int(os.environ["LLAMA_ARG_PORT"])), Handler
 )
 def test_a_server_has_crashed_only_if_it_ended_itself(tmp_path, monkeypatch, ending, crashed, at_start):
     def check(build):
-        with process.serving(build) as server:
+        with llama_server.serving(build) as server:
             return server.post("/completion")
 
     build = Build(tmp_path / "lib", ())

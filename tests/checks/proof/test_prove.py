@@ -16,6 +16,7 @@ def broken(proof):
     return {name for name, verdict in proof["architectures"].items() if verdict != "exact"}
 
 
+@pytest.mark.slow
 def test_each_fork_fix_is_needed_by_its_own_models():
     recurrent, dsv4 = support.report("prove", *FORK_FIXES)["patches"]
     assert recurrent["proved"]
@@ -44,6 +45,7 @@ def home(tmp_path):
 HARMLESS = "--- /dev/null\n+++ b/NOTE\n@@ -0,0 +1 @@\n+nothing\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trailers", ["Proved-By: isolation", "Lowers: state-copies", "Enables: fork-range", "Needs:"])
 def test_a_patch_that_proves_nothing_fails(home, trailers):
     [proof] = support.report("prove", "idle", env=home("idle", trailers, HARMLESS), status=1)["patches"]
@@ -67,6 +69,7 @@ def test_a_proof_on_a_backend_offloads_its_layers(patched, monkeypatch, tmp_path
         prove(["replay-in-place"], None, lambda *_: replace(patched, backend="vulkan"), Options("vulkan"))
 
 
+@pytest.mark.slow
 def test_a_fault_that_is_not_caught_fails(home):
     [fault] = support.report("prove", "idle", env=home("faults/idle", "Caught-By: isolation", HARMLESS), status=1)[
         "faults"
@@ -89,7 +92,7 @@ def test_a_speed_patch_is_proved_by_its_count(home):
 @pytest.mark.slow
 @pytest.mark.parametrize("base", ["0.3.38", "0.3.35"])
 def test_every_patch_is_proved_and_every_fault_caught(base):
-    found = support.report("prove", "--base", base, *support.QUICKLY)
+    found = support.report("prove", "--base", base, "--quick-build")
     ours = series.load()
     assert [p["name"] for p in found["patches"]] == [p.name for p in ours.for_base(base)]
     # tests/checks/driver/test_backends.py proves the patches for Vulkan and RPC. Those for CUDA need a GPU.

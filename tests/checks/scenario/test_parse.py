@@ -1,4 +1,5 @@
 import contextlib
+import typing
 from pathlib import Path
 
 import pytest
@@ -44,14 +45,10 @@ def test_files_as_people_type_them(tmp_path, data):
         ("decode 0:1\nwindow 2", "line 2: set window once"),
         ("window 1000", "from 0 to 256"),
         ("decode 0:1; reopen window 257", "from 0 to 256"),
-        ("format 1; window 129", "Write `format 2`"),
-        ("format 1; decode 0:1; reopen window 17", "Write `format 2`"),
         ("decode 0:1; restore into 1", "nothing has been saved"),
         ("decode 0:1; save all; restore into 1", "`all` into `all`"),
         ("only qwen53", "line 1: unknown architecture"),
         ("format 3", "Upgrade"),
-        ("format 1; decode 0:2x2", "Write `format 2`"),
-        ("format 1; quantized on", "Write `format 2`"),
         ("decode 0+0:1", "twice"),
         ("decode 0:1 0+1:1", "put shared tokens first"),
         ("decode 0:2 gap 1 at 2", "a gap comes before"),
@@ -122,7 +119,12 @@ def test_format_2_still_reads_the_same():
     assert str(typed.steps[0]) == "decode 0+1:4x3 2:5v"
 
 
+def test_every_kind_of_step_can_be_read():
+    read = {type(step) for path in (support.ROOT / "tests/data").glob("scenario-*") for step in parse.load(path).steps}
+    assert read == set(typing.get_args(steps.Step))
+
+
 def test_format_1_still_reads_the_same():
     scenario = parse.load(support.ROOT / "tests/data/scenario-format-1.txt")
-    assert str(scenario) == Path(scenario.path).read_text()
+    assert str(scenario) == Path(scenario.path).read_text().replace("format 1", "format 2")
     assert [steps.token(7, position, 128) for position in range(4)] == [95, 105, 108, 58]

@@ -39,7 +39,7 @@ def test_rare_features_are_reached_and_find_nothing(server_build, architecture, 
 
 @pytest.mark.slow
 def test_a_long_run_finds_nothing(server_build, tmp_path):
-    found = support.report("fuzz-server", *support.QUICKLY, "--seed", 2026, "--requests", 20_000, "-o", tmp_path)
+    found = support.report("fuzz-server", "--quick-build", "--seed", 2026, "--requests", 20_000, "-o", tmp_path)
     assert found["findings"] == []
     assert found["reached"]["requests"] >= 20_000
     assert [mark for mark in MARKS if found["reached"][mark] < 100] == []
@@ -48,7 +48,7 @@ def test_a_long_run_finds_nothing(server_build, tmp_path):
 
 @pytest.mark.slow
 def test_the_cache_reuse_bug_is_found_unaided(tmp_path):
-    without = ("--without", "cache-reuse-recurrent", *support.QUICKLY)
+    without = ("--without", "cache-reuse-recurrent", "--quick-build")
     found = support.report("fuzz-server", *without, "--seed", 1, "--findings", 1, "-o", tmp_path, status=1)
     print(found["seconds"], found["reached"]["requests"], found["findings"])
     [file] = tmp_path.glob("*.json")
@@ -58,7 +58,7 @@ def test_the_cache_reuse_bug_is_found_unaided(tmp_path):
 @pytest.mark.slow
 def test_a_shift_of_shared_cells_is_found_unaided(tmp_path):
     """Context shifts are left out, because without the patch they fail too, and sooner."""
-    options = ("--without", "shift-unshare", *support.QUICKLY, "--arch", "llama", "--avoid", "context-shift")
+    options = ("--without", "shift-unshare", "--quick-build", "--arch", "llama", "--avoid", "context-shift")
     limits = ("--seed", 1, "--requests", 20_000, "--findings", 5)  # a refused shift can also end in an HTTP error
     findings = support.report("fuzz-server", *options, *limits, "-o", tmp_path, status=1)["findings"]
     assert "wrong answer" in [finding["kind"] for finding in findings]

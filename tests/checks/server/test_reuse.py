@@ -10,8 +10,8 @@ import pytest
 from llamaroll.build.options import compiler
 from llamaroll.checks.server import catalogue, reuse, status
 from llamaroll.checks.server.client import connected, text
-from llamaroll.checks.server.process import ServerError
 from llamaroll.checks.server.reuse import END_OF_TURN
+from llamaroll.harness.loopback import ServerError
 from llamaroll.source import recipe
 
 MODES = pytest.mark.parametrize("mode", [["--no-gdn-replay"], ["--gdn-replay"]], ids=["checkpoints", "replay"])
@@ -202,7 +202,7 @@ int main() {
 @pytest.mark.slow
 def test_a_long_reply_keeps_its_checkpoints_spread_and_closer_near_its_end(tmp_path):
     """A reply of 100,000 tokens keeps 32 checkpoints, one of which is pinned."""
-    tree = recipe.choose().tree(quiet=True)
+    tree = recipe.choose().tree()
     for name in ("server-checkpoint-policy.h", "server-checkpoint-policy.cpp"):
         (tmp_path / name).write_text(tree.repo.raw("show", f"{tree.id}:tools/server/{name}"))
     (tmp_path / "main.cpp").write_text(THINNING)

@@ -9,12 +9,13 @@ from dataclasses import replace
 import pytest
 import support
 
-from llamaroll.checks.server import models, process
+from llamaroll.checks.server import probabilities
 from llamaroll.checks.server.fuzz import campaign, draw, episode, oracle, shifts, walk
 from llamaroll.checks.server.fuzz.damage import Damage, damaged
 from llamaroll.checks.server.fuzz.episode import COMPLETION, Episode, Request, Settings
 from llamaroll.checks.server.fuzz.oracle import Failure, Reply
 from llamaroll.checks.server.fuzz.shrink import shrink
+from llamaroll.harness import llama_server, server_models
 
 BODY = {"prompt": [9], "n_predict": 2, "temperature": 0, "n_probs": 2, "ignore_eos": True, "return_tokens": True}
 SETTINGS = Settings("lfm2")
@@ -70,12 +71,12 @@ def test_a_value_that_is_not_a_number_is_never_close(places):
     wrong = copy.deepcopy(right)
     for place in places:
         wrong["top_logprobs"][place]["logprob"] = None
-    assert oracle.distance(wrong, right) == math.inf
+    assert probabilities.distance(wrong, right) == math.inf
 
 
 def test_a_reply_must_end_at_its_stop_string():
     with pytest.raises(Failure, match="2 tokens, not 1"):
-        oracle.judge(BODY | {"stop": [models.WORDS[10]]}, reply((10, TIE), (20, AFTER[10])), SETTINGS, plain)
+        oracle.judge(BODY | {"stop": [server_models.WORDS[10]]}, reply((10, TIE), (20, AFTER[10])), SETTINGS, plain)
 
 
 @pytest.mark.parametrize(
@@ -196,10 +197,13 @@ def test_an_episode_of_format_1_is_still_read(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", campaign.ARCHITECTURES)
 def test_the_adapter_changes_the_answer(server_build, architecture):
-    path = models.model(server_build, architecture, "target")
-    with process.serving(server_build, "-m", path, "--lora", models.adapter(path), "-t", 1) as server:
+    path = server_models.model(server_build, architecture, "target")
+    with llama_server.serving(server_build, "-m", path, "--lora", server_models.adapter(path), "-t", 1) as server:
         answers = [server.complete([*range(10, 40)], 1, n_probs=4, lora=[{"id": 0, "scale": s}]) for s in (0, 0.5)]
-    assert oracle.distance(*(answer["completion_probabilities"][0] for answer in answers)) > 100 * oracle.TOLERANCE
+    assert (
+        probabilities.distance(*(answer["completion_probabilities"][0] for answer in answers))
+        > 100 * probabilities.TOLERANCE
+    )
 
 
 @pytest.mark.slow
@@ -213,19 +217,19 @@ def test_a_saved_episode_runs_again(tmp_path, flags, one_layer, status):
     settings = Settings("llama", flags, one_layer=one_layer)
     saved = Episode(settings, [[Request(COMPLETION, BODY | {"prompt": prompt})] for prompt in prompts])
     (path := tmp_path / "episode.json").write_text(saved.dumps())
-    found = support.report("fuzz-server", "--stock", *support.QUICKLY, "--again", path, status=status)
+    found = support.report("fuzz-server", "--stock", "--quick-build", "--again", path, status=status)
     assert [finding["kind"] for finding in found["findings"]] == ["wrong answer"] * status
 
 
 @pytest.mark.slow
 def test_stocks_bug_in_cache_reuse_is_found_and_shrunk(tmp_path):
     others = [word for name in draw.FEATURES if name != "cache-reuse" for word in ("--avoid", name)]
-    options = ["--stock", *support.QUICKLY, "--arch", "mamba2", "--seed", 1, "--findings", 1, "-o", tmp_path]
+    options = ["--stock", "--quick-build", "--arch", "mamba2", "--seed", 1, "--findings", 1, "-o", tmp_path]
     [finding] = support.report("fuzz-server", *options, "--use", "cache-reuse", *others, status=1)["findings"]
     assert "--cache-reuse" in finding["settings"]
     [path] = tmp_path.iterdir()
     assert sum(map(len, episode.read(path).waves)) <= 5
-    again = support.llamaroll("fuzz-server", "--stock", *support.QUICKLY, "--again", path, status=1)
+    again = support.llamaroll("fuzz-server", "--stock", "--quick-build", "--again", path, status=1)
     assert again.stdout.startswith(finding["kind"])
 
 

@@ -6,8 +6,9 @@ import struct
 import pytest
 import support
 
-from llamaroll.checks.server import models, process, slots
+from llamaroll.checks.server import slots
 from llamaroll.checks.server.client import connected, text
+from llamaroll.harness import llama_server, server_models
 
 MODES = [("--gdn-replay", "--rs-window", 40), (), ("--rs-window", 3), ("--no-gdn-replay",)]
 KINDS = ["qwen35", "kimi-k3", "nemotron_h", "jamba", "lfm3", "rwkv7", "qwen4exp", "zaya1", "minimax-01", "deepseek4"]
@@ -59,8 +60,10 @@ def test_a_refused_nan_reaches_no_later_answer(server_build):
 
 def test_a_split_copy_of_the_model_takes_the_file(server_build):
     with slots.saved(server_build) as file:
-        first, *others = support.split(models.model(server_build, "qwen35", "target"), file.with_name("m"), tensors=20)
-        with process.serving(server_build, "-m", first, *process.EXACT, *slots.flags(file)) as server:
+        first, *others = support.split(
+            server_models.model(server_build, "qwen35", "target"), file.with_name("m"), tensors=20
+        )
+        with llama_server.serving(server_build, "-m", first, *llama_server.EXACT, *slots.flags(file)) as server:
             assert (len(others) > 0, slots.act(server, "restore")) == (True, "")
 
 

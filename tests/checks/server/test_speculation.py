@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import support
 
+from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS, compiler
 from llamaroll.build.result import Build
-from llamaroll.checks.server import models, process, speculation
+from llamaroll.checks.server import speculation
 from llamaroll.checks.server.answers import UNPACED
-from llamaroll.cli.common import Choice
+from llamaroll.harness import llama_server, server_models
 from llamaroll.source import recipe
 
 pytestmark = pytest.mark.slow
@@ -35,7 +36,9 @@ def target(talking):
 
 
 def serving(build, model, *arguments, **env):
-    return process.serving(build, "-m", model, *process.EXACT, *arguments, env=process.spy(build) | UNPACED | env)
+    return llama_server.serving(
+        build, "-m", model, *llama_server.EXACT, *arguments, env=llama_server.spy(build) | UNPACED | env
+    )
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +86,18 @@ def test_every_drafter_gives_plain_text(build, target, plain, drafter, kind, mod
     ids=str,
 )
 def test_the_example_gives_plain_text(build, target, plain, drafter, options):
-    arguments = ["-m", target, *drafter("hybrid"), *options, *process.EXACT, "-c", 512, "--temp", 0, "--ignore-eos"]
+    arguments = [
+        "-m",
+        target,
+        *drafter("hybrid"),
+        *options,
+        *llama_server.EXACT,
+        "-c",
+        512,
+        "--temp",
+        0,
+        "--ignore-eos",
+    ]
     command = [build.bin_dir / "llama-speculative-simple", *map(str, arguments), "-n", "48", "-p", PROMPT]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert plain["content"] in done.stdout
@@ -104,7 +118,7 @@ def test_a_drafter_drafts_the_same_from_checkpoints_and_from_its_log(build, talk
 
 @MODES
 def test_an_mtp_head(build, mode):
-    model, prompt = models.model(build, "qwen35", "target", models.MTP), [*range(10, 40)]
+    model, prompt = server_models.model(build, "qwen35", "target", server_models.MTP), [*range(10, 40)]
     with serving(build, model) as alone, serving(build, model, "--spec-type", "draft-mtp", *mode) as running:
         assert running.complete(prompt, 300)["tokens"] == alone.complete(prompt, 300)["tokens"]
         assert running.rejections >= 100
@@ -135,8 +149,8 @@ def test_slots_do_not_disturb_each_other(build, target, drafter, mode):
 
 def test_the_fixes_alone_survive_a_rewind_that_a_sliding_window_refuses():
     """The second prompt leaves the first where the draft model has no cells any more."""
-    build = Choice(up_to="fixes", define=support.QUICK).build(("llama-server",))
-    target, drafter = models.model(build, "llama", "target"), models.model(build, "gemma3", "drafter")
+    build = Choice(up_to="fixes", quick_build=True).build(("llama-server",))
+    target, drafter = server_models.model(build, "llama", "target"), server_models.model(build, "gemma3", "drafter")
     first = [5 + i * i % 100 for i in range(900)]
     with (
         serving(build, target) as alone,
@@ -152,7 +166,7 @@ def test_a_stock_cpu_backend_gets_no_replay_op(build, stock_server_build, tmp_pa
     mixed = Build.at(shutil.copytree(build.folder, tmp_path / "mixed", symlinks=True))
     for library in stock_server_build.lib_dir.glob("libggml-cpu*"):
         shutil.copyfile(library, mixed.lib_dir / library.name)
-    model, prompt = models.model(build, "qwen35", "target"), [*range(10, 40)]
+    model, prompt = server_models.model(build, "qwen35", "target"), [*range(10, 40)]
     with serving(build, model) as ours:
         right = ours.complete(prompt, 20)["tokens"]
     for options, mode in (([], "checkpoints"), (["--gdn-replay"], "replay")):
@@ -163,8 +177,8 @@ def test_a_stock_cpu_backend_gets_no_replay_op(build, stock_server_build, tmp_pa
 
 def test_refused_rewinds_cost_time_and_nothing_else():
     """The fault makes the drafter refuse every one."""
-    build = Choice(patch=(support.ROOT / "patches/faults/drafter-snapshots.patch",), define=support.QUICK).build(TOOLS)
-    model, prompt = models.model(build, "qwen35", "target"), [*range(10, 40)]
+    build = Choice(patch=(support.ROOT / "patches/faults/drafter-snapshots.patch",), quick_build=True).build(TOOLS)
+    model, prompt = server_models.model(build, "qwen35", "target"), [*range(10, 40)]
     arguments = ["--spec-type", "draft-simple", "-md", model]
     with serving(build, model) as alone, serving(build, model, *arguments) as running:
         reply = running.complete(prompt, 30)
@@ -172,7 +186,7 @@ def test_refused_rewinds_cost_time_and_nothing_else():
         assert "cannot be rolled back" in running.log
         assert running.rounds
         assert not running.rejections  # the drafter is the target, so only a wrong state could be rejected
-    command = [build.bin_dir / "llama-speculative-simple", "-m", model, *arguments, *process.EXACT, "--temp", "0"]
+    command = [build.bin_dir / "llama-speculative-simple", "-m", model, *arguments, *llama_server.EXACT, "--temp", "0"]
     done = subprocess.run(
         [*command, "--ignore-eos", "-n", "30", "-p", "abc"], capture_output=True, text=True, check=True
     )
@@ -199,7 +213,7 @@ def test_refused_rewinds_cost_time_and_nothing_else():
     ids=str,
 )
 def test_the_start_up_line(build, options, line):
-    with serving(build, models.model(build, "qwen35", "target"), *options) as running:
+    with serving(build, server_models.model(build, "qwen35", "target"), *options) as running:
         running.complete([10], 1)
         assert len(re.findall(f"rollback: {line}", running.log)) == 1
 
@@ -219,9 +233,9 @@ def test_the_start_up_line(build, options, line):
     ids=str,
 )
 def test_a_draft_model_gets_no_larger_or_slower_mode_unasked(build, options, env, target, draft):
-    model = models.model(build, "qwen35", "target")
+    model = server_models.model(build, "qwen35", "target")
     # A drafter of the same shape would have the same weights, and none of its drafts would be rejected.
-    drafter = models.model(build, "qwen35", "drafter", {"feed_forward_length": 96})
+    drafter = server_models.model(build, "qwen35", "drafter", {"feed_forward_length": 96})
     with serving(build, model, "--spec-type", "draft-simple", "-md", drafter, *options, **env) as running:
         running.complete([*range(10, 40)], 20)
         assert re.search(f"rollback: target = {re.escape(target)}.*, draft = {re.escape(draft)}", running.log)
@@ -230,7 +244,7 @@ def test_a_draft_model_gets_no_larger_or_slower_mode_unasked(build, options, env
 
 @pytest.mark.parametrize(("options", "checkpoints"), [([], set()), (["--rs-window", 0], {"qwen35", "deepseek4"})])
 def test_deepseek_v4_drafts_from_its_rings_or_from_checkpoints(build, options, checkpoints):
-    model, drafter = (models.model(build, name, name) for name in ("qwen35", "deepseek4"))
+    model, drafter = (server_models.model(build, name, name) for name in ("qwen35", "deepseek4"))
     with serving(build, model, "--spec-type", "draft-simple", "-md", drafter, "--gdn-replay", *options) as running:
         running.complete([*range(10, 40)], 20)
         assert (running.checkpoints, running.rejections > 0) == (checkpoints, True)
@@ -239,7 +253,7 @@ def test_deepseek_v4_drafts_from_its_rings_or_from_checkpoints(build, options, c
 
 @pytest.mark.parametrize("base", ["0.3.38", "0.3.35"])
 def test_the_mtp_depth_in_the_server(base):
-    build, cuda = Choice(base=base, define=support.QUICK).build(TOOLS), {"SPY_BACKEND": "CUDA"}
+    build, cuda = Choice(base=base, quick_build=True).build(TOOLS), {"SPY_BACKEND": "CUDA"}
     assert speculation.mtp_depth(build, **cuda) == 2
     assert speculation.mtp_depth(build, "--spec-draft-n-max", 3, **cuda) == 3
     assert speculation.mtp_depth(build, LLAMA_ARG_SPEC_DRAFT_N_MAX="3", **cuda) == 3
@@ -270,8 +284,8 @@ int main() {
 
 @pytest.mark.parametrize("base", ["0.3.38", "0.3.35"])
 def test_the_whole_table_of_the_mtp_depth(tmp_path, base):
-    build, source = Choice(base=base, define=support.QUICK).build(TOOLS), tmp_path / "source"
-    recipe.choose(base=base).tree(quiet=True).mirror(source, tmp_path / "index")
+    build, source = Choice(base=base, quick_build=True).build(TOOLS), tmp_path / "source"
+    recipe.choose(base=base).tree().mirror(source, tmp_path / "index")
     (tmp_path / "table.cpp").write_text(TRUTH_TABLE)
     flags = [f"-I{source / part}" for part in ("common", "include", "ggml/include", "vendor")]
     flags += [f"-L{build.lib_dir}", f"-Wl,-rpath,{build.lib_dir}", "-lllama-common", "-lllama", "-lggml", "-lggml-base"]
@@ -290,9 +304,11 @@ def test_a_prompt_that_goes_back_into_a_restored_window(tmp_path, stock):
         reply = running.complete(prompt, 1, n_probs=5, **options)
         return [entry["logprob"] for entry in reply["completion_probabilities"][0]["top_logprobs"]]
 
-    build, long = Choice(stock=stock, define=support.QUICK).build(TOOLS), list(range(5, 65))
+    build, long = Choice(stock=stock, quick_build=True).build(TOOLS), list(range(5, 65))
     short = [*long[:50], 99]
-    with serving(build, models.model(build, "gemma3", "target"), "--swa-full", "--slot-save-path", tmp_path) as running:
+    with serving(
+        build, server_models.model(build, "gemma3", "target"), "--swa-full", "--slot-save-path", tmp_path
+    ) as running:
         fresh = logprobs(short, cache_prompt=False)
         logprobs(long)
         running.post("/slots/0?action=save", filename="slot")

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from llamaroll.checks.server import models, process, vision
+from llamaroll.checks.server import vision
 from llamaroll.checks.server.vision import MARKER
+from llamaroll.harness import llama_server, server_models
 
 pytestmark = pytest.mark.slow
 
@@ -15,8 +16,15 @@ WIDE = vision.image(3, 7, 3)
 
 
 def serving(build, *arguments):
-    model = ("-m", models.model(build, "qwen35", "target"), "--mmproj", vision.projector(), "--image-min-tokens", 1)
-    return process.serving(build, *model, "-t", 1, *process.EXACT, *arguments, env=vision.ENVIRONMENT)
+    model = (
+        "-m",
+        server_models.model(build, "qwen35", "target"),
+        "--mmproj",
+        vision.projector(),
+        "--image-min-tokens",
+        1,
+    )
+    return llama_server.serving(build, *model, "-t", 1, *llama_server.EXACT, *arguments, env=vision.ENVIRONMENT)
 
 
 def complete(server, prompt, count, **options):
@@ -64,7 +72,7 @@ def test_editing_the_turn_that_holds_an_image(server_build, uncached, mode):
 @MODES
 def test_drafting_after_an_image(server_build, uncached, mode):
     prompt = vision.prompt(f"{START}{MARKER}what?", WIDE)
-    drafter = ("--spec-type", "draft-simple", "-md", models.model(server_build, "qwen35", "drafter"), "-td", 1)
+    drafter = ("--spec-type", "draft-simple", "-md", server_models.model(server_build, "qwen35", "drafter"), "-td", 1)
     with serving(server_build, *drafter, *mode) as server:
         got, want = complete(server, prompt, 24), uncached(prompt, 24)
         assert server.rejections

@@ -7,14 +7,14 @@ import support
 
 from llamaroll._errors import LlamarollError
 from llamaroll.build.result import Build
-from llamaroll.checks.upstream import fixes, planning, submission, verification
+from llamaroll.checks.upstream import cases, fixes, submission, verification
 from llamaroll.source import apply, patch
 
 NAMES = ["recurrent-stale-rewind", "recurrent-fork-pending", "state-truncated-file", "swa-closed-range", "no-tokenizer"]
 
 
 @pytest.fixture(scope="module")
-def sent(tmp_path_factory, stock, patched):
+def sent(tmp_path_factory):
     out = tmp_path_factory.mktemp("sent")
     return out, {entry["name"]: entry for entry in support.report("send", *NAMES, "--out", out)["fixes"]}
 
@@ -48,32 +48,16 @@ def test_a_fix_needs_the_patches_that_its_trailer_names():
     assert [each.name for each in fix.needs] == ["recurrent-remove-all"]
 
 
-def test_a_case_spells_out_its_calls_and_stops_where_stock_goes_wrong(sent):
-    text = (sent[0] / "recurrent-stale-rewind/test.patch").read_text()
-    assert re.findall(r"\b(?:decode_\w+|llama_memory_seq_(?:rm|keep))\((?:[^()]|\(\))*\)", text) == [
-        "decode_gen(ctx.get(), n_vocab, 0, 0, 8)",
-        "decode_gen(ctx.get(), n_vocab, 1, 0, 8)",
-        "decode_gen(ctx.get(), n_vocab, 1, 8, 12)",
-        "llama_memory_seq_rm(mem, 1, 10, -1)",
-        "llama_memory_seq_keep(mem, 0)",
-        "decode_one(ctx.get(), token, 0, 1)",
-        "decode_one(ref.get(), token, 0, 1)",
-    ]
-    assert "+    cases.push_back(std::make_unique<case_recurrent_stale_rewind>());" in text
-    truncated = (sent[0] / "state-truncated-file/test.patch").read_text()
-    assert "+#include <filesystem>" in truncated
-    assert "CTX_REQUIRE(!llama_state_seq_load_file(" in truncated
+def test_a_case_is_added_to_the_list_with_what_it_includes(sent):
+    text = (sent[0] / "state-truncated-file/test.patch").read_text()
+    assert "+#include <filesystem>" in text
+    assert "+struct case_state_truncated_file " in text
+    assert "+    cases.push_back(std::make_unique<case_state_truncated_file>());" in text
 
 
-def test_a_bug_that_stock_does_not_have_gets_no_test(patched):
-    full = fixes.newest()
-    [made] = submission.prepare(full, fixes.find(full, ["recurrent-shift-out"]), stock=patched, patched=patched)
-    assert made.test is None
-    assert "fails on stock" in made.no_test
-
-
-def test_each_narrowed_scenario_is_named_after_a_fix():
-    assert {path.stem for path in planning.NARROWED.iterdir()} <= {each.name for each in fixes.newest().patches}
+def test_each_case_belongs_to_a_fix():
+    tested = {each.name for each in fixes.newest().patches if cases.of(each.name)}
+    assert tested == {path.stem for path in (support.ROOT / "patches/tests").iterdir()}
 
 
 def test_misuse_is_explained_and_loses_nothing(tmp_path):
@@ -117,8 +101,7 @@ def test_only_a_failure_and_then_a_pass_verify_a_fix(tmp_path, before, after, st
         return Build.at(folder)
 
     full = fixes.newest()
-    made = submission.Submission(*fixes.find(full, ["recurrent-fork-pending"]), submission.Test("rs-cp", "lfm3", None))
-    [verdict] = verification.verify(full, [made], build)
+    [verdict] = verification.verify(full, fixes.find(full, ["recurrent-fork-pending"]), build)
     assert (verdict.before.status, verdict.after.status) == statuses
     assert verdict.holds == (statuses == ("failed", "passed"))
 

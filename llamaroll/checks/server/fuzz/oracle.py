@@ -7,11 +7,9 @@ from typing import Any
 
 from llamaroll.checks.server.fuzz import shifts
 from llamaroll.checks.server.fuzz.episode import Settings
-from llamaroll.checks.server.models import WORDS
+from llamaroll.checks.server.probabilities import TOLERANCE, distance, likeliest
+from llamaroll.harness.server_models import WORDS
 from llamaroll.models.architectures import VOCABULARY
-
-TOLERANCE = 3e-4
-"""For a log-probability. docs/server-fuzzing.md gives the rounding noise that it was chosen from."""
 
 _SAMPLING = ("temperature", "samplers", "top_k", "seed", "logit_bias", "ignore_eos", "n_probs", "post_sampling_probs")
 
@@ -40,37 +38,6 @@ class Reply:
         self.probabilities += part.get("completion_probabilities", [])
         if part.get("stop"):
             self.timings, self.slot = part["timings"], part["id_slot"]
-
-
-def _log(entry: Mapping[str, Any]) -> float:
-    """The server writes a value that is not a number as null."""
-    value = entry.get("logprob", entry.get("prob"))
-    if value is None:
-        return math.inf
-    return float(value) if "logprob" in entry else math.log(max(value, 1e-30))
-
-
-def _likeliest(entry: Mapping[str, Any]) -> dict[int, float]:
-    return {each["id"]: _log(each) for each in entry.get("top_logprobs", entry.get("top_probs"))}
-
-
-def distance(found: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
-    """The largest difference in log-probability between two reports on one position.
-
-    Tokens that nearly tie may swap places, or swap in and out of the list. So the lists are compared rank by rank, and
-    a token that only one of them has is compared with the last of the other.
-    """
-    ours, theirs = _likeliest(found), _likeliest(expected)
-    if len(ours) != len(theirs):
-        return math.inf
-    gaps = [a - b for a, b in zip(ours.values(), theirs.values(), strict=True)]
-    for one, other in ((ours, theirs), (theirs, ours)):
-        gaps += [value - other.get(token, min(other.values())) for token, value in one.items()]
-    if found["id"] == expected["id"]:
-        gaps.append(_log(found) - _log(expected))
-    elif found["id"] in ours:
-        gaps.append(_log(found) - ours[found["id"]])
-    return max(map(abs, gaps))
 
 
 def _check_length(body: Mapping[str, Any], reply: Reply) -> None:
@@ -118,7 +85,7 @@ def judge(body: Mapping[str, Any], reply: Reply, settings: Settings, plain: Call
             count = min(count, 2) if place and body["temperature"] else count
             expected = plain(question | {"n_predict": count}).probabilities
         wanted, expected = expected[0], expected[1:]
-        ours, theirs = _likeliest(found), _likeliest(wanted)
+        ours, theirs = likeliest(found), likeliest(wanted)
         where = f"token {place} of the reply to a prompt of {len(body['prompt'])} tokens"
         if len(ours) != len(theirs):
             raise Failure("missing probabilities", f"{where} lists {len(ours)} alternatives, not {len(theirs)}")
@@ -136,7 +103,7 @@ def _could_choose(token: int, question: dict[str, Any], plain: Callable[[dict[st
     """Whether the token is among those that the sampler may choose, or nearly ties with the last of them."""
     everything = question | {"n_predict": 1, "n_probs": VOCABULARY, "post_sampling_probs": False}
     bias = dict(question.get("logit_bias", []))
-    scores = {each: value + bias.get(each, 0) for each, value in _likeliest(plain(everything).probabilities[0]).items()}
+    scores = {each: value + bias.get(each, 0) for each, value in likeliest(plain(everything).probabilities[0]).items()}
     del scores[WORDS.index("</s>")]  # every request has ignore_eos
     candidates = sorted(scores.values(), reverse=True)[: question["top_k"] if question["temperature"] else 1]
     return bool(scores.get(token, -math.inf) >= candidates[-1] - 2 * TOLERANCE)

@@ -17,7 +17,7 @@ from llamaroll.checks.server.fuzz.damage import damaged
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Failure, Reply
 from llamaroll.checks.server.fuzz.tally import Outcome, Tally
-from llamaroll.checks.server.process import Server
+from llamaroll.harness.llama_server import Server
 
 MOST_CLIENTS = 24
 _PATIENCE = 20

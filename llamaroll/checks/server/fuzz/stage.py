@@ -10,11 +10,12 @@ from pathlib import Path
 
 from llamaroll._process import run
 from llamaroll.build.result import Build
-from llamaroll.checks.server import models
 from llamaroll.checks.server.fuzz.episode import Settings
 from llamaroll.checks.server.fuzz.oracle import Failure
 from llamaroll.checks.server.fuzz.session import MOST_CLIENTS, Session
-from llamaroll.checks.server.process import EXACT, Server, ServerError, serving
+from llamaroll.harness import server_models
+from llamaroll.harness.llama_server import EXACT, Server, serving
+from llamaroll.harness.loopback import ServerError
 
 _COMMON = ("-t", 1, "--threads-http", MOST_CLIENTS + 4, "--no-warmup", *EXACT)
 
@@ -49,7 +50,7 @@ class Stage:
     def session(self, settings: Settings) -> Iterator[Session]:
         with self._lock:
             target = self._model(settings)
-            model = ("-m", target, *(("--lora", models.adapter(target)) if settings.lora else ()))
+            model = ("-m", target, *(("--lora", server_models.adapter(target)) if settings.lora else ()))
             drafter: tuple[object, ...] = ()
             if settings.drafter:
                 own = settings.drafter == settings.architecture
@@ -71,5 +72,5 @@ class Stage:
             yield server
 
     def _model(self, settings: Settings) -> Path:
-        keys = models.MTP if settings.mtp else {"block_count": 1} if settings.one_layer else None
-        return models.model(self._build, settings.architecture, "target", keys)
+        keys = server_models.MTP if settings.mtp else {"block_count": 1} if settings.one_layer else None
+        return server_models.model(self._build, settings.architecture, "target", keys)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from llamaroll.checks.server.fuzz import oracle, shifts
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Reply
-from llamaroll.checks.server.process import Server
 from llamaroll.checks.server.status import counters
+from llamaroll.harness.llama_server import Server
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from llamaroll.checks.server.fuzz import damage, draw, shifts
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Reply
-from llamaroll.checks.server.models import WORDS
+from llamaroll.harness.server_models import WORDS
 from llamaroll.models.architectures import VOCABULARY
 
 _LONGEST_PROMPT = 320

@@ -1,0 +1,79 @@
+"""bench --reuse and bench --trace."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from llamaroll._errors import LlamarollError, unknown
+from llamaroll._progress import progress
+from llamaroll.bench.reuse import counting, replaying, trace
+from llamaroll.bench.reuse.counting import Row
+from llamaroll.bench.reuse.workloads import WORKLOADS
+from llamaroll.build.choice import Choice
+from llamaroll.build.options import TOOLS
+from llamaroll.cli.bench import shared
+from llamaroll.cli.common import FILE
+from llamaroll.report import speed
+
+
+@click.command()
+@click.option("--reuse", is_flag=True, help="Instead, count the prompt tokens that the servers decode again.")
+@click.option("--workload", metavar="NAME", multiple=True, help="For --reuse.  [default: all]")
+@click.option(
+    "--trace", "files", type=FILE, multiple=True, help="Instead, or after --reuse, count them on an agent's trace."
+)
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the texts of --reuse and --trace."
+)
+def program(
+    choice: Choice,
+    threads: int,
+    as_json: bool,
+    reuse: bool,
+    workload: tuple[str, ...],
+    files: tuple[Path, ...],
+    seed: int,
+) -> None:
+    if workload and not reuse:
+        raise LlamarollError("--workload belongs to --reuse, not to --trace. Leave it out.")
+    names = list(dict.fromkeys(map(str.lower, workload or WORKLOADS))) if reuse else []
+    if strange := [name for name in names if name not in WORKLOADS]:
+        raise unknown("workload", strange[0], WORKLOADS)
+    traces = [trace.read(path) for path in dict.fromkeys(files)]
+    ways = counting.ways(*shared.for_counting(choice, TOOLS))
+    report: dict[str, object] = {"format": 1, "seed": seed}
+    tables = []
+    if names:
+        rows = []
+        with progress("Workloads") as advance:
+            for row in counting.count(ways, names, seed=seed, threads=threads):
+                rows.append(row)
+                advance(len(rows), len(names))
+        report |= {"workloads": _entries(rows, "workload"), "totals": _totals(rows)}
+        tables.append("\n".join(speed.reuse(rows)))
+    if traces:
+        with progress("Requests") as advance:
+            rows = replaying.count(ways, traces, seed=seed, threads=threads, advance=advance)
+        report |= {"traces": _entries(rows, "trace"), "trace_totals": _totals(rows)}
+        tables.append("\n".join(speed.reuse(rows, "trace")))
+    click.echo(json.dumps(report, indent=2) if as_json else "\n\n".join(tables))
+
+
+def _entries(rows: Sequence[Row], kind: str) -> list[dict[str, object]]:
+    return [
+        {
+            kind: row.workload,
+            "prompt_tokens": row.prompt_tokens,
+            "decoded": row.decoded,
+            "again": {way: row.again(way) for way in row.decoded},
+            "ratio": {way: total.ratio for way, total in counting.totals([row]).items()},
+        }
+        for row in rows
+    ]
+
+
+def _totals(rows: Sequence[Row]) -> dict[str, object]:
+    return {way: asdict(total) for way, total in counting.totals(rows).items()}

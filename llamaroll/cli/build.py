@@ -1,0 +1,38 @@
+"""The build command."""
+
+import json
+import os
+
+import click
+
+from llamaroll._errors import LlamarollError
+from llamaroll.build.choice import Choice
+from llamaroll.build.options import TOOLS
+from llamaroll.build.result import Build
+from llamaroll.cli.common import chooses_library, json_option
+
+
+@click.command()
+@chooses_library(foreign=False)
+@click.option("--tools", is_flag=True, help=f"Also build {', '.join(TOOLS)}.")
+@json_option
+def build(choice: Choice, tools: bool, as_json: bool) -> None:
+    """Build libllama, tuned for this CPU, into a relocatable folder."""
+    made = choice.build(TOOLS if tools else ())
+    _bundle_binding(made)
+    if as_json:
+        folders = {"lib_dir": made.lib_dir, "include_dir": made.include_dirs[0], "bin_dir": made.bin_dir}
+        click.echo(json.dumps({**folders, "patches": made.patches}, indent=2, default=str))
+    else:
+        click.echo(f"{made.title}: {made.folder}")
+
+
+def _bundle_binding(made: Build) -> None:
+    """Lets Python load the build without a compiler. A build for which that fails still serves C programs."""
+    if (made.include_dirs[0] / "ggml.h").exists() and os.access(made.folder, os.W_OK):
+        from llamaroll.native import declarations
+
+        try:
+            declarations.bundle(made)
+        except LlamarollError as error:
+            click.echo(f"Python may not be able to load this build: {error}", err=True)
