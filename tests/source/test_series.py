@@ -8,14 +8,15 @@ import toy
 
 from llamaroll.checks.scenario import parse
 from llamaroll.checks.server import catalogue
-from llamaroll.source import apply, recipe, series
+from llamaroll.source import apply, bases, recipe, series
 from llamaroll.source.patch import read
 
 
-def test_each_patch_is_reported(project):
+def test_a_build_counts_its_patches_and_lists_them_on_request(project):
     log = project.run("build").stderr
-    assert "first: applied" in log
-    assert "older: not for this base" in log
+    assert "1.0, 2 patches\n" in log
+    assert "first" not in log
+    assert "  first: applied\n  older: applied\n" in project.run("-v", "build", "--base", "0.9").stderr
     assert project.values("--base", "0.9") == {5: 105, 20: 120}
     assert project.values("--stock") == {}
 
@@ -23,7 +24,7 @@ def test_each_patch_is_reported(project):
 def test_a_conflict_names_file_and_hunk(project):
     project.add("third", toy.mail("third", toy.diff(toy.changed(), toy.changed(line_15=0, line_32=0))))
     assert "third conflicts: src/llama.c, hunk 2 at line 30" in project.error("build")
-    assert "second: applied\n  third: conflicting (" in project.run("build", status=2).stderr
+    assert "3 patches\n  third: conflicting (" in project.run("build", status=2).stderr
     assert project.values("--without", "third") == {5: 105, 30: 130}
 
 
@@ -95,7 +96,7 @@ def test_somebodys_tree_is_built_and_never_written(project):
 
 def test_our_patches_name_real_checks_and_are_documented():
     ours, scenarios = series.load(), parse.built_in()
-    page = "".join((support.ROOT / f"docs/{name}.md").read_text() for name in ("faults", "replay", "server", "tools"))
+    page = "".join(path.read_text() for path in (support.ROOT / "docs").glob("*.md"))
     for patch in ours.patches.values():
         assert patch.trailer("Proved-By") or patch.trailer("Enables") or patch.trailer("Lowers"), patch.name
         assert set(patch.trailer("Proved-By")) <= scenarios.keys() | catalogue.CHECKS.keys(), patch.name
@@ -105,10 +106,11 @@ def test_our_patches_name_real_checks_and_are_documented():
             assert not re.search(r"^-|^\+ {8}\w[\w *]+;", header, re.MULTILINE), patch.name
 
 
-def test_our_faults_apply_to_the_default_series():
-    full = recipe.of_series()
+@pytest.mark.parametrize("base", bases.pinned())
+def test_our_series_and_its_faults_apply(base):
+    full = recipe.of_series(base)
     repo, pristine = full.pristine()
-    patched = apply.apply(repo, pristine, full.patches).commit
+    patched = apply.apply(repo, pristine, full.patches).require_all().commit
     for fault in series.load().faults(full.base.version):
         planted = apply.apply(repo, patched, [fault])
         assert planted.conflicts == {}
