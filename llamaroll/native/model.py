@@ -1,13 +1,17 @@
 """A loaded model."""
 
 import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from llamaroll._errors import ConcurrentUseError
 from llamaroll.build.placement import CPU, Placement
 from llamaroll.native import devices
 from llamaroll.native.devices import OffloadError as OffloadError
-from llamaroll.native.library import Handle, Library
+from llamaroll.native.library import ClosedError, Handle, Library
 
 
 class Model(Handle):
@@ -47,12 +51,39 @@ class Model(Handle):
         self._listed = listed  # llama.cpp keeps a copy of the parameters, which points to this.
         self._adapters: dict[Path, Any] = {}
         self.contexts: list[Handle] = []
+        self._uses: dict[object, int] = {}
+        """The thread of each `in_use` block that is open."""
+        self._closing, self._use_ended = False, threading.Condition()
         self.vocabulary: int = c.llama_vocab_n_tokens(c.llama_model_get_vocab(pointer))
         self.recurrent: bool = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
         """Whether it keeps a running state, beside attention or alone."""
         self.sliding_window: int = c.llama_model_n_swa(pointer)
         self.trained_length: int = c.llama_model_n_ctx_train(pointer)
         self.generates: bool = not (c.llama_model_has_encoder(pointer) or c.llama_model_is_diffusion(pointer))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep the model and its contexts from being freed with it inside the block. Blocks may nest and overlap."""
+        use, thread = object(), threading.get_ident()
+        try:
+            self._uses[use] = thread  # This comes before the check, so that `close` cannot miss a use.
+            if self._closing and list(self._uses.values()).count(thread) == 1:
+                raise ClosedError("this model is closed. Open a new one.")
+            yield
+        finally:
+            self._uses.pop(use, None)
+            if self._closing:
+                with self._use_ended:
+                    self._use_ended.notify_all()
+
+    def close(self) -> None:
+        """Refuse new uses, wait for those of other threads, and free the model."""
+        if threading.get_ident() in list(self._uses.values()):
+            raise ConcurrentUseError("a model cannot be closed by a callback that it is running. Close it afterwards.")
+        with self._use_ended:
+            self._closing = True
+            self._use_ended.wait_for(lambda: not self._uses)
+            super().close()
 
     @functools.cached_property
     def has_mrope(self) -> bool:
