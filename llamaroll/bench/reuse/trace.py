@@ -62,7 +62,7 @@ def read(path: Path) -> Trace:
         cause = "it is nested too deeply"
     except ValueError as error:
         cause = str(error)
-    raise LlamarollError(f"cannot replay {path}: {cause}. See the format of a trace in docs/bench.md.")
+    raise LlamarollError(f"cannot replay {path}: {cause}. See the format of a trace in docs/formats.md.")
 
 
 def _trace(name: str, top: object) -> Trace:

@@ -1,4 +1,4 @@
-"""Read scenario files. docs/scenarios.md describes the format."""
+"""Read scenario files. docs/fuzzing.md describes the format."""
 
 import codecs
 import difflib

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 TOLERANCE = 3e-4
-"""For a log-probability. docs/server-fuzzing.md gives the rounding noise that it was chosen from."""
+"""For a log-probability. docs/fuzzing.md gives the rounding noise that it was chosen from."""
 
 
 def _log(entry: Mapping[str, Any]) -> float:

@@ -1,4 +1,4 @@
-"""Reads and writes the file of a saved sequence. docs/python.md describes the format."""
+"""Reads and writes the file of a saved sequence. docs/formats.md describes the format."""
 
 import hashlib
 import io
