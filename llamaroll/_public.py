@@ -22,6 +22,7 @@ from llamaroll.runtime.api.reply import Reply, ToolCall
 from llamaroll.runtime.generate.drafting import Drafter, PromptLookup
 from llamaroll.runtime.generate.logprobs import Logprob
 from llamaroll.runtime.generate.options import Options
+from llamaroll.runtime.generate.schema import SchemaError
 from llamaroll.runtime.generate.statistics import Statistics
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "Rewind",
     "RewindError",
     "SavedSequenceError",
+    "SchemaError",
     "Sequence",
     "Statistics",
     "TokenError",

@@ -31,7 +31,7 @@ def _step(name: str, command: str, choice: Choice, *words: object, kind: str = "
 
 
 def _build(name: str, choice: Choice, *words: str) -> list[Step]:
-    return [] if choice.lib else [_step(name, "build", choice, *words, kind="build")]
+    return [] if choice.lib else [_step(name, "build", choice, "--no-chat", *words, kind="build")]
 
 
 def checks(choice: Choice, architectures: list[str], model: Path | None, seconds: float, out: Path) -> list[Step]:

@@ -15,11 +15,12 @@ from llamaroll.cli.common import chooses_library, json_option
 @click.command()
 @chooses_library(foreign=False)
 @click.option("--tools", is_flag=True, help=f"Also build {', '.join(TOOLS)}.")
+@click.option("--no-chat", is_flag=True, help="Leave out the part with which Python renders chat templates.")
 @json_option
-def build(choice: Choice, tools: bool, as_json: bool) -> None:
+def build(choice: Choice, tools: bool, no_chat: bool, as_json: bool) -> None:
     """Build libllama, tuned for this CPU, into a relocatable folder."""
     made = choice.build(TOOLS if tools else ())
-    _bundle_binding(made)
+    _bundle_binding(made, chat=not no_chat and bool(made.base))
     if as_json:
         folders = {"lib_dir": made.lib_dir, "include_dir": made.include_dirs[0], "bin_dir": made.bin_dir}
         click.echo(json.dumps({**folders, "patches": made.patches}, indent=2, default=str))
@@ -27,12 +28,14 @@ def build(choice: Choice, tools: bool, as_json: bool) -> None:
         click.echo(f"{made.title}: {made.folder}")
 
 
-def _bundle_binding(made: Build) -> None:
+def _bundle_binding(made: Build, *, chat: bool) -> None:
     """Lets Python load the build without a compiler. A build for which that fails still serves C programs."""
     if (made.include_dirs[0] / "ggml.h").exists() and os.access(made.folder, os.W_OK):
-        from llamaroll.native import declarations
+        from llamaroll.native import common_build, declarations
 
         try:
             declarations.bundle(made)
+            if chat:
+                common_build.bundle(made)
         except LlamarollError as error:
             click.echo(f"Python may not be able to load this build: {error}", err=True)

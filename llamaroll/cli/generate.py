@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from llamaroll._errors import LlamarollError
+from llamaroll._progress import progress
 from llamaroll.build.choice import Choice
 from llamaroll.cli.common import FILE, chooses_library, json_option
 
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
     import llamaroll
 
 _MTP_DEPTH = 3
-_TEMPLATE_ROOM = 2048
-"""A conversation's context has this many tokens for the template's own words."""
 
 
 def _json_file(_: click.Context, __: click.Parameter, path: Path | None) -> object:
@@ -110,7 +109,6 @@ def generate(
     import llamaroll
     from llamaroll.models import header
     from llamaroll.runtime.generate.options import CheckedOptions, Options
-    from llamaroll.runtime.wrapper import unwrap
 
     CheckedOptions(Options(**options))  # type: ignore[typeddict-item]
     if (tools is not None or variables) and not chat:
@@ -141,13 +139,11 @@ def generate(
             options["draft"] = llamaroll.PromptLookup()
         elif draft:
             options["draft"] = llamaroll.DraftModel(stack.enter_context(llamaroll.load(draft, **how)))
-        if chat and (tools is not None or variables or options["grammar"] or options["schema"] is not None):
-            length = 2 * len(target.tokenize(json.dumps(tools))) + len(target.tokenize(prompt)) + _TEMPLATE_ROOM
-            context = target.context(length=min(length + options["max_tokens"], unwrap(target).weights.trained_length))
-            conversation = llamaroll.Conversation(context, tools=() if tools is None else tools, variables=variables)
-            reply: llamaroll.Generation = conversation.reply(prompt, **options)
-        elif chat:
-            reply = target.chat([{"role": "user", "content": prompt}], **options)
+        bar = stack.enter_context(ExitStack())
+        report = bar.enter_context(progress("Reading the prompt"))
+        options["progress"] = lambda done, total: report(done, total) if done < total else bar.close()
+        if chat:
+            reply: llamaroll.Generation = target.chat([prompt], tools=tools, variables=variables, **options)
         else:
             reply = target.generate(prompt, **options)
         for piece in reply:

@@ -22,6 +22,7 @@ _ELEMENT_TYPES_BY_KEY = {
     "ple.head_offsets": gguf.GGUFValueType.UINT64,
     "ple.head_vocab_sizes": gguf.GGUFValueType.UINT64,
     "engram.token_map": gguf.GGUFValueType.INT32,
+    "tokenizer.ggml.suppress_tokens": gguf.GGUFValueType.INT32,
     "tokenizer.ggml.token_type": gguf.GGUFValueType.INT32,
 }
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0

@@ -1,39 +1,27 @@
-// Implements common.h beside this file. No exception may leave these functions, because cffi cannot catch one.
+// Implements common.h beside this file, for the default base.
 
 #include "common/chat.h"
-#include "common/json-schema-to-grammar.h"
-#include "common/log.h"
 #include "common/reasoning-budget.h"
 #include "common/speculative.h"
+#include "src/llama-grammar.h"
 
 #include <climits>
-
-extern "C" {
-#include "common.h"
-}
-
-namespace {
+#include <cstring>
 
 using json = common_json;
 
-thread_local std::string last_text;
+#include "common_templates.h"
 
-const char * text(std::string value) {
-    last_text = std::move(value);
-    return last_text.c_str();
+namespace {
+
+struct session {
+    const common_chat_session unread; // a parser cannot go back, so it starts again from this copy
+    common_chat_session       parser;
+};
+
+const common_chat_session & chat_of(void * state) {
+    return static_cast<session *>(state)->unread;
 }
-
-template <typename F> auto guarded(F && function) -> decltype(function()) {
-    try {
-        return function();
-    } catch (const std::exception & error) {
-        text(error.what());
-        return {};
-    }
-}
-
-// libllama-common would otherwise print to the program's standard output and error.
-const bool silenced = (common_log_set_verbosity_thold(-1), true);
 
 const llama_vocab * vocab_of(void * model) {
     return llama_model_get_vocab(static_cast<llama_model *>(model));
@@ -49,7 +37,7 @@ json describe(const common_chat_msg & message) {
 
 common_params_sampling sampling_of(void * session) {
     common_params_sampling sampling;
-    static_cast<common_chat_session *>(session)->apply_sampling(sampling);
+    chat_of(session).apply_sampling(sampling);
     return sampling;
 }
 
@@ -77,6 +65,24 @@ struct grammar {
     }
 };
 
+// Returns a grammar if it parses, and otherwise throws the reason, which llama.cpp would only print.
+const char * parsable(const llama_vocab * vocab, const char * gbnf) {
+    const char * next = gbnf;
+    while (*(next += strspn(next, " \t\r\n")) == '#') {
+        next += strcspn(next, "\r\n");
+    }
+    llama_grammar_parser parser(vocab);
+    while (*next) {
+        next = parser.parse_rule(next);
+    }
+    for (const auto & [name, id] : parser.symbol_ids) {
+        if (id >= parser.rules.size() || parser.rules[id].empty()) {
+            throw std::invalid_argument("the rule " + name + " is not defined");
+        }
+    }
+    return gbnf;
+}
+
 std::unique_ptr<grammar> grammar_with(llama_sampler * rules) {
     if (!rules) {
         throw std::invalid_argument("llama.cpp cannot parse the grammar");
@@ -99,7 +105,7 @@ llama_sampler * lazy_rules(const llama_vocab * vocab, const common_params_sampli
     for (const auto & pattern : patterns) {
         pointers.push_back(pattern.c_str());
     }
-    return llama_sampler_init_grammar_lazy_patterns(vocab, common_grammar_value(sampling.grammar).c_str(), "root",
+    return llama_sampler_init_grammar_lazy_patterns(vocab, parsable(vocab, common_grammar_value(sampling.grammar).c_str()), "root",
                                                     pointers.data(), pointers.size(), tokens.data(), tokens.size());
 }
 
@@ -132,99 +138,63 @@ struct head {
 
 } // namespace
 
-const char * llamaroll_error(void) {
-    return last_text.c_str();
-}
-
-void * llamaroll_templates_init(void * model) {
-    return guarded([&] { return common_chat_templates_init(static_cast<llama_model *>(model), "").release(); });
-}
-
-const char * llamaroll_templates_capabilities(void * templates) {
-    return guarded([&] { return text(common_chat_templates_get_caps(static_cast<common_chat_templates *>(templates)).dump()); });
-}
-
-void llamaroll_templates_free(void * templates) {
-    common_chat_templates_free(static_cast<common_chat_templates *>(templates));
-}
-
 void * llamaroll_session_init(void * model, void * templates, const char * request) {
     return guarded([&] {
-        const json fields = json::parse(request);
-
-        common_chat_templates_inputs inputs;
-        inputs.messages            = common_chat_msgs_parse_oaicompat(fields.at("messages"));
-        inputs.tools               = common_chat_tools_parse_oaicompat(fields.at("tools"));
-        inputs.tool_choice         = common_chat_tool_choice_parse_oaicompat(fields.at("tool_choice"));
-        inputs.parallel_tool_calls = fields.at("parallel_tool_calls").get<bool>();
-        inputs.json_schema         = fields.at("schema").get<std::string>();
-        inputs.reasoning_format    = COMMON_REASONING_FORMAT_DEEPSEEK;
-        inputs.enable_thinking     = fields.at("variables").value("enable_thinking", true);
-        if (fields.at("resume").get<bool>()) {
-            inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
-            inputs.add_generation_prompt  = false;
-        }
-        for (const auto & variable : fields.at("variables").items()) {
-            inputs.chat_template_kwargs[variable.key()] = variable.value().dump();
-        }
-        return new common_chat_session(static_cast<common_chat_templates *>(templates), vocab_of(model), inputs);
+        const common_chat_session chat(static_cast<common_chat_templates *>(templates), vocab_of(model), inputs_of(request));
+        return new session{ chat, chat };
     });
 }
 
 const char * llamaroll_session_describe(void * session) {
     return guarded([&] {
-        const auto & chat     = *static_cast<common_chat_session *>(session);
+        const auto & chat     = chat_of(session);
         const auto   sampling = sampling_of(session);
 
-        json prompt = json::array();
-        for (const auto & part : chat.prompt().parts) {
-            prompt.push_back(json::array({ part.text, part.is_input }));
-        }
         json preserved = json::array();
         for (const llama_token token : sampling.preserved_tokens) {
             preserved.push_back(token);
         }
         return text(json::object({
-            { "prompt",      prompt                  },
-            { "stops",       chat.additional_stops() },
-            { "preserved",   preserved               },
-            { "has_grammar", !chat.grammar().empty() },
-            { "message",     describe(chat.msg())    },
+            { "prompt",        chat.prompt().str()      },
+            { "stops",         chat.additional_stops()  },
+            { "preserved",     preserved                },
+            { "has_grammar",   !chat.grammar().empty()  },
+            { "thinking_ends", chat.thinking_end_tags() },
+            { "message",       describe(chat.msg())     },
         }).dump_safe());
     });
 }
 
-const char * llamaroll_session_feed(void * session, const char * pieces, bool last) {
+const char * llamaroll_session_feed(void * state, const char * pieces, bool first, bool last) {
     return guarded([&] {
         common_chat_input input;
         for (const auto & piece : json::parse(pieces)) {
             input.append(piece.at("text").get<std::string>(), piece.at("token").get<int>());
         }
-        auto & chat = *static_cast<common_chat_session *>(session);
+        auto & chat = static_cast<session *>(state)->parser;
+        if (first) {
+            chat = chat_of(state);
+        }
         return text(describe(last ? chat.finish(input) : chat.feed(input)).dump_safe());
     });
 }
 
-void llamaroll_session_free(void * session) {
-    delete static_cast<common_chat_session *>(session);
-}
-
-const char * llamaroll_schema_to_gbnf(const char * schema) {
-    return guarded([&] { return text(json_schema_to_grammar(json::parse(schema), true)); });
+void llamaroll_session_free(void * state) {
+    delete static_cast<session *>(state);
 }
 
 void * llamaroll_grammar_init(void * model, const char * gbnf) {
-    return guarded([&] { return grammar_with(llama_sampler_init_grammar(vocab_of(model), gbnf, "root")).release(); });
+    return guarded([&] { return grammar_with(llama_sampler_init_grammar(vocab_of(model), parsable(vocab_of(model), gbnf), "root")).release(); });
 }
 
 void * llamaroll_grammar_of_session(void * model, void * session) {
     return guarded([&] {
-        const auto & chat     = *static_cast<common_chat_session *>(session);
+        const auto & chat     = chat_of(session);
         const auto * vocab    = vocab_of(model);
         const auto   sampling = sampling_of(session);
 
         auto made = grammar_with(sampling.grammar_lazy ? lazy_rules(vocab, sampling)
-                                                       : llama_sampler_init_grammar(vocab, chat.grammar().c_str(), "root"));
+                                                       : llama_sampler_init_grammar(vocab, parsable(vocab, chat.grammar().c_str()), "root"));
         if (sampling.grammar_lazy && !chat.thinking_start_tag().empty() && !chat.thinking_end_tags().empty()) {
             std::vector<llama_tokens> endings;
             for (const auto & tag : chat.thinking_end_tags()) {

@@ -13,10 +13,8 @@ void         llamaroll_templates_free(void * templates);
 // A session renders the prompt of one reply, and parses that reply as it grows.
 void *       llamaroll_session_init(void * model, void * templates, const char * request);
 const char * llamaroll_session_describe(void * session);
-const char * llamaroll_session_feed(void * session, const char * pieces, bool last);
+const char * llamaroll_session_feed(void * session, const char * pieces, bool first, bool last);
 void         llamaroll_session_free(void * session);
-
-const char * llamaroll_schema_to_gbnf(const char * schema);
 
 // A grammar, and how far a text has come in it. `mask` sets the logits of the tokens that cannot come next to -inf.
 void *       llamaroll_grammar_init(void * model, const char * gbnf);

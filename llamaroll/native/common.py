@@ -2,13 +2,15 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cffi
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaroll._errors import LlamarollError
 from llamaroll.native import common_build
 from llamaroll.native.context import Logits
 from llamaroll.native.library import Library, NativeError
@@ -47,14 +49,14 @@ class Common:
         return str(self.ffi.string(self.checked(result)).decode(errors="replace"))
 
 
-@functools.cache
-def load(library: Library) -> Common:
-    return Common(library)
+_loaded = functools.cache(Common)
 
 
-def schema_to_gbnf(library: Library, schema: object) -> str:
-    common = load(library)
-    return common.text(common.c.llamaroll_schema_to_gbnf(_encoded(schema)))
+def load(library: Library, *, sessions: bool = True) -> Common:
+    """Without `sessions`, the caller only renders prompts, which every base can do."""
+    if sessions and not common_build.has_sessions(library.build):
+        raise LlamarollError(f"base {library.build.base} is too old for this. Use the default base.")
+    return _loaded(library)
 
 
 class Grammar:
@@ -67,7 +69,8 @@ class Grammar:
     def parse(cls, model: Model, gbnf: str) -> "Grammar":
         common = load(model.library)
         model.library.first_error = ""
-        pointer = common.c.llamaroll_grammar_init(model.pointer, gbnf.encode(errors="replace"))
+        with model.in_use():
+            pointer = common.c.llamaroll_grammar_init(model.pointer, gbnf.encode(errors="replace"))
         if not pointer and model.library.first_error:
             raise CommonError(model.library.first_error)
         return cls(common, pointer)
@@ -91,47 +94,84 @@ class Grammar:
 
 
 class Templates:
-    def __init__(self, model: Model) -> None:
-        self.model, self.common = model, load(model.library)
-        self.pointer = self.common.owned(self.common.c.llamaroll_templates_init(model.pointer), "templates")
-        capabilities = json.loads(self.common.text(self.common.c.llamaroll_templates_capabilities(self.pointer)))
-        self.takes_tools: bool = capabilities["supports_tools"] or capabilities["supports_tool_calls"]
-        self.takes_parallel_calls: bool = capabilities["supports_parallel_tool_calls"]
+    def __init__(self, model: Model, source: str) -> None:
+        self.model, self.common = model, load(model.library, sessions=False)
+        with model.in_use():
+            self.pointer = self.common.owned(self.common.c.llamaroll_templates_init(model.pointer), "templates")
+            able = json.loads(self.common.text(self.common.c.llamaroll_templates_capabilities(self.pointer)))
+        self.parses = common_build.has_sessions(model.library.build)
+        """Whether replies are parsed. Otherwise all of a reply is its answer."""
+        self.jinja = "{" in source or source == "chatml"
+        """Otherwise the template is the name of one that is built into libllama."""
+        self.thinks: bool = self.jinja and able["thinks"]
+        self.takes_tools: bool = self.parses and (able["supports_tools"] or able["supports_tool_calls"])
+        self.takes_parallel_calls: bool = able["supports_parallel_tool_calls"]
+        self.shows_schema = "response_format" in source
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a template is given, in OpenAI's format."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]]
+    variables: Mapping[str, Any]
+    tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
+    schema: str = ""
+    resume: bool = False
+    """Whether the reply continues the last message."""
+
+
+Piece = tuple[str, int | None]
+"""A part of a reply, and the token that it begins, if any."""
 
 
 class Session:
     """The prompt and the parser of one reply. A parsed message has `content`, `reasoning` and `calls`."""
 
-    def __init__(
-        self,
-        templates: Templates,
-        messages: Sequence[object],
-        tools: Sequence[object],
-        variables: object,
-        *,
-        tool_choice: str,
-        schema: object = None,
-        resume: bool = False,
-    ) -> None:
+    def __init__(self, templates: Templates, request: Request) -> None:
+        """The defaults are llama-server's, so that both make the same prompt of a request."""
         self._model, self._common = model, common = templates.model, templates.common
-        request = {"messages": messages, "tools": tools, "variables": variables, "tool_choice": tool_choice}
-        request |= {"schema": "" if schema is None else _encoded(schema).decode(), "resume": resume}
-        request["parallel_tool_calls"] = templates.takes_parallel_calls
-        pointer = common.c.llamaroll_session_init(model.pointer, templates.pointer, _encoded(request))
+        self._parses = templates.parses
+        fields = vars(request) | {"jinja": templates.jinja}
+        fields["variables"] = {"preserve_reasoning": True, **request.variables}
+        fields["thinking"] = request.variables.get("enable_thinking", templates.thinks)
+        fields["parallel_tool_calls"] &= templates.takes_parallel_calls
+        with model.in_use():
+            pointer = common.c.llamaroll_session_init(model.pointer, templates.pointer, _encoded(fields))
         self._pointer = common.owned(pointer, "session")
         found = json.loads(common.text(common.c.llamaroll_session_describe(self._pointer)))
-        self.prompt: list[tuple[str, bool]] = found["prompt"]
-        """Its parts, each with whether it comes from the messages rather than from the template."""
+        self.prompt: str = found["prompt"]
         self.stops: list[str] = found["stops"]
-        self.preserved = frozenset[int](found["preserved"])
+        self.preserved = frozenset[int](found.get("preserved", ()))
         """The control tokens that the parser needs to see."""
-        self.has_grammar: bool = found["has_grammar"]
-        self.message: dict[str, Any] = found["message"]
+        self.has_grammar: bool = found.get("has_grammar", False)
+        self.thinking_ends: list[str] = found.get("thinking_ends", [])
+        begun = request.messages[-1]["content"] if request.resume and not self._parses else ""
+        self.begun: dict[str, Any] = found.get("message") or {"content": _text_of(begun), "reasoning": "", "calls": []}
+        """The message before any of the reply has been parsed."""
+        self._unparsed = ""
+
+    def continue_with(self, content: str | Sequence[Mapping[str, str]]) -> None:
+        """Let the reply continue a text, for a template without markup that cannot do that itself."""
+        self.prompt, self._parses = self.prompt + _text_of(content), False
+        self.begun = self.begun | {"content": _text_of(content)}
 
     def grammar(self) -> Grammar:
-        return Grammar(self._common, self._common.c.llamaroll_grammar_of_session(self._model.pointer, self._pointer))
+        with self._model.in_use():
+            pointer = self._common.c.llamaroll_grammar_of_session(self._model.pointer, self._pointer)
+        return Grammar(self._common, pointer)
 
-    def feed(self, pieces: Sequence[tuple[str, int | None]], *, last: bool) -> None:
-        """Parse more text into `message`. Each piece names the token that it begins, if any. Nothing follows `last`."""
+    def parse(self, pieces: Sequence[Piece], *, first: bool, last: bool) -> dict[str, Any]:
+        """Add text, and parse all that came since the `first` pieces. Only new first pieces may follow the `last`."""
+        if not self._parses:
+            self._unparsed = (self.begun["content"] if first else self._unparsed) + "".join(text for text, _ in pieces)
+            return self.begun | {"content": self._unparsed}
         listed = _encoded([{"text": text, "token": -1 if token is None else token} for text, token in pieces])
-        self.message = json.loads(self._common.text(self._common.c.llamaroll_session_feed(self._pointer, listed, last)))
+        found = self._common.text(self._common.c.llamaroll_session_feed(self._pointer, listed, first, last))
+        return dict(json.loads(found))
+
+
+def _text_of(content: str | Sequence[Mapping[str, str]]) -> str:
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)

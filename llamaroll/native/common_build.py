@@ -1,7 +1,7 @@
 """Gets libllama-common for a build that lacks it, and compiles common.cpp against it.
 
-A plain build leaves libllama-common out, because it takes minutes to compile and most programs never need it. Any build
-of the same source tree can lend its copy: that binds to the libllama which the process has already loaded.
+A check leaves libllama-common out, because it takes minutes to compile. Any build of the same source tree can lend its
+copy: that binds to the libllama which the process has already loaded.
 """
 
 import shutil
@@ -18,9 +18,34 @@ from llamaroll.build.result import Build
 from llamaroll.source import recipe
 from llamaroll.source.git import Tree
 
-HEADER, _SOURCE = Path(__file__).with_name("common.h"), Path(__file__).with_name("common.cpp")
+HEADER = Path(__file__).with_name("common.h")
+_MORE_HEADERS = ("src/llama-grammar.h", "vendor/nlohmann")
 _BASES_WITHOUT_SESSIONS = ("0.3.35",)
-"""These pinned bases lack the class common_chat_session, which common.cpp needs."""
+"""These pinned bases lack the class common_chat_session, so their adapter only renders prompts."""
+
+
+def has_sessions(build: Build) -> bool:
+    return build.base not in _BASES_WITHOUT_SESSIONS
+
+
+def _source(build: Build) -> Path:
+    return HEADER.with_name("common.cpp" if has_sessions(build) else "common_prompts.cpp")
+
+
+def _key(build: Build) -> str:
+    sources = HEADER, HEADER.with_name("common_templates.h"), _source(build)
+    return _files.digest([_identity(build), *map(_files.sha256, sources)])
+
+
+def _bundled(build: Build) -> tuple[Path, Path]:
+    return build.folder / "python" / "libllama-common.so", build.folder / "python" / f"common-{_key(build)}.so"
+
+
+def bundle(build: Build) -> None:
+    """Put both libraries into the build's own folder, so that a copy of the folder chats without a compiler."""
+    for made, bundled in zip(prepare(build), _bundled(build), strict=True):
+        if not bundled.exists():
+            _files.write(bundled, made.read_bytes())
 
 
 def _library_in(build: Build) -> Path | None:
@@ -51,10 +76,9 @@ def _recipe_of(build: Build) -> recipe.Recipe:
 
 def prepare(build: Build) -> tuple[Path, Path]:
     """Return libllama-common and the library of common.h, in the order in which they must be loaded."""
-    if build.base in _BASES_WITHOUT_SESSIONS:
-        raise LlamarollError(f"the libllama-common of base {build.base} is too old for this. Use the default base.")
-    key = _files.digest([_identity(build), _files.sha256(HEADER), _files.sha256(_SOURCE)])
-    shim = _places.cache() / "declarations" / f"common-{key}.so"
+    if all(path.exists() for path in _bundled(build)):
+        return _bundled(build)
+    shim = _places.cache() / "declarations" / f"common-{_key(build)}.so"
     lenders = (each for each in (build, *builder.cached()) if _identity(each) == _identity(build) and _library_in(each))
     lender = next((each for each in lenders if builder.usable(each.folder)), None)
     if not (lender and shim.exists()):
@@ -64,7 +88,7 @@ def prepare(build: Build) -> tuple[Path, Path]:
         # The LLAMA_BUILD_ settings follow from the CMake targets, which differ.
         defines = {name: value for name, value in options["cmake"].items() if not name.startswith("LLAMA_BUILD_")}
         wanted = Options(options["backend"], defines, options["sanitize"], ("llama-common",))
-        lender = lender or compile_(source, wanted)
+        lender = lender or compile_(source, wanted, notice="Compiling the chat templates' library, once.")
         if not shim.exists():
             _compile_shim(tree, lender, shim)
     library = _library_in(lender)
@@ -74,8 +98,8 @@ def prepare(build: Build) -> tuple[Path, Path]:
 
 def _compile_shim(tree: Tree, lender: Build, shim: Path) -> None:
     with tempfile.TemporaryDirectory() as folder, _files.staged(shim) as partial:
-        tree.repo("archive", f"--output={folder}/headers.zip", tree.id, "common/*.h")
+        tree.repo("archive", f"--output={folder}/headers.zip", tree.id, "common/*.h", *_MORE_HEADERS)
         shutil.unpack_archive(f"{folder}/headers.zip", folder)
-        includes = [f"-I{each}" for each in (folder, f"{folder}/common", *lender.include_dirs)]
+        includes = [f"-I{each}" for each in (folder, f"{folder}/common", f"{folder}/vendor", *lender.include_dirs)]
         libraries = f"-L{lender.lib_dir}", "-lllama-common", "-lllama"
-        run(*compiler("CXX"), "-std=c++17", "-shared", "-fPIC", *includes, _SOURCE, *libraries, "-o", partial)
+        run(*compiler("CXX"), "-std=c++17", "-shared", "-fPIC", *includes, _source(lender), *libraries, "-o", partial)

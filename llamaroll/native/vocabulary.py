@@ -1,7 +1,18 @@
 """A model's tokenizer."""
 
+import functools
+from typing import NamedTuple
+
 from llamaroll._errors import VocabularyError
 from llamaroll.native.model import Model
+
+
+class Special(NamedTuple):
+    token: int
+    control: bool
+    strips_left: bool
+    """Whether the token swallows the white space before it."""
+    strips_right: bool
 
 
 class Vocabulary:
@@ -27,7 +38,10 @@ class Vocabulary:
         size = len(data) + 8
         while True:
             tokens = self._ffi.new("llama_token[]", size)
-            count = self._c.llama_tokenize(self._vocabulary, data, len(data), tokens, size, add_special, parse_special)
+            with self._model.in_use():
+                count = self._c.llama_tokenize(
+                    self._vocabulary, data, len(data), tokens, size, add_special, parse_special
+                )
             if count >= 0:
                 return list(tokens[0:count])
             size = -count
@@ -36,17 +50,47 @@ class Vocabulary:
         size = 64
         while True:
             buffer = self._ffi.new("char[]", size)
-            count = self._c.llama_token_to_piece(self._vocabulary, token, buffer, size, 0, special)
+            with self._model.in_use():
+                count = self._c.llama_token_to_piece(self._vocabulary, token, buffer, size, 0, special)
             if count >= 0:
                 return bytes(self._ffi.unpack(buffer, count))
             size = -count
 
-    def marks(self) -> dict[str, str]:
-        """The texts of the first and last token, as chat templates name them."""
-        tokens = {name: getattr(self._c, f"llama_vocab_{name}")(self._vocabulary) for name in ("bos", "eos")}
-        texts = {name: self.piece(token, special=True) if token >= 0 else b"" for name, token in tokens.items()}
-        return {f"{name}_token": text.decode(errors="replace") for name, text in texts.items()}
+    @functools.cached_property
+    def suppressed(self) -> list[int]:
+        """The tokens that the model's file says never to generate."""
+        count = self._ffi.new("int32_t *")
+        with self._model.in_use():
+            tokens = self._c.llama_vocab_get_suppress_tokens(self._pointer, count) if self.has_text else []
+            return [token for token in (tokens[i] for i in range(count[0])) if 0 <= token < self._model.vocabulary]
+
+    @functools.cached_property
+    def blanks(self) -> list[int]:
+        """The tokens that are only white space."""
+        return [token for token in range(self._model.vocabulary) if self.piece(token).isspace()]
+
+    @functools.cached_property
+    def start(self) -> list[int]:
+        """The tokens that come before every text."""
+        with self._model.in_use():
+            return [self._c.llama_vocab_bos(self._pointer)] * self._c.llama_vocab_get_add_bos(self._vocabulary)
+
+    @functools.cached_property
+    def specials(self) -> dict[str, Special]:
+        """The tokens that the tokenizer looks for before it divides the rest, by their text."""
+        c, found = self._c, {}
+        control = c.LLAMA_TOKEN_ATTR_CONTROL | c.LLAMA_TOKEN_ATTR_UNKNOWN
+        special = control | c.LLAMA_TOKEN_ATTR_USER_DEFINED
+        with self._model.in_use():
+            vocabulary = self._vocabulary
+            for token in range(self._model.vocabulary):
+                if (kind := c.llama_vocab_get_attr(vocabulary, token)) & special:
+                    text = self._ffi.string(c.llama_vocab_get_text(vocabulary, token)).decode(errors="replace")
+                    flags = (kind & flag for flag in (control, c.LLAMA_TOKEN_ATTR_LSTRIP, c.LLAMA_TOKEN_ATTR_RSTRIP))
+                    found[text] = Special(token, *map(bool, flags))
+        return found
 
     def chat_template(self) -> str | None:
-        found = self._c.llama_model_chat_template(self._model.pointer, self._ffi.NULL)
-        return self._ffi.string(found).decode(errors="replace") if found else None
+        with self._model.in_use():
+            found = self._c.llama_model_chat_template(self._model.pointer, self._ffi.NULL)
+            return self._ffi.string(found).decode(errors="replace") if found else None

@@ -9,12 +9,14 @@ import pytest
 import support
 import toy
 
+from llamaroll.harness import server_models
+
 EXAMPLE = """
 import sys, llamaroll
 with llamaroll.load(sys.argv[1], build=sys.argv[2] or None) as model:
     sequence = model.context().sequence()
     sequence.extend(range(9))
-    print(sequence.rewind(3).how)
+    print(sequence.rewind(3).how, bool(model.chat(["Hi"], max_tokens=9).read()))
 """
 NO_COMPILER = {"CC": "absent-cc", "CXX": "absent-c++"}
 
@@ -45,11 +47,12 @@ def test_a_build_from_another_machine_serves_only_if_it_can_run(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("named", [False, True], ids=["in a cache", "copied"])
-def test_python_loads_the_real_build_without_a_compiler(tmp_path, named):
+def test_python_loads_the_real_build_without_a_compiler(tmp_path, named, server_build):
     folder = Path(support.report("build")["lib_dir"]).parent
     copy = shutil.copytree(folder, tmp_path / "cache" / ("copy" if named else f"builds/{folder.name}"), symlinks=True)
-    arguments = support.tiny_model("qwen35"), copy if named else ""
-    assert support.as_visitor(tmp_path / "cache", "-c", EXAMPLE, *arguments, env=NO_COMPILER).stdout == "window\n"
+    model = server_models.model(server_build, "qwen35", "test", {"tokenizer.chat_template": "chatml"})
+    arguments = model, copy if named else ""
+    assert support.as_visitor(tmp_path / "cache", "-c", EXAMPLE, *arguments, env=NO_COMPILER).stdout == "window True\n"
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ CONTROL += [f"<|tool_call_{name}|>" for name in ("start", "end")]
 
 
 @pytest.fixture
-def load(library):
+def load(library, request):
     """Loads test models: plain ones, or with `text` a tokenizer of single characters.
 
     After a name such as "deepseek4:snapshots", the model's contexts default to that mode, as they do on a GPU. RWKV has
@@ -23,6 +23,8 @@ def load(library):
     opened = []
 
     def load(name, *, text=False, mtp_depth=0, **keys):
+        if "tokenizer.chat_template" in keys:  # The server's build lends its libllama-common.
+            request.getfixturevalue("server_build")
         build, (architecture, _, default) = library.build, name.partition(":")
         path = (
             server_models.model(build, architecture, "test", keys)
@@ -50,12 +52,9 @@ def template():
 
 @pytest.fixture
 def chatting(load, template, server_build):
-    """Loads a test model with a real template, its special tokens, and a token for each character or byte.
+    """Loads a test model with a real template, its special tokens, and a token for each character or byte."""
 
-    The server's build lends its libllama-common, so that no other build is needed.
-    """
-
-    def chatting(name="Qwen3.5-4B", architecture="qwen35", control=()):
+    def chatting(name="Qwen3.5-4B", architecture="qwen35", control=(), source=None, **more):
         plain = ["\u2581", *map(chr, range(33, 127))]
         kinds = {
             2: ["<unk>"],
@@ -67,8 +66,8 @@ def chatting(load, template, server_build):
         types = {word: kind for kind, words in kinds.items() for word in words}
         keys = {"tokens": list(types), "token_type": list(types.values()), "add_space_prefix": False}
         keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-        keys |= {"tokenizer.chat_template": template(name), "vocab_size": len(types), "context_length": 32768}
-        return load(architecture, text=True, **keys)
+        keys |= {"tokenizer.chat_template": source or template(name), "vocab_size": len(types), "context_length": 32768}
+        return load(architecture, text=True, **keys | more)
 
     return chatting
 

@@ -9,7 +9,7 @@ import pytest
 from llamaroll import LlamarollError
 from llamaroll.build.options import Options
 from llamaroll.build.result import MANIFEST, Build
-from llamaroll.native import common_build
+from llamaroll.native import common, common_build
 from llamaroll.native.library import Library
 from llamaroll.runtime import build_choice
 
@@ -59,7 +59,7 @@ def test_an_inherited_build_is_followed_only_if_it_has_patches(cached, monkeypat
 
 def test_a_base_whose_libllama_common_is_too_old_compiles_nothing(cached, compilers):
     with pytest.raises(LlamarollError, match="too old"):
-        common_build.prepare(cached("loaded", base="0.3.35"))
+        common.load(Mock(build=cached("loaded", base="0.3.35")))
     assert not compilers.mock_calls
 
 

@@ -1,12 +1,10 @@
 import json
-from unittest.mock import Mock
 
 import pytest
 from scripted import QWEN_CALL, TOOLS, answer, saying
 
 import llamaroll
 from llamaroll import Conversation
-from llamaroll.native.common import CommonError, Session
 
 ARGUMENTS = {"city": "Zürich", "days": 2}
 CALL = {"id": "call00000", "type": "function", "function": {"name": "weather", "arguments": json.dumps(ARGUMENTS)}}
@@ -86,16 +84,15 @@ def test_tools_and_variables_can_be_read_but_not_changed(chatting):
             setattr(chat, name, None)
 
 
-def test_a_grammar_that_llama_cpp_refuses_is_blamed_on_its_source(chatting, monkeypatch):
+def test_a_grammar_that_llama_cpp_refuses_is_blamed_on_its_source(chatting):
     context = chatting().context(sequences=2)
     parameters = {"properties": {"a": {"type": "array", "items": {"type": "integer"}, "minItems": 3000}}}
     chat = Conversation(context, tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
     with pytest.raises(llamaroll.ArgumentError, match=r"^tools"):
         chat.reply("Hi")
     assert chat.messages == []
-    monkeypatch.setattr(Session, "grammar", Mock(side_effect=CommonError("refused")))
     with pytest.raises(llamaroll.ArgumentError, match=r"^schema"):
-        Conversation(context).reply("Hi", schema={"enum": [1]})
+        Conversation(context).reply("Hi", schema={"type": "integer", "minimum": 2, "maximum": 1})
 
 
 def test_the_end_of_a_question_outlasts_a_long_run_of_tool_calls(chatting):

@@ -14,7 +14,6 @@ import support
 
 import llamaroll
 from llamaroll.harness import server_models
-from llamaroll.runtime.api import jinja_prompt
 from llamaroll.runtime.generate import drafting
 from llamaroll.runtime.generate.draft_depth import Pacer
 from llamaroll.runtime.generate.random_draw import RandomDraw
@@ -260,33 +259,6 @@ def test_editing_the_last_turn_decodes_from_that_turn(load, architecture):
     assert reply.statistics.prompt_decoded == len(model.tokenize(f"user:other{'z' * 20}</s>assistant:", start=False))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Qwen3.5-4B",
-        "Kimi-K3",
-        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
-        "deepseek-ai-DeepSeek-V4",
-        "ibm-granite-granite-4.0",
-        "thinkingmachines-Inkling-2-Small",
-        "LFM2.5-8B-A1B",
-        "LFM3",
-    ],
-)
-def test_the_templates_of_real_hybrids_keep_every_turn(template, name):
-    marks = {"bos_token": "<s>", "eos_token": "</s>"}
-    vocabulary = Mock(chat_template=lambda: template(name), marks=lambda: marks, tokenize=lambda text, **_: text)
-    turns = [("user", "alpha"), ("assistant", "beta"), ("user", "gamma")]
-    prompt = jinja_prompt.prompt(vocabulary, [{"role": role, "content": content} for role, content in turns])
-    assert re.findall("alpha|beta|gamma", prompt) == ["alpha", "beta", "gamma"]
-
-
-def test_a_template_cannot_reach_python(load):
-    model = load("llama", text=True, **{"tokenizer.chat_template": "{{ messages.__class__.__mro__ }}"})
-    with pytest.raises(llamaroll.ArgumentError, match="unsafe"):
-        model.chat([{"role": "user"}])
-
-
 class MallocInfo(ctypes.Structure):
     _fields_ = [("sizes", ctypes.c_size_t * 10)]
 
@@ -349,7 +321,7 @@ def test_the_examples_in_the_docs(library, talking, tmp_path, monkeypatch, capsy
     (tmp_path / "model.gguf").symlink_to(talking("talking-hybrid", quantized=True))
     (tmp_path / "small.gguf").symlink_to(talking("talking-drafter", quantized=True))
     monkeypatch.chdir(tmp_path)
-    pages = "".join((support.ROOT / name).read_text() for name in ("README.md", "docs/python.md"))
+    pages = "".join((support.ROOT / name).read_text() for name in ("README.md", "docs/python.md", "docs/drop-in.md"))
     examples = re.findall(r"^```python\n(.*?)^```", pages, re.MULTILINE | re.DOTALL)
     assert len(examples) >= 4
     for example in examples:

@@ -183,8 +183,8 @@ def test_chat_leaves_out_the_control_tokens_that_its_template_writes(load):
     words += [f"<0x{i:02X}>" for i in range(10, 37)]
     keys = {"tokens": words, "token_type": [2, 3, 3, 3, 3, 3] + [1] * 95 + [6] * 27, "eos_token_id": 2}
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    model = load("kimi-k3", text=True, **keys, **{"tokenizer.chat_template": "<|open|>think<|sep|>"})
-    replies = [finished(model.chat([{"role": "user"}], temperature=50, seed=seed)) for seed in range(4)]
+    model = load("kimi-k3", text=True, **keys, **{"tokenizer.chat_template": "{{ '<|open|>think<|sep|>' }}"})
+    replies = [finished(model.chat(["Hi"], temperature=50, seed=seed)) for seed in range(4)]
     tokens, text = [token for each in replies for token in each.tokens], "".join(each.text for each in replies)
     assert {3, 4, 5} <= set(tokens)
     assert [text.count(word) for word in words[3:6]] == [0, 0, 0]

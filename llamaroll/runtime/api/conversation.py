@@ -1,50 +1,29 @@
 """Conversations, which keep a list of messages and a sequence in step."""
 
 import copy
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Self, Unpack
 
-from llamaroll._errors import ArgumentError, ConcurrentUseError, SavedSequenceError, VocabularyError
-from llamaroll.native.common import CommonError, Session
-from llamaroll.native.vocabulary import Vocabulary
+from llamaroll._errors import ArgumentError, ConcurrentUseError, ContextFullError, SavedSequenceError
+from llamaroll.native.common import Request
 from llamaroll.runtime import arguments
 from llamaroll.runtime.api import messages as checked
+from llamaroll.runtime.api import prompts, turn
 from llamaroll.runtime.api.context import Context
-from llamaroll.runtime.api.messages import Message
+from llamaroll.runtime.api.messages import AnyMessage, AnyTool, Message
 from llamaroll.runtime.api.reply import Reply, ReplyReader
-from llamaroll.runtime.generate import next_token
+from llamaroll.runtime.api.turn import ToolChoice, Turn
 from llamaroll.runtime.generate.job import Job, SequenceAccess
 from llamaroll.runtime.generate.options import CheckedOptions, Options
 from llamaroll.runtime.memory import saved_file
-from llamaroll.runtime.memory.engine import Engine, require_room
+from llamaroll.runtime.memory.engine import Engine
 from llamaroll.runtime.memory.sequence_handle import SequenceHandle
-from llamaroll.runtime.memory.sequence_state import SequenceState
+from llamaroll.runtime.memory.sequence_state import SequenceState, common_prefix
 from llamaroll.runtime.memory.weights import Weights
 from llamaroll.runtime.wrapper import Closing, unwrap
-
-ToolChoice = Literal["auto", "required", "none"]
-AnyMessage = str | Mapping[str, Any]
-
-_EMPTY_ANSWER: Message = {"role": "assistant", "content": [{"type": "text", "text": ""}]}
-"""llama.cpp opens no turn for a message to resume whose content is an empty string."""
-
-
-def _tokenize(vocabulary: Vocabulary, parts: list[tuple[str, bool]]) -> list[int]:
-    """Tokenize a prompt as one text, except that what looks like a control token in a message stays text."""
-
-    def needs_escaping(part: tuple[str, bool]) -> bool:
-        tokens = vocabulary.tokenize(part[0], add_special=False, parse_special=True) if part[1] else []
-        return not all(map(vocabulary.piece, set(tokens)))
-
-    tokens: list[int] = []
-    for escaped, group in itertools.groupby(parts, needs_escaping):
-        text = "".join(text for text, _ in group)
-        tokens += vocabulary.tokenize(text, add_special=not tokens, parse_special=not escaped)
-    return tokens
 
 
 class Conversation(Closing):
@@ -55,7 +34,7 @@ class Conversation(Closing):
         context: Context,
         messages: Iterable[AnyMessage] = (),
         *,
-        tools: Iterable[Mapping[str, Any]] = (),
+        tools: Iterable[AnyTool] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> None:
         """Messages and tools are in OpenAI's format. `variables`, such as `enable_thinking`, go to the template."""
@@ -67,14 +46,9 @@ class Conversation(Closing):
 
     def _describe(self, weights: Weights, messages: object, tools: object, variables: object) -> None:
         self._weights, self._messages, self._tools = weights, checked.messages(messages), checked.tools(tools)
-        self._variables = arguments.json_object("variables", {} if variables is None else variables)
-        if not isinstance(self._variables.get("enable_thinking", True), bool):
-            raise ArgumentError("variables.enable_thinking must be True or False.")
-        if not self._weights.templates.takes_tools and self._tools:
-            raise VocabularyError("this model's chat template has no place for tools. Leave out `tools`.")
-        for i, tool in enumerate(self._tools):
-            parameters = tool["function"].get("parameters", {})
-            next_token.schema_to_gbnf(self._weights, f"tools[{i}].function.parameters", parameters)
+        self._variables, self._schemas = checked.variables(variables), turn.schemas_of(weights, self._tools)
+        self._decoded: list[Message] | None = None
+        """The messages that the sequence was last given."""
         self._version = 0
         """This grows whenever the messages change or a reply begins, which outdates any earlier reply."""
 
@@ -88,6 +62,7 @@ class Conversation(Closing):
         made: Self = cls.__new__(cls)
         made._describe(weights, *map(stored.conversation.get, ("messages", "tools", "variables")))
         made._sequence = SequenceHandle.open(weights, engine, stored)
+        made._decoded = made._messages if stored.tokens else None
         return made
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -97,6 +72,8 @@ class Conversation(Closing):
 
     def fork(self) -> Self:
         """Return an independent copy, which takes another of the context's sequences."""
+        if self._messages and self._messages is not self._decoded:
+            self._decode_what_forks_share()
         made: Self = copy.copy(self)
         made._sequence = self._sequence.fork()
         return made
@@ -135,29 +112,39 @@ class Conversation(Closing):
 
     def render(self) -> str:
         """Return the prompt that the next reply would continue."""
-        return "".join(text for text, _ in self._session(self._messages).prompt)
+        return prompts.unmarked(turn.render(self._weights, self._request(self._messages)).prompt)
 
-    def reply(self, *messages: AnyMessage, tool_choice: ToolChoice = "auto", **options: Unpack[Options]) -> Reply:
-        """Append messages, and start the model's reply. The reply joins the messages when it has been read."""
-        history = [*self._messages, *checked.messages(messages, len(self._messages))]
-        reply = self._start(history, None, tool_choice, CheckedOptions(options))
-        self._messages = history
+    def reply(
+        self,
+        *messages: AnyMessage,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        drop_old_turns: bool = False,
+        **options: Unpack[Options],
+    ) -> Reply:
+        """Append messages, and start the model's reply. The reply joins the messages when it has been read.
+
+        With `drop_old_turns`, a chat that leaves no room for the reply loses its oldest turns.
+        """
+        history, wanted = [*self._messages, *checked.messages(messages, len(self._messages))], CheckedOptions(options)
+        history = self._recent(history, wanted.max_tokens) if drop_old_turns else history
+        reply = self._start(history, self._request(history, parallel_tool_calls), tool_choice, wanted)
+        self._messages = self._decoded = history
         return reply
 
-    def regenerate(self, *, tool_choice: ToolChoice = "auto", **options: Unpack[Options]) -> Reply:
-        """Start a reply that replaces the last one when it has been read."""
+    def regenerate(
+        self, *, tool_choice: ToolChoice = "auto", parallel_tool_calls: bool = True, **options: Unpack[Options]
+    ) -> Reply:
+        """Start a reply that replaces the last one."""
         self._last_reply()
-        return self._start(self._messages[:-1], None, tool_choice, CheckedOptions(options))
+        history = self._messages[:-1]
+        return self._start(history, self._request(history, parallel_tool_calls), tool_choice, CheckedOptions(options))
 
     def resume(self, **options: Unpack[Options]) -> Reply:
         """Continue the last reply, which was cut short or which you began yourself."""
-        wanted, begun = CheckedOptions(options), self._last_reply()
-        if "tool_calls" in begun:
-            raise ArgumentError("the last message has tool calls, so it is complete. Add their results, and reply.")
-        if wanted.constrained:
-            raise ArgumentError("a grammar or a schema describes a whole reply. Call regenerate instead.")
-        empty = not (begun["content"] or begun.get("reasoning_content"))
-        return self._start(self._messages[:-1], None if empty else begun, "auto", wanted)
+        self._last_reply()
+        request = turn.continuing(self._request(self._messages))
+        return self._start(self._messages[:-1], request, "auto", CheckedOptions(options))
 
     def _last_reply(self) -> Message:
         if not self._messages or self._messages[-1]["role"] != "assistant":
@@ -168,45 +155,42 @@ class Conversation(Closing):
         """The list is replaced and never changed in place, so forks can share it."""
         self._messages, self._version = messages, self._version + 1
 
-    def _session(
-        self, history: list[Message], begun: Message | None = None, tool_choice: str = "auto", schema: object = None
-    ) -> Session:
-        if not history:
-            raise ArgumentError("messages is empty. Add a message first.")
-        try:
-            return Session(
-                self._weights.templates,
-                [*history, begun] if begun else history,
-                self._tools,
-                self._variables,
-                tool_choice=tool_choice,
-                schema=schema,
-                resume=bool(begun),
-            )
-        except CommonError as error:
-            raise ArgumentError(f"the model's chat template does not take these messages ({error}).") from None
+    def _request(self, messages: list[Message], parallel_tool_calls: bool = True) -> Request:
+        return Request(messages, self._tools, self._variables, parallel_tool_calls=bool(parallel_tool_calls))
 
-    def _start(self, history: list[Message], begun: Message | None, tool_choice: str, options: CheckedOptions) -> Reply:
-        if tool_choice not in ("auto", "required", "none"):
-            raise ArgumentError(f'tool_choice is {tool_choice!r}. Pass "auto", "required" or "none".')
-        if tool_choice == "required" and (options.constrained or not self._tools):
-            raise ArgumentError('tool_choice "required" needs tools, and rules out a grammar or a schema.')
+    def _tokens(self, messages: list[Message]) -> list[int]:
+        prompt = turn.render(self._weights, self._request(messages)).prompt
+        return turn.tokens_of(self._weights, prompt, self._sequence.engine.length)
+
+    def _recent(self, history: list[Message], room: int) -> list[Message]:
+        """Drop the older half of the turns until there is room. Dropping just one would cost a new prompt each time."""
+        limit = self._sequence.engine.length
+        while len(turns := [i for i, each in enumerate(history) if each["role"] == "user"]) > 1:
+            with suppress(ContextFullError):
+                if len(self._tokens(history)) + min(room, limit // 2) <= limit:
+                    break
+            history = [*history[: turns[0]], *history[turns[len(turns) // 2] :]]
+        return history
+
+    def _decode_what_forks_share(self) -> None:
+        """Decode the messages that were added since the last reply, as far as any next prompt begins with them."""
+        futures: list[list[Message]] = [[{"role": "user", "content": letter}] for letter in "ab"]
+        found = []
+        for more in futures + [[]] * (self._messages[-1]["role"] in ("user", "tool")):
+            with suppress(ArgumentError, ContextFullError):  # A reply will report these.
+                found.append(self._tokens(self._messages + more))
+        shared = found[0][: min(common_prefix(found[0], each) for each in found)] if found else []
+        with self._sequence.locked() as state:
+            if (kept := common_prefix(state.tokens, shared)) < len(shared):
+                self._sequence.engine.replace({state: (kept, shared[kept:])})
+        self._decoded = self._messages
+
+    def _start(self, history: list[Message], request: Request, choice: ToolChoice, options: CheckedOptions) -> Reply:
+        """The reply will follow `history`."""
         weights, sequence, version = self._weights, self._sequence, self._version + 1
         sequence.state()
-        grammar = next_token.grammar_of(weights, options)
-        session = self._session(history, begun, "none" if grammar else tool_choice, options.schema)
-        if session.has_grammar and not options.grammar:
-            try:
-                grammar = session.grammar()
-            except CommonError as error:
-                source = "tools give" if options.schema is None else "schema gives"
-                raise ArgumentError(f"{source} no usable grammar ({error}).") from None
-        elif grammar:
-            # The template has no grammar that leaves room for reasoning, so the reply begins at its answer.
-            session = self._session(history, _EMPTY_ANSWER, "none")
-        prompt = _tokenize(weights.vocabulary, session.prompt)
-        require_room(len(prompt), sequence.engine.length)
-        options.stops += session.stops
+        made = Turn(weights, request, self._schemas, choice, options)
+        prompt = turn.tokens_of(weights, made.prompt, sequence.engine.length)
 
         def require_current() -> None:
             if self._version != version:
@@ -221,9 +205,9 @@ class Conversation(Closing):
         def finished(message: Message) -> None:
             require_current()
             self._set([*history, message])
+            self._decoded = self._messages
 
-        question = history[-1]["role"] == "user" and not begun
         access = SequenceAccess(sequence.engine.guard, enter, sequence)
-        job = Job(weights, access, prompt, options, visible=session.preserved, grammar=grammar, question=question)
+        job = Job(weights, access, prompt, options, form=made.form, question=made.question)
         self._version = version
-        return Reply(ReplyReader(job, session, sum(len(each.get("tool_calls", ())) for each in history), finished))
+        return Reply(ReplyReader(job, made, finished))

@@ -1,19 +1,29 @@
 """Checks OpenAI-style messages and tools, and makes plain copies of them. Each error names its field."""
 
+import inspect
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 from llamaroll._errors import ArgumentError
 from llamaroll.runtime import arguments
 
+
+class _Dumpable(Protocol):
+    def model_dump(self) -> dict[str, Any]: ...
+
+
 Message = dict[str, Any]
+AnyMessage = str | Mapping[str, Any] | _Dumpable
+AnyTool = Mapping[str, Any] | Callable[..., object]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def _object(field: str, value: object) -> dict[str, Any]:
     """Return a copy without the keys that are None, which clients write for what is absent."""
+    if hasattr(value, "model_dump") and not isinstance(value, type):  # The OpenAI SDK's objects have this.
+        value = value.model_dump()
     if not isinstance(value, Mapping):
         raise ArgumentError(f"{field} is a {type(value).__name__}. Pass a dict.")
     return {key: each for key, each in value.items() if each is not None}
@@ -59,6 +69,14 @@ def _call(field: str, value: object) -> dict[str, Any]:
     return call
 
 
+def _part(field: str, value: object) -> dict[str, Any]:
+    part = _object(field, value)
+    if (kind := part.get("type")) not in ("text", "refusal"):
+        raise ArgumentError(f'{field}.type is {kind!r}. Only "text" is supported.')
+    _require_text(field, part, kind)
+    return {"type": "text", "text": part[kind]}
+
+
 def message(index: int, value: object) -> Message:
     """A str stands for a user's message."""
     field = f"messages[{index}]"
@@ -66,12 +84,12 @@ def message(index: int, value: object) -> Message:
     if found.get("role") not in _ROLES:
         raise ArgumentError(f"{field}.role is {found.get('role')!r}. Pass one of: {', '.join(_ROLES)}.")
     if found["role"] == "assistant":
-        found.setdefault("content", "")
+        if "reasoning" in found:  # Most servers but llama.cpp's use this name.
+            found.setdefault("reasoning_content", found.pop("reasoning"))
+        refusal = found.pop("refusal", "")
+        found["content"] = found.get("content") or refusal
     if isinstance(found.get("content"), list | tuple):
-        for i, part in enumerate(found["content"]):
-            if (kind := _object(f"{field}.content[{i}]", part).get("type")) != "text":
-                raise ArgumentError(f'{field}.content[{i}].type is {kind!r}. Only "text" is supported.')
-            _require_text(f"{field}.content[{i}]", part, "text")
+        found["content"] = [_part(f"{field}.content[{i}]", part) for i, part in enumerate(found["content"])]
     else:
         _require_text(field, found, "content")
     for key in ("reasoning_content", "name", "tool_call_id"):
@@ -85,9 +103,31 @@ def messages(values: object, start: int = 0) -> list[Message]:
     return [message(i, value) for i, value in enumerate(_list("messages", values), start)]
 
 
+def _described(field: str, function: Any) -> dict[str, Any]:
+    """Describe a typed function as a tool, by its name, its docstring and its parameters."""
+    import pydantic
+
+    try:
+        parameters = pydantic.TypeAdapter(function).json_schema()
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+        raise ArgumentError(f"{field} has a parameter whose type has no JSON schema ({error.message}).") from None
+    if parameters.get("type") != "object" or not hasattr(function, "__name__"):
+        raise ArgumentError(f"{field} is no named function whose arguments can all be passed by keyword.")
+    described = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def variables(value: object) -> dict[str, Any]:
+    found = arguments.json_object("variables", {} if value is None else value)
+    if not isinstance(found.get("enable_thinking", True), bool):
+        raise ArgumentError("variables.enable_thinking must be True or False.")
+    return found
+
+
 def tools(values: object) -> list[dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for i, value in enumerate(_list("tools", values)):
+    for i, value in enumerate(_list("tools", () if values is None else values)):
+        value = _described(f"tools[{i}]", value) if callable(value) else value
         function = (tool := _function(f"tools[{i}]", value))["function"]
         _require_text(f"tools[{i}].function", function, "description", optional=True)
         arguments.json_object(f"tools[{i}].function.parameters", function.get("parameters", {}))

@@ -4,20 +4,27 @@ import os
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as List
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 from llamaroll import _cpus
 from llamaroll._errors import ArgumentError
 from llamaroll.build.placement import Placement
 from llamaroll.models import header, hub
 from llamaroll.native import model as native_model
+from llamaroll.native.common import Request
 from llamaroll.native.library import Library
 from llamaroll.runtime import arguments, build_choice
-from llamaroll.runtime.api import jinja_prompt
+from llamaroll.runtime.api import messages as checked
+from llamaroll.runtime.api import prompts, turn
 from llamaroll.runtime.api.context import Context
 from llamaroll.runtime.api.generation import Generation, Reader
+from llamaroll.runtime.api.messages import AnyMessage, AnyTool
+from llamaroll.runtime.api.reply import Reply, ReplyReader
+from llamaroll.runtime.api.turn import ToolChoice, Turn
 from llamaroll.runtime.generate.drafting import MAX_DEPTH, ModelDrafter
+from llamaroll.runtime.generate.form import Form
 from llamaroll.runtime.generate.job import Job, SequenceAccess
 from llamaroll.runtime.generate.options import CheckedOptions, Options
 from llamaroll.runtime.memory import checkpoints
@@ -125,19 +132,36 @@ class Model(Wrapper[PromptCache], Closing):
 
     def generate(self, prompt: str | Iterable[int], **options: Unpack[Options]) -> Generation:
         """Continue a text. The model remembers its recent prompts, and does not decode a shared prefix again."""
+        if isinstance(prompt, str):
+            prompts.require_fit(self._vocabulary, prompt, self._weights.trained_length)
         tokens = self.tokenize(prompt) if isinstance(prompt, str) else arguments.tokens(prompt, self.vocabulary_size)
-        return self._generate(tokens, CheckedOptions(options))
+        return Generation(Reader(self._job(tokens, CheckedOptions(options))))
 
-    def chat(self, messages: List[Mapping[str, object]], **options: Unpack[Options]) -> Generation:
-        """Generate the next reply, through the model's own template. Earlier turns are not decoded again."""
-        return self._generate(jinja_prompt.prompt(self._vocabulary, messages), CheckedOptions(options))
+    def chat(
+        self,
+        messages: Iterable[AnyMessage],
+        *,
+        tools: Iterable[AnyTool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Reply:
+        """Reply to messages, or continue the last if it is the assistant's. Earlier turns are not decoded again."""
+        weights, wanted = self._weights, CheckedOptions(options)
+        schemas = turn.schemas_of(weights, described := checked.tools(tools))
+        request = Request(checked.messages(messages), described, checked.variables(variables))
+        request = turn.continuing(replace(request, parallel_tool_calls=bool(parallel_tool_calls)))
+        made = Turn(weights, request, schemas, tool_choice, wanted)
+        prompt = turn.tokens_of(weights, made.prompt, weights.trained_length)
+        return Reply(ReplyReader(self._job(prompt, wanted, made.form), made))
 
-    def _generate(self, prompt: list[int], options: CheckedOptions) -> Generation:
+    def _job(self, prompt: list[int], options: CheckedOptions, form: Form | None = None) -> Job:
         self._weights.native.pointer  # noqa: B018 (this raises if the model is closed)
         require_room(len(prompt), self._weights.trained_length)
         cache, length = self._cache, len(prompt) + options.max_tokens
         access = SequenceAccess(cache.guard, lambda job: cache.lane(job.tokens, length, job), None)
-        return Generation(Reader(Job(self._weights, access, prompt, options)))
+        return Job(self._weights, access, prompt, options, form=form)
 
     def close(self) -> None:
         with self._cache.guard.exclusive():

@@ -1,14 +1,17 @@
-"""A reply in a conversation, parsed into its answer, its reasoning and its tool calls."""
+"""A reply in a chat, parsed into its answer, its reasoning and its tool calls."""
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from llamaroll._errors import LlamarollError
-from llamaroll.native.common import CommonError, Session
+from llamaroll._errors import ConcurrentUseError
+from llamaroll.runtime.api import parsing
 from llamaroll.runtime.api.generation import Generation, Reader
 from llamaroll.runtime.api.messages import Message
+from llamaroll.runtime.api.parsing import GrowingParser
+from llamaroll.runtime.api.turn import Turn
 from llamaroll.runtime.generate.job import Job
 
 
@@ -22,21 +25,23 @@ class ToolCall:
 class ReplyReader(Reader):
     """Passes the text through the template's parser, and gives only the answer."""
 
-    def __init__(self, job: Job, session: Session, first_call: int, finished: Callable[[Message], None]) -> None:
-        """Calls are numbered from `first_call`. `finished` gets the message once it is complete."""
+    def __init__(self, job: Job, turn: Turn, finished: Callable[[Message], None] = lambda message: None) -> None:
+        """`finished` gets the message once it is complete or cancelled."""
         super().__init__(job)
-        self._session, self._first_call, self._finished = session, first_call, finished
-        self._earlier: str = session.message["content"]
+        self._turn, self._finished, self._parser = turn, finished, GrowingParser(turn.session)
+        self._earlier = self._parser.field("content")
         """The part of the answer that a resumed message already had."""
+        self._complaints = 0
+        self._whole: dict[str, Any] | None = None
         self.tool_calls: list[ToolCall] = []
 
     @property
     def reasoning(self) -> str:
-        return str(self._session.message["reasoning"])
+        return str(self._whole["reasoning"]) if self._whole else self._parser.field("reasoning")
 
     @property
     def message(self) -> Message:
-        message: Message = {"role": "assistant", "content": self._session.message["content"]}
+        message: Message = {"role": "assistant", "content": self._earlier + self.text}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         for call in self.tool_calls:
@@ -45,31 +50,36 @@ class ReplyReader(Reader):
         return message
 
     def collect(self) -> str:
-        job, last = self.job, bool(self.job.finish)
-        pieces = [
-            (text, None if i is None else job.tokens[job.start + i]) for text, i in job.text.show_by_token(final=last)
-        ]
-        if not (pieces or last):
+        job, session, start = self.job, self._turn.session, self.job.text.shown
+        if self._complaints != len(job.complaints):  # A tool call that the parser has read was taken back.
+            self._complaints, self._parser, start = len(job.complaints), GrowingParser(session), 0
+        job.text.show(final=bool(job.finish))
+        if job.finish:
+            self.finish = job.finish
+            self._whole = parsing.whole(session, job.pieces(0, job.text.shown))
+            if job.finish == "end" or job.text.stopped_by in session.stops:
+                self.tool_calls = [self._call(i, call) for i, call in enumerate(self._whole["calls"])]
+            piece: str = self._whole["content"][len(self._earlier) + len(self.text) :]
+        elif start < job.text.shown:
+            self._parser.feed(job.pieces(start, job.text.shown))
+            # The parser may yet drop white space at the end, as it does before a tool call.
+            piece = self._parser.field("content")[len(self._earlier) + len(self.text) :].rstrip()
+        else:
             return ""
-        try:
-            self.finish = job.finish  # the parser takes its last text only once
-            self._session.feed(pieces, last=last)
-            if job.finish == "end" or job.text.stopped_by in self._session.stops:
-                self.tool_calls = [self._call(i, call) for i, call in enumerate(self._session.message["calls"])]
-        except (CommonError, ValueError) as error:
-            if last:
-                raise LlamarollError(f"the reply does not have its template's format ({error}). Ask again.") from None
-        answer: str = self._session.message["content"][len(self._earlier) :]
-        # The parser may yet drop white space at the end, as it does before a tool call.
-        piece = (answer if last else answer.rstrip())[len(self.text) :]
         self.text += piece
-        if last:
+        if job.finish:
             self._finished(self.message)
         return piece
 
+    def cancelled(self) -> None:
+        """Keep what has been shown as the message, unless the conversation has gone on."""
+        if self.text or self.reasoning:
+            with suppress(ConcurrentUseError):
+                self._finished(self.message)
+
     def _call(self, index: int, parsed: dict[str, str]) -> ToolCall:
         # Some templates insist on ids of nine letters and digits.
-        name = parsed["id"] or f"call{self._first_call + index:05}"
+        name = parsed["id"] or f"call{self._turn.earlier_calls + index:05}"
         return ToolCall(name, parsed["name"], json.loads(parsed["arguments"] or "{}"))
 
 
@@ -77,6 +87,12 @@ class Reply(Generation):
     """A generation whose pieces and `text` are the answer alone."""
 
     _inner: ReplyReader
+
+    def cancel(self) -> None:
+        """End the reply where it is. In a conversation, what has been shown joins the messages and can be resumed."""
+        if not self.finish:
+            super().cancel()
+            self._inner.cancelled()
 
     @property
     def reasoning(self) -> str:

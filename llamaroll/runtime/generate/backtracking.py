@@ -30,10 +30,11 @@ class Backtracker:
                 position = max(0, len(text) - count)
         return None if position is None else max(self._text.token_at(position), self._text.tokens_settled)
 
-    def rule_out(self, tokens: list[int], index: int) -> bool:
-        """Note that the text goes back to before `tokens[index]`. Return whether it is worth trying again."""
-        self._ruled_out = {at: each for at, each in self._ruled_out.items() if at <= index}
-        self._ruled_out.setdefault(index, set()).add(tokens[index])
+    def rule_out(self, tokens: Collection[int], index: int) -> bool:
+        """Note that the text goes back to an index, where `tokens` may not come. Return whether to try again."""
+        while self._ruled_out and next(reversed(self._ruled_out)) > index:
+            self._ruled_out.popitem()
+        self._ruled_out.setdefault(index, set()).update(tokens)
         self._setbacks = 1 if len(self._text.written) > self._furthest else self._setbacks + 1
         self._furthest = max(self._furthest, len(self._text.written))
         return self._setbacks < _PATIENCE

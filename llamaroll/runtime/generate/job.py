@@ -1,18 +1,20 @@
 """One generation's state, and the steps that move it on. `loop` calls the steps, for one job or for many."""
 
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
 from llamaroll._errors import ArgumentError, ConcurrentUseError, VocabularyError
-from llamaroll.native.common import Grammar
+from llamaroll.native.common import Piece
 from llamaroll.native.context import Logits
-from llamaroll.runtime.generate import drafting, logprobs, next_token
+from llamaroll.runtime.generate import drafting, guide, logprobs, next_token
 from llamaroll.runtime.generate.backtracking import Backtracker
 from llamaroll.runtime.generate.drafting import Proposer
+from llamaroll.runtime.generate.form import Form, form_of
 from llamaroll.runtime.generate.options import CheckedOptions
+from llamaroll.runtime.generate.schema import Complaint, SchemaError
 from llamaroll.runtime.generate.statistics import Statistics, counting
 from llamaroll.runtime.generate.text import Text
 from llamaroll.runtime.memory.engine import Engine, Guard
@@ -22,6 +24,8 @@ from llamaroll.runtime.wrapper import Wrapper, unwrap
 
 Finish = Literal["end", "stop", "max_tokens", "full", "rejected", "cancelled"]
 
+_MOST_TRIES = 32
+"""How often a text that does not fit its schema is sampled again."""
 _numbers = itertools.count()
 
 
@@ -46,14 +50,10 @@ class Job:
         prompt: list[int],
         options: CheckedOptions,
         *,
-        visible: Container[int] = (),
-        grammar: Grammar | None = None,
+        form: Form | None = None,
         question: bool = False,
     ) -> None:
-        """Control tokens have no text, except for the `visible` ones. `grammar` replaces that of the options.
-
-        A prompt is a `question` if it ends with a user's message.
-        """
+        """`form` replaces the options' grammar or schema. A prompt is a `question` if it ends with a user's message."""
         if not prompt:
             raise ArgumentError("there is nothing to continue. Pass a prompt of at least one token.")
         if (options.bans or options.reject) and not weights.vocabulary.has_text:
@@ -63,16 +63,17 @@ class Job:
         if isinstance(options.drafter, Wrapper):  # it is a DraftModel
             unwrap(options.drafter).require_vocabulary_of(weights)
         self._weights, self._options, self._question = weights, options, question
-        # A grammar reads a control token as its text, so the text must show it.
-        self._visible = range(weights.native.vocabulary) if options.constrained else visible
-        self._chooser = next_token.TokenChooser(
-            weights, options, grammar or next_token.grammar_of(weights, options), len(prompt)
-        )
+        self._form = form or form_of(weights, options)
+        self._chooser = next_token.TokenChooser(weights, options, self._form.grammar, len(prompt))
+        if self._form.lark:
+            self._chooser.guide(self._form.lark, len(prompt))
         self.logprobs: list[logprobs.Logprob] = []
         self.calls_back = bool(options.logits_hook or options.reject)
         """Whether choosing a token runs the caller's code, which may decode something else in the same context."""
         self.access, self.number, self.tokens, self.start = access, next(_numbers), list(prompt), len(prompt)
-        self.text, self.statistics = Text(options.stops, options.bans, hold_all=bool(options.reject)), Statistics()
+        self.text = Text(options.stops, options.bans, hold_all=bool(options.reject) or self._form.held)
+        self.statistics = Statistics()
+        self.complaints: list[Complaint] = []
         self._backtracker = Backtracker(options, self.text)
         self._finish: Finish | None = None
         self.cancelled = False
@@ -99,7 +100,10 @@ class Job:
                 if first and self._question:
                     sequence.checkpoints.note_question()
                 self._version, self._caught_up = sequence.version, False
-            if not engine.catch_up_a_batch(sequence):
+            done = engine.catch_up_a_batch(sequence)
+            if first and self._options.progress:
+                self._options.progress(sequence.slot.length(), len(self.tokens))
+            if not done or self._version != sequence.version:
                 return
             self._finish_if_out_of_room(engine)
             if not self.finish:
@@ -145,13 +149,12 @@ class Job:
         if token is None:
             index = len(self.tokens) - self.start - 1
             if index < self.text.tokens_settled:
-                self._finish = "rejected"
+                self._give_up()
             else:
                 self._go_back(index)
             return True
         if token in self._weights.vocabulary.ends:
-            self._finish = "end"
-            return False
+            return self._end("end")
         self._write(token, row)
         try:
             objection = self._backtracker.objection()
@@ -160,25 +163,60 @@ class Job:
             raise
         if objection is not None:
             self._go_back(objection)
-        elif self.text.stopped_by:
+        elif (stop := self.text.stopped_by) and stop in self._form.ends:
+            return self._end("stop")
+        elif stop:
             self._finish = "stop"
         else:
             self.text.settle()
         return objection is not None
 
-    def _go_back(self, index: int) -> None:
-        if not self._backtracker.rule_out(self.tokens[self.start :], index):
-            self._finish = "rejected"
+    def pieces(self, start: int, stop: int) -> list[Piece]:
+        """Return a part of the text, split by token."""
+        return [
+            (text, None if i is None else self.tokens[self.start + i]) for text, i in self.text.by_token(start, stop)
+        ]
+
+    def _end(self, finish: Finish) -> bool:
+        """End the text, unless its judge complains. Return whether it went back instead."""
+        written, form = self.text.written, self._form
+        if not (complaint := form.judge and form.judge(self.pieces(0, len(written)))):
+            self._finish = finish
+            return False
+        self.complaints.append(complaint)
+        if len(self.complaints) > _MOST_TRIES or not (form.held or form.hidden):
+            self._give_up()
+        place = complaint.places[-len(self.complaints) % len(complaint.places)]  # Each try takes another, last first.
+        index = self.text.token_at(place.start)
+        if complaint.choices:
+            self._cut(index)
+            before, after = written[len(self.text.written) : place.start], written[place.stop : place.stop + 2]
+            self._chooser.guide(guide.one_of([before + each + after for each in complaint.choices]), len(self.tokens))
+        else:
+            self._go_back(index, self._weights.vocabulary.blanks)  # After a space, the same value could come again.
+        return True
+
+    def _give_up(self) -> None:
+        self._finish = "rejected"
+        if self.complaints:
+            cause = self.complaints[-1].message
+            raise SchemaError(f"the model's text does not fit its schema ({cause}). Describe the schema in the prompt.")
+
+    def _go_back(self, index: int, others: Iterable[int] = ()) -> None:
+        worth_it = self._backtracker.rule_out([self.tokens[self.start + index], *others], index)
         self._cut(index)
+        if not worth_it:
+            self._give_up()
 
     def _cut(self, index: int) -> None:
         self.text.take_back(index)
+        self._chooser.take_back(self.start + index)
         del self.tokens[self.start + index :], self.logprobs[index:]
         self.statistics.tokens = index
 
     def _write(self, token: int, row: Logits) -> None:
         vocabulary = self._weights.vocabulary
-        self.text.write(vocabulary.piece(token, special=token in self._visible) if vocabulary.has_text else b"")
+        self.text.write(vocabulary.piece(token, special=token in self._form.visible) if vocabulary.has_text else b"")
         self.tokens.append(token)
         if self._options.logprobs is not None:
             self.logprobs.append(logprobs.of(row, token, self._options.logprobs))

@@ -6,31 +6,22 @@ from collections.abc import Collection
 import numpy as np
 
 from llamaroll._errors import ArgumentError, VocabularyError
-from llamaroll.native import common, penalties
+from llamaroll.native import penalties
 from llamaroll.native.common import CommonError, Grammar
 from llamaroll.native.context import Logits
 from llamaroll.runtime import arguments
+from llamaroll.runtime.generate.guide import Guide
 from llamaroll.runtime.generate.options import CheckedOptions
 from llamaroll.runtime.memory.weights import Weights
 
 
-def schema_to_gbnf(weights: Weights, field: str, schema: object) -> str:
-    try:
-        return common.schema_to_gbnf(weights.native.library, schema)
-    except CommonError as error:
-        raise ArgumentError(f"{field} is not a JSON schema that llama.cpp takes ({error}).") from None
-
-
-def grammar_of(weights: Weights, options: CheckedOptions) -> Grammar | None:
-    if options.schema is None and options.grammar is None:
-        return None
+def grammar_of(weights: Weights, gbnf: str) -> Grammar:
     if not weights.vocabulary.has_text:
         raise VocabularyError("this model has no tokenizer, so it cannot follow a grammar or a schema.")
     try:
-        return Grammar.parse(weights.native, options.grammar or schema_to_gbnf(weights, "schema", options.schema))
+        return Grammar.parse(weights.native, gbnf)
     except CommonError as error:
-        what = "grammar is not GBNF with a rule named root" if options.grammar else "schema gives no usable grammar"
-        raise ArgumentError(f"{what} ({error}).") from None
+        raise ArgumentError(f"grammar is not GBNF with a rule named root ({str(error)[:200]}).") from None
 
 
 def _unfinished_character(data: bytes) -> bytes | None:
@@ -48,19 +39,34 @@ class TokenChooser:
         self._weights, self._options, self._start = weights, options, start
         self._biased = arguments.tokens(options.logit_bias, weights.native.vocabulary)
         self._biases = np.array(list(options.logit_bias.values()), np.float32)
-        self._plain = not (options.logit_bias or options.penalties or options.logits_hook or grammar)
+        self._suppressed = weights.vocabulary.suppressed
+        self._plain = not (
+            options.logit_bias or options.penalties or options.logits_hook or grammar or self._suppressed
+        )
+        self._guides: list[Guide] = []
         self._fresh_grammar = grammar
         self._grammar: Grammar | None = None
         self._accepted: list[int] = []
         """The tokens that have moved `_grammar` on from `_fresh_grammar`."""
         self._unfinished = b""
 
+    def guide(self, lark: str, start: int) -> None:
+        """Make the tokens from the position `start` on follow a grammar in Lark, until they go back before it."""
+        self._guides.append(Guide(self._weights.vocabulary, self._weights.native.vocabulary, lark, start))
+
+    def take_back(self, length: int) -> None:
+        self._grammar, self._guides = None, [guide for guide in self._guides if guide.start <= length]
+        for guide in self._guides:
+            guide.take_back(length)
+
     def choose(self, row: Logits, tokens: list[int], banned: Collection[int] = ()) -> int | None:
         """Return the token to follow `tokens`, or None if every token is ruled out."""
-        if self._plain and not banned:
+        if self._plain and not banned and not self._guides:
             return self._options.draw(row)
         logits = self._adjusted(row, tokens)
-        logits[list(banned)] = -np.inf
+        logits[[*banned, *self._suppressed]] = -np.inf
+        for guide in self._guides:
+            logits[~guide.allowed(tokens)] = -np.inf
         masked = False
         while logits.max() > -np.inf:
             token = self._options.draw(logits)
@@ -94,7 +100,7 @@ class TokenChooser:
     def _grammar_after(self, tokens: list[int]) -> Grammar:
         """Return the grammar's state after `tokens`. A grammar cannot go back, so going back reads them all again."""
         assert self._fresh_grammar
-        if self._grammar is None or self._accepted != tokens[self._start :]:
+        if self._grammar is None or len(self._accepted) != len(tokens) - self._start:
             self._grammar, self._accepted = None, tokens[self._start :]
             grammar = self._fresh_grammar.copy()
             for token in self._accepted:

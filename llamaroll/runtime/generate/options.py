@@ -10,6 +10,7 @@ from llamaroll.runtime import arguments
 from llamaroll.runtime.generate import logprobs
 from llamaroll.runtime.generate.drafting import MAX_DEPTH, Drafter
 from llamaroll.runtime.generate.random_draw import RandomDraw
+from llamaroll.runtime.generate.schema import Schema
 
 
 class Options(TypedDict, total=False):
@@ -32,9 +33,10 @@ class Options(TypedDict, total=False):
     logits_hook: Callable[[Sequence[int], Logits], Logits | None] | None
     logprobs: int | None
     grammar: str | None
-    schema: Mapping[str, Any] | None
+    schema: Mapping[str, Any] | type | None
     ban: str | Sequence[str]
     reject: Callable[[str], int | None] | None
+    progress: Callable[[int, int], object] | None
 
 
 class CheckedOptions:
@@ -62,10 +64,13 @@ class CheckedOptions:
         self.bans, self.reject = arguments.strings("ban", options.get("ban") or ()), options.get("reject")
         if self.reject is not None and not callable(self.reject):
             raise ArgumentError("reject takes a function of the text, which returns how many characters to take back.")
+        self.progress = options.get("progress")
+        if self.progress is not None and not callable(self.progress):
+            raise ArgumentError("progress takes a function of the tokens that are decoded, and of all in the prompt.")
         top = options.get("logprobs")
         self.logprobs = None if top is None else arguments.whole("logprobs", top, 0, logprobs.MAX_TOP)
         self.grammar, schema = options.get("grammar"), options.get("schema")
-        self.schema = None if schema is None else arguments.json_object("schema", schema)
+        self.schema = None if schema is None else Schema("schema", schema)
         if self.grammar is not None and not (
             isinstance(self.grammar, str) and self.grammar and "\0" not in self.grammar
         ):

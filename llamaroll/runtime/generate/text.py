@@ -70,8 +70,9 @@ class Text:
         return bisect.bisect_right(self._starts, position) - 1
 
     def take_back(self, index: int) -> None:
-        """Remove the token at an index and those after it. None of them may have settled."""
+        """Remove the token at an index and those after it, even if they have settled or been shown."""
         self._written, self._stop = self._written[: self._starts[index]], None
+        self._settled, self._shown = min(self._settled, len(self._written)), min(self._shown, len(self._written))
         self._decoder.setstate(self._states[index])
         del self._starts[index:], self._states[index:]
 
@@ -89,11 +90,12 @@ class Text:
             end = min(end, self._starts[self.token_at(ban)]) if ban < len(self._written) else end
             self._settled = max(self._settled, end)
 
-    def show_by_token(self, *, final: bool) -> list[tuple[str, int | None]]:
-        """Do `show`, and split the text by token. A part that begins a token comes with that token's index."""
-        start = self._shown
-        self.show(final=final)
-        first = bisect.bisect_left(self._starts, start)
-        edges = [start, *(min(each, self._shown) for each in self._starts[first:]), self._shown]
-        parts = enumerate(itertools.pairwise(edges), first - 1)
+    @property
+    def shown(self) -> int:
+        return self._shown
+
+    def by_token(self, start: int, stop: int) -> list[tuple[str, int | None]]:
+        """Split a part of the text by token. A piece that begins a token comes with that token's index."""
+        first, last = (bisect.bisect_left(self._starts, position) for position in (start, stop))
+        parts = enumerate(itertools.pairwise([start, *self._starts[first:last], stop]), first - 1)
         return [(self._written[left:right], i if i >= first else None) for i, (left, right) in parts if left < right]

@@ -35,10 +35,10 @@ class Weights:
 
     @functools.cached_property
     def templates(self) -> Templates:
-        if not (self.vocabulary.chat_template() and self.vocabulary.has_text):
+        if not ((source := self.vocabulary.chat_template()) and self.vocabulary.has_text):
             raise VocabularyError("this model has no chat template. Write the prompt yourself, and call generate.")
         try:
-            return Templates(self.native)
+            return Templates(self.native, source)
         except CommonError as error:
             raise VocabularyError(f"llama.cpp cannot read this model's chat template ({error}).") from None
 

@@ -1,0 +1,96 @@
+"""Turns text into a prompt's tokens, so that what looks like a control token in a message stays text.
+
+Before the template sees a message, each such word gets a mark after its first character. The rendered prompt is
+divided at the control tokens that have no mark, which are the template's own, and then the marks are removed.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from llamaroll._errors import ContextFullError
+from llamaroll.native.common import Request
+from llamaroll.native.vocabulary import Vocabulary
+
+_MARK = "\ufdd0"
+"""Unicode keeps this character for a program's own use, so no text is meant to have it."""
+_MARKS = re.compile(r"\ufdd0|\\ufdd0")
+"""A template may write the mark as JSON's escape."""
+_SLICE = 1 << 14
+_SLACK = 16
+"""Cutting a text in two adds at most about this many tokens."""
+
+
+def unmarked(text: str) -> str:
+    return _MARKS.sub("", text)
+
+
+def require_fit(vocabulary: Vocabulary, text: str, limit: int) -> None:
+    """Refuse a text that has far more tokens than the limit, in a time that depends only on the limit."""
+    count = 0
+    for start in range(0, len(text) if len(text) > max(_SLICE, 4 * limit) else 0, _SLICE):
+        count += len(vocabulary.tokenize(text[start : start + _SLICE], add_special=False, parse_special=True)) - _SLACK
+        if count > 2 * limit:
+            raise ContextFullError(f"{len(text):,} characters do not fit in {limit} tokens. Shorten the text.")
+
+
+def _any_of(words: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(filter(None, words), key=len, reverse=True))) or "(?!)"
+
+
+class Prompter:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._specials = specials = vocabulary.specials
+        self._start = vocabulary.start
+        self._controls = re.compile(f"(?={_any_of(word for word in specials if specials[word].control)})(?s:.)")
+        # llama.cpp takes quadratic time to find special tokens. Those of white space overlap, so it keeps only them.
+        self._dividers = re.compile(f"({_any_of(word for word in specials if word.strip())})(?!{_MARK})")
+
+    def marked(self, request: Request) -> Request:
+        messages = [self._marked_message(message) for message in request.messages]
+        tools, variables = self._marked(request.tools), self._marked(request.variables)
+        return replace(
+            request, messages=messages, tools=tools, variables=variables, schema=self._marked(request.schema)
+        )
+
+    def _marked(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._controls.sub(f"\\g<0>{_MARK}", value.replace(_MARK, "\ufffd"))
+        if isinstance(value, Mapping):
+            return {self._marked(key): self._marked(each) for key, each in value.items()}
+        return list(map(self._marked, value)) if isinstance(value, list) else value
+
+    def _marked_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        made: dict[str, Any] = self._marked(message)
+        for part in made["content"][:-1] if isinstance(made["content"], list) else ():
+            if kept := part["text"].rstrip():  # Two parts must not join into a control token.
+                part["text"] = kept + _MARK + part["text"][len(kept) :]
+        for call, given in zip(made.get("tool_calls", ()), message.get("tool_calls", ()), strict=True):
+            arguments = json.loads(given["function"]["arguments"])  # An escape can hide a control token.
+            if (marked := self._marked(arguments)) != arguments:
+                call["function"]["arguments"] = json.dumps(marked, ensure_ascii=False)
+        return made
+
+    def tokenize(self, vocabulary: Vocabulary, prompt: str) -> list[int]:
+        parts, tokens = self._dividers.split(prompt), list(self._start)
+        specials = [None, *(self._specials[word] for word in parts[1::2]), None]
+        plain = functools.cache(lambda text: vocabulary.tokenize(text, add_special=False, parse_special=False))
+        for before, text, after in zip(specials, parts[::2], specials[1:], strict=False):
+            text = text.lstrip() if before and before.strips_right else text
+            text = text.rstrip() if after and after.strips_left else text
+            tokens += plain(unmarked(text)) if text else []
+            tokens += [after.token] if after else []
+        return tokens
+
+
+_prompters: WeakKeyDictionary[Vocabulary, Prompter] = WeakKeyDictionary()
+
+
+def prompter(vocabulary: Vocabulary) -> Prompter:
+    if vocabulary not in _prompters:
+        _prompters[vocabulary] = Prompter(vocabulary)
+    return _prompters[vocabulary]
