@@ -6,14 +6,21 @@ import ctypes
 import itertools
 import warnings
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
 import llama_cpp.llama_cpp
 import numpy as np
+from llama_cpp.llama_cache import LlamaRAMCache
 
+from llamaroll import _cpus
+from llamaroll._errors import ArgumentError, LlamarollError
+from llamaroll.compat import _openai
+from llamaroll.compat._prompts import Formatter, Quoting
+from llamaroll.models import header
 from llamaroll.native.context import Logits
 from llamaroll.native.library import ClosedError
 from llamaroll.runtime import arguments
@@ -25,7 +32,7 @@ c: Any = llama_cpp.llama_cpp
 _SNAPSHOTS, _REPLAY = 1, 2
 """The values of llama_rs_mode."""
 _CHECKPOINTS_IN_A_STATE = 4
-"""A cache of states does not count them towards its capacity, so a state carries only a few."""
+"""Each can take 150 MiB of a cache, so a state carries only a few."""
 _mode = contextvars.ContextVar[int | None]("mode", default=None)
 _plain_init = c.llama_init_from_model
 
@@ -39,7 +46,29 @@ def _init(model: object, params: object) -> Any:
     return function(model, params, _mode.get())
 
 
+def _size(states: Iterable[llama_cpp.LlamaState]) -> int:
+    """Return the bytes that states hold. A checkpoint that several share counts once."""
+    total, shared = 0, dict[int, int]()
+    for state in states:
+        total += state.llama_state_size
+        if ours := getattr(state, "_llamaroll", None):
+            total += state.scores.nbytes + state.input_ids.nbytes
+            shared |= {id(data): len(data) for _, data in ours["checkpoints"]}
+    return total + sum(shared.values())
+
+
 c.llama_init_from_model = _init
+# This cache adds up only `llama_state_size`, which cannot grow because `load_state` reads that many bytes.
+LlamaRAMCache.cache_size = property(lambda cache: _size(cache.cache_state.values()))  # type: ignore[method-assign,assignment]
+
+
+def _explain_if_no_model(path: Path) -> None:
+    """The base class only says that a file failed to load."""
+    try:
+        if path.exists():
+            header.architecture_of(path)
+    except LlamarollError as error:
+        raise ArgumentError(str(error)) from None
 
 
 class _Memory:
@@ -92,11 +121,21 @@ class Llama(llama_cpp.Llama):
         self._next_is_prompt = self._generating = self._parted = self._copying_state = False
         self._scores_missing = False
         """Whether `scores` lacks the logits of some of the tokens."""
+        self._scores_for_logprobs = False
+        """Whether the logits of every position are stored only because the last completion wanted `logprobs`."""
+        for name in ("n_threads", "n_threads_batch"):
+            if (options.get(name) or 0) <= 0:
+                options[name] = _cpus.threads()
         token = _mode.set(_SNAPSHOTS if on_gpu else _REPLAY)
         try:
             super().__init__(model_path, **options)
+        except ValueError:
+            _explain_if_no_model(Path(model_path))
+            raise
         finally:
             _mode.reset(token)
+        self._quoting = Quoting(self._model)
+        self._use_our_formatter()
         # With a drafter the base class stores the logits of every position, though it has made no room for them.
         self._logits_all = bool(options.get("logits_all"))
         self._recurrent = bool(self._is_recurrent or self._is_hybrid)
@@ -108,6 +147,26 @@ class Llama(llama_cpp.Llama):
             self._memory = _Memory(self._ctx)
             me: Any = weakref.proxy(self)  # a cycle would keep the model in memory after its last use
             self._ctx.kv_cache_seq_rm = lambda seq_id, p0, p1: Llama._remove(me, seq_id, p0, p1)  # type: ignore[method-assign]
+
+    def _use_our_formatter(self) -> None:
+        """Replace the handlers that the base class has made from the model's own templates."""
+        ends = {"eos_token": self.token_eos(), "bos_token": self.token_bos()}
+        texts = {name: self._model.token_get_text(token) if token >= 0 else "" for name, token in ends.items()}
+        for name in self._chat_handlers:
+            template = (
+                self.metadata.get(f"tokenizer.{name.removesuffix('.default')}") or self.metadata[f"tokenizer.{name}"]
+            )
+            self._chat_handlers[name] = Formatter(template, self._quoting, **texts).to_chat_handler()
+
+    def create_chat_completion(self, messages: Any, *more: Any, **options: Any) -> Any:
+        """It also takes OpenAI's newer fields and its SDK's messages. A message cannot hold a control token."""
+        messages = [each.model_dump() if hasattr(each, "model_dump") else dict(each) for each in messages]
+        request = _openai.adapt({"messages": messages, **options})
+        return super().create_chat_completion(self._quoting.quote(request.pop("messages")), *more, **request)
+
+    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
+        quoted = self._quoting.tokenize(text, add_bos=add_bos) if special else None
+        return super().tokenize(text, add_bos, special) if quoted is None else quoted
 
     @property
     def context_params(self) -> Any:
@@ -153,13 +212,18 @@ class Llama(llama_cpp.Llama):
 
     def save_state(self) -> llama_cpp.LlamaState:
         with self._scores_as_stored():
-            state, checkpoints = super().save_state(), self._checkpoints.copy()
-        checkpoints.thin_to(_CHECKPOINTS_IN_A_STATE)
+            state, carried = super().save_state(), self._checkpoints.copy()
+        if not self._logits_all:
+            state.scores = state.scores[:1].copy()  # No row was ever written, and `load_state` repeats a single one.
+        carried.thin_to(_CHECKPOINTS_IN_A_STATE)
+        if self.cache is not None:  # A cache drops all of a state that exceeds its capacity.
+            room = self.cache.capacity_bytes - state.llama_state_size - state.scores.nbytes - state.input_ids.nbytes
+            checkpoints.evict_to_budget([carried], max(room, 0))
         # These are plain values, so that a pickled state also loads where llamaroll is not installed.
         vars(state)["_llamaroll"] = {
             "format": 1,
-            "checkpoints": [(each.length, each.state) for each in checkpoints.kept],
-            "landmarks": checkpoints.landmarks,
+            "checkpoints": [(each.length, each.state) for each in carried.kept],
+            "landmarks": carried.landmarks,
             "text_from": self._text_from,
             "all_scores": not self._scores_missing,
         }
@@ -168,7 +232,7 @@ class Llama(llama_cpp.Llama):
     def load_state(self, state: llama_cpp.LlamaState) -> None:
         ours, rows = getattr(state, "_llamaroll", {}), len(self._stored_scores[: state.n_tokens])
         self._scores_missing = not (self._logits_all and ours.get("all_scores", len(state.scores) >= rows))
-        if len(state.scores) != rows:  # only one of the two objects stores the logits of every position
+        if len(state.scores) not in (1, rows):  # only one of the two objects stores the logits of every position
             state = copy.copy(state)
             state.scores = np.resize(state.scores, (rows, self._n_vocab))
         with self._scores_as_stored():
@@ -183,8 +247,11 @@ class Llama(llama_cpp.Llama):
     def _keep_all_scores(self) -> None:
         """With a drafter, start to store the logits of every position, as the base class would from the beginning."""
         if self.draft_model is not None and not self._logits_all:
-            self.scores = np.zeros((self._n_ctx, self._n_vocab), np.single)
-            self._logits_all = True
+            self._store_scores(every=True)
+
+    def _store_scores(self, *, every: bool) -> None:
+        self.scores = np.zeros((self._n_ctx if every else self.n_batch, self._n_vocab), np.single)
+        self._logits_all, self._scores_missing = every, self.n_tokens > 0
 
     def _fill_scores(self) -> None:
         """Decode the tokens again if `scores` lacks some of their logits. That cannot be done for an image."""
@@ -200,9 +267,11 @@ class Llama(llama_cpp.Llama):
         self._checkpoints, self._parted = kept, parted
 
     def _create_completion(self, *arguments: Any, **options: Any) -> Any:
-        if options.get("logprobs") is not None:
-            self._keep_all_scores()
-        return super()._create_completion(*arguments, **options)
+        wanted = options.get("logprobs") is not None
+        if wanted != self._logits_all and (wanted or self._scores_for_logprobs):
+            self._store_scores(every=wanted)
+            self._scores_for_logprobs = wanted
+        yield from super()._create_completion(*arguments, **options)
 
     def _checkpoint(self, *, temporary: bool = False) -> None:
         if self._budget and self.n_tokens:
@@ -252,6 +321,8 @@ class Llama(llama_cpp.Llama):
         is_prompt, self._next_is_prompt = self._next_is_prompt, False
         if not self._generating:
             self._keep_all_scores()
+        elif not is_prompt:
+            tokens = tokens[: self.n_batch]  # The sampler sees only one batch, so the rest of a draft is left out.
         self._fill_scores()
         self._eval_with_checkpoints(tokens, is_prompt=is_prompt)
 
@@ -288,7 +359,7 @@ class Llama(llama_cpp.Llama):
     def _eval(self, tokens: Sequence[int], *, verifying: bool) -> None:
         """Verifying a draft needs the logits of each of its tokens. The sampler reads them from the context."""
         self._scores_missing |= not self._logits_all
-        if self._logits_all or not verifying or len(tokens) > self.n_batch:
+        if self._logits_all or not verifying:
             super().eval(tokens)
             return
         start, end = self.n_tokens, self.n_tokens + len(tokens)

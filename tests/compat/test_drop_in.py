@@ -261,6 +261,50 @@ print(json.dumps([*counts, sum(llm.decoded) - 9, tokens == reply(load(), longer,
     assert run(program, architecture) == [*[20 + (architecture != "qwen35")] * 2, True]  # it has no window
 
 
+def test_a_caches_capacity_counts_all_that_its_states_hold(run):
+    held, capacity, bare, loads = run("""
+import llama_cpp
+llm = load()
+llm(TEXT[:400], max_tokens=1)
+state = llm.save_state()
+
+def fill(capacity):
+    llm.set_cache(cache := llama_cpp.LlamaRAMCache(capacity))
+    for start in range(6):
+        llm(TEXT[start : start + 400], max_tokens=1)
+    return list(cache.cache_state.values())
+
+held = len(pickle.dumps(fill(capacity := 2 * len(pickle.dumps(state)))))
+bare = fill(state.llama_state_size + 20_000)
+plain = llama_cpp.Llama(sys.argv[1], n_ctx=2400, n_threads=1, n_threads_batch=1, verbose=False, type_k=0, type_v=0)
+plain.load_state((other := load(n_rs_seq=0), other.eval(TEXT[:9]), other.save_state())[2])
+print(json.dumps([held, capacity, len(bare), plain.n_tokens]))
+""")
+    assert capacity / 3 < held <= capacity * 1.01  # A pickle adds a little.
+    assert bare == 1  # A state gives up its checkpoints to fit.
+    assert loads == 9
+
+
+def test_threads_keep_within_the_quota_unless_they_are_given(run):
+    assert run("""
+import multiprocessing, llamaroll._cpus
+multiprocessing.cpu_count, llamaroll._cpus._quota = lambda: 64, lambda: 1.5
+each = [load(n_threads=count, n_threads_batch=count) for count in (None, -1, 3)]
+print(json.dumps([[llm.context_params.n_threads, llm.context_params.n_threads_batch] for llm in each]))
+""") == [[1, 1], [1, 1], [3, 3]]
+
+
+def test_a_file_that_is_no_model_is_named_for_what_it_is(run):
+    assert "is a LoRA adapter" in run("""
+import pathlib
+from llamaroll.models import lora
+try:
+    Llama(str(lora.adapter(pathlib.Path(sys.argv[1]))), verbose=False)
+except ValueError as error:
+    print(json.dumps(str(error)))
+""")
+
+
 @pytest.mark.parametrize("architecture", ["kimi-linear", "qwen35"])
 def test_a_vocabulary_loads_without_its_model(run, architecture):
     program = 'llm = load(vocab_only=True); print(json.dumps(llm.detokenize(llm.tokenize(b"abc")).decode().strip()))'

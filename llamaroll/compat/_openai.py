@@ -1,0 +1,71 @@
+"""Rewrites the fields of OpenAI's chat requests into the forms that llama-cpp-python knows."""
+
+import json
+from typing import Any
+
+from llama_cpp.llama_grammar import LlamaGrammar
+
+from llamaroll._errors import ArgumentError
+
+
+class FieldError(ArgumentError):
+    """A field of a request is wrong."""
+
+    def __init__(self, field: str, cause: str) -> None:
+        super().__init__(field, cause)
+        self.field = field
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
+def adapt(request: dict[str, Any]) -> dict[str, Any]:
+    """Return a rewritten copy. What has the wrong shape passes through, for the server's own validation to name."""
+    request = dict(request)
+    if (limit := request.pop("max_completion_tokens", None)) is not None:
+        request["max_tokens"] = limit
+    if isinstance(wanted := request.get("response_format"), dict) and wanted.get("type") == "json_schema":
+        request["response_format"] = {"type": "json_object", "schema": _schema(wanted.get("json_schema"))}
+    if _is_list_of_dicts(request.get("messages")):
+        request["messages"] = _messages(request["messages"])
+    if _is_list_of_dicts(request.get("tools")):
+        request["tools"] = [_tool(tool) for tool in request["tools"]]
+    return request
+
+
+def _is_list_of_dicts(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, dict) for each in value)
+
+
+def _schema(wrapper: object) -> object:
+    field = "response_format.json_schema.schema"
+    if not isinstance(wrapper, dict) or not isinstance(wrapper.get("schema"), dict):
+        raise FieldError(field, "a JSON schema is missing here.")
+    try:  # llama-cpp-python would silently fall back to any JSON
+        LlamaGrammar.from_json_schema(json.dumps(wrapper["schema"]), verbose=False)
+    except Exception as error:
+        raise FieldError(field, f"this schema is not supported ({error}).") from None
+    return wrapper["schema"]
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(function := tool.get("function"), dict) and "parameters" not in function:
+        return tool | {"function": function | {"parameters": {"type": "object", "properties": {}}}}
+    return tool
+
+
+def _messages(given: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    found: list[dict[str, Any]] = []
+    for each in given:
+        message = {key: value for key, value in each.items() if value is not None}
+        content = message.setdefault("content", "")
+        if _is_list_of_dicts(content) and all(isinstance(part.get("text"), str) for part in content):
+            message["content"] = "\n".join(part["text"] for part in content)
+        if message.get("role") == "developer":
+            message["role"] = "system"
+        pair = [*found[-1:], message]
+        if len(pair) == 2 and all(one.get("role") == "system" and isinstance(one["content"], str) for one in pair):
+            found[-1]["content"] += "\n\n" + message["content"]  # Most formats take only one system message.
+        else:
+            found.append(message)
+    return found
