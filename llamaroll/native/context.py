@@ -18,6 +18,8 @@ from llamaroll.native.tensors import StateTensors
 Logits = NDArray[np.float32]
 ALL = -1
 """The sequence id that stands for every sequence."""
+_KEEP_MASKED = 1 << 15
+"""A flag of saves that patches/shift-unshare.patch adds outside llama.h. A library without the patch ignores it."""
 
 
 class AbortedError(NativeError):
@@ -25,7 +27,7 @@ class AbortedError(NativeError):
 
 
 class FullError(NativeError):
-    """The attention cache has no room for a batch."""
+    """llama.cpp could not place a batch in its memory, which is full unless the message gives another cause."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +107,10 @@ class Context(Handle):
             if not self.tensors.names:
                 raise NativeError("the recurrent cache's tensors were not found, so it cannot be made dirty")
             self.tensors.fill(dirty)
+
+    def close(self) -> None:
+        with self.model.freeing:
+            super().close()
 
     def _free(self, pointer: Any) -> None:
         self.model.contexts.remove(self)
@@ -207,6 +213,9 @@ class Context(Handle):
         status = process(self._library, self.pointer, rows)
         self._library.raise_deferred()
         if status == 1:
+            # A full cache gives the same status as a refusal, but logs nothing, or only that it failed to prepare.
+            if (reason := self._library.first_error) and "failed to prepare" not in reason:
+                raise FullError(f"llama.cpp refused the batch ({reason})")
             raise FullError("the attention cache has no room for the batch")
         if status == 2:
             raise AbortedError("the decode was aborted")
@@ -249,14 +258,14 @@ class Context(Handle):
         flags = self._c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
         return int(flags | (self._c.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE if device else 0))
 
-    def save(self, seq: int, *, partial: bool = False, device: bool = False) -> bytes:
-        """The state of a sequence, or of ALL."""
+    def save(self, seq: int, *, partial: bool = False, device: bool = False, masked: bool = False) -> bytes:
+        """The state of a sequence, or of ALL. `masked` asks for the cells behind a sliding window too."""
         c, context = self._c, self.pointer
         if seq == ALL:
             data = np.empty(c.llama_state_get_size(context), np.uint8)
             size = c.llama_state_get_data(context, self._ffi.from_buffer("uint8_t[]", data), len(data))
         else:
-            which = self._checked(seq), self._flags(partial, device)
+            which = self._checked(seq), self._flags(partial, device) | _KEEP_MASKED * masked
             data = np.empty(c.llama_state_seq_get_size_ext(context, *which), np.uint8)
             size = c.llama_state_seq_get_data_ext(context, self._ffi.from_buffer("uint8_t[]", data), len(data), *which)
         if not size:

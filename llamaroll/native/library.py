@@ -1,10 +1,12 @@
 """A loaded libllama."""
 
+import ctypes
 import functools
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, ClassVar, Self
 
@@ -18,6 +20,7 @@ log.addHandler(logging.NullHandler())
 
 _ESSENTIAL = ("llama_memory_seq_rm", "llama_state_seq_get_data_ext", "llama_model_is_hybrid")
 """The newest functions that the binding cannot do without. A library that lacks one is too old."""
+_OMP_PAUSE_SOFT = 1
 
 
 class NativeError(LlamarollError):
@@ -74,6 +77,14 @@ class Library:
         if not self.c.ggml_backend_reg_count():  # built with GGML_BACKEND_DL
             self.c.ggml_backend_load_all_from_path(bytes(build.lib_dir))
         self.c.llama_backend_init()
+        os.register_at_fork(before=self._end_thread_pool)
+
+    def _end_thread_pool(self) -> None:
+        """End this thread's OpenMP workers, which a forked child would wait for in vain. A decode starts new ones."""
+        for path in (self.build.library(), *self.build.lib_dir.glob("libggml-cpu*.so")):
+            with suppress(OSError, AttributeError):  # It is not loaded, or does not use OpenMP.
+                ctypes.CDLL(str(path), os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+                return
 
     @functools.cached_property
     def gates(self) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 from llamaroll._errors import ConcurrentUseError
 from llamaroll.build.placement import CPU, Placement
-from llamaroll.native import devices
+from llamaroll.native import devices, forking
 from llamaroll.native.devices import OffloadError as OffloadError
-from llamaroll.native.library import ClosedError, Handle, Library
+from llamaroll.native.library import ClosedError, Handle, Library, NativeError
 
 
 class Model(Handle):
@@ -53,7 +53,10 @@ class Model(Handle):
         self.contexts: list[Handle] = []
         self._uses: dict[object, int] = {}
         """The thread of each `in_use` block that is open."""
-        self._closing, self._use_ended = False, threading.Condition()
+        self._closing = self._forked = False
+        self.freeing = threading.Condition()
+        """This is held while the model or one of its contexts is freed."""
+        forking.watchers.add(self)
         self.vocabulary: int = c.llama_vocab_n_tokens(c.llama_model_get_vocab(pointer))
         self.recurrent: bool = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
         """Whether it keeps a running state, beside attention or alone."""
@@ -63,26 +66,42 @@ class Model(Handle):
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Keep the model and its contexts from being freed with it inside the block. Blocks may nest and overlap."""
+        """Keep `close` from freeing the model inside the block. Blocks may nest, and those of threads may overlap."""
         use, thread = object(), threading.get_ident()
         try:
             self._uses[use] = thread  # This comes before the check, so that `close` cannot miss a use.
             if self._closing and list(self._uses.values()).count(thread) == 1:
-                raise ClosedError("this model is closed. Open a new one.")
+                self.require_open()
             yield
         finally:
             self._uses.pop(use, None)
             if self._closing:
-                with self._use_ended:
-                    self._use_ended.notify_all()
+                with self.freeing:
+                    self.freeing.notify_all()
+
+    @property
+    def used_here(self) -> bool:
+        return threading.get_ident() in list(self._uses.values())
+
+    def require_open(self) -> None:
+        if self._closing:
+            raise ClosedError("this model is closed. Open a new one.")
+
+    def require_own_devices(self) -> None:
+        if self._forked and self.devices:
+            raise NativeError('a forked process cannot use the GPU of its parent. Use the start method "spawn".')
+
+    def after_fork(self) -> None:
+        self._uses = {use: thread for use, thread in self._uses.items() if thread == threading.get_ident()}
+        self.freeing, self._forked = threading.Condition(), True
 
     def close(self) -> None:
         """Refuse new uses, wait for those of other threads, and free the model."""
-        if threading.get_ident() in list(self._uses.values()):
+        if self.used_here:
             raise ConcurrentUseError("a model cannot be closed by a callback that it is running. Close it afterwards.")
-        with self._use_ended:
+        with self.freeing:
             self._closing = True
-            self._use_ended.wait_for(lambda: not self._uses)
+            self.freeing.wait_for(lambda: not self._uses)
             super().close()
 
     @functools.cached_property
@@ -90,6 +109,23 @@ class Model(Handle):
         """Whether an input vector has a position of four numbers. Only such a model accepts gaps in its positions."""
         c = self.library.c
         return c.llama_model_rope_type(self.pointer) in (c.LLAMA_ROPE_TYPE_MROPE, c.LLAMA_ROPE_TYPE_IMROPE)
+
+    @property
+    def size(self) -> int:
+        """The bytes that the weights take."""
+        return int(self.library.c.llama_model_size(self.pointer))
+
+    @functools.cached_property
+    def long_rope_after(self) -> int:
+        """The context length above which llama.cpp gives the model other RoPE factors, as Phi-3 has, or else 0."""
+        scaling = f"{self._key('general.architecture')}.rope.scaling"
+        switches = self._key(f"{scaling}.type") in ("", "longrope")
+        return int(self._key(f"{scaling}.original_context_length") or 0) if switches else 0
+
+    def _key(self, name: str) -> str:
+        value = self.library.ffi.new("char[]", 128)
+        self.library.c.llama_model_meta_val_str(self.pointer, name.encode(), value, len(value))
+        return str(self.library.ffi.string(value).decode(errors="replace"))
 
     @functools.cached_property
     def narrow(self) -> bool:

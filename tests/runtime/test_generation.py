@@ -14,8 +14,7 @@ import support
 
 import llamaroll
 from llamaroll.harness import server_models
-from llamaroll.runtime.generate import drafting
-from llamaroll.runtime.generate.draft_depth import Pacer
+from llamaroll.runtime.generate import draft_depth, drafting
 from llamaroll.runtime.generate.random_draw import RandomDraw
 from llamaroll.runtime.generate.text import Text
 
@@ -74,9 +73,10 @@ def generate(model, mode=None, **options):
     ],
 )
 def test_drafts_never_change_the_tokens(load, monkeypatch, architecture, mode, depth, options):
-    # Every round costs the same and drafting is free, so that the automatic depth does not depend on the machine.
-    monkeypatch.setattr(Pacer, "drafted", lambda *_, **__: None)
-    monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
+    # Drafts cost next to nothing, so that the automatic depth stays high although this drafter is often wrong.
+    monkeypatch.setattr(drafting, "_UNKNOWN_COST", 0)
+    monkeypatch.setattr(draft_depth, "TOKEN_ON_CPU", 0)
+    monkeypatch.setattr(draft_depth, "_CHECKPOINT", 0)
     model = load(architecture)
     plain = generate(model, **options)
     drafter = Witness(PROMPT + plain.tokens)
@@ -103,6 +103,27 @@ def test_a_draft_model_keeps_its_own_state_right(load, architecture):
     assert twin._cache._lanes[0].sequence.decoded < len(PROMPT) + 60 * 6
     fresh = llamaroll.DraftModel(load(architecture))
     assert llamaroll.DraftModel(twin).draft(PROMPT + plain.tokens, 4) == fresh.draft(PROMPT + plain.tokens, 4)
+
+
+@pytest.mark.parametrize("kind", [llamaroll.PromptLookup, llamaroll.DraftModel])
+def test_built_in_drafters_follow_a_text_that_goes_back(load, kind):
+    """They are given only what has changed, and must draft as if they had been given all the tokens."""
+    model, agreed = load("qwen35", text=True), []
+    (sequence := model.context().sequence()).extend(PROMPT)
+
+    class Compared(kind):
+        def draft(self, tokens, count):
+            drafted = super().draft(tokens, count)
+            agreed.append((list(tokens), drafted) == (sequence.tokens, fresh.draft(sequence.tokens, count)))
+            return drafted
+
+    compared, fresh = (
+        each(load("mamba2", text=True)) if kind is llamaroll.DraftModel else each() for each in (Compared, kind)
+    )
+    options = {"temperature": 1, "seed": 1, "max_tokens": 40, "logit_bias": {10: 20, 11: 20, 12: 20}}
+    reject = Mock(side_effect=itertools.cycle([0] * 6 + [3]))
+    sequence.generate(draft=compared, depth=2, reject=reject, **options).read()
+    assert len(agreed) > 20 and all(agreed)
 
 
 def test_a_drafter_of_another_vocabulary_is_refused(load):
@@ -170,14 +191,29 @@ def test_the_sampler(options, chances):
     ("chance", "per_token", "drafting", "depths"), [(0.95, 0.1, 0, {6, 7, 8}), (0.1, 0.3, 0, {0}), (0.95, 0.1, 1, {0})]
 )
 def test_the_depth_follows_acceptance_and_costs(chance, per_token, drafting, depths):
-    pacer, rng, chosen = Pacer({}), np.random.default_rng(1), []
+    pacer = draft_depth.Pacer(verifying=per_token, drafting=drafting, window=8)
+    rng, chosen = np.random.default_rng(1), []
     for _ in range(300):
         chosen.append(depth := pacer.depth(8))
-        offered = depth or int(pacer.may_probe)
-        pacer.drafted(offered, drafting * offered, probe=not depth)
-        pacer.verified(depth, 1 + per_token * depth)
+        offered = depth or int(pacer.probes())
         pacer.judged(min(offered, rng.geometric(1 - chance) - 1), offered)
     assert Counter(chosen).most_common(1)[0][0] in depths
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_the_batches_of_a_seed_follow_neither_the_clock_nor_earlier_generations(load, monkeypatch, drafter):
+    """A batch's size rounds its logits, so only equal batches make sure of an equal text."""
+    rng, runs = np.random.default_rng(1), set()
+    monkeypatch.setattr("time.perf_counter", itertools.accumulate(rng.lognormal(0, 2, 10_000)).__next__)
+    draft = llamaroll.PromptLookup() if drafter == "lookup" else llamaroll.DraftModel(load("llama"))
+    sequence, bias = load("qwen35").context().sequence(), {10: 20, 11: 17}
+    sequence.extend(PROMPT)
+    for _ in range(5):
+        sequence.move_to(PROMPT)
+        reply = sequence.generate(draft=draft, temperature=1, seed=1, max_tokens=60, logit_bias=bias)
+        reply.read()
+        runs.add((*reply.tokens, reply.statistics.drafted, reply.statistics.accepted))
+    assert len(runs) == 1 and (reply.statistics.accepted > 10 or drafter == "model")
 
 
 @pytest.mark.parametrize(

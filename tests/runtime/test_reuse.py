@@ -158,13 +158,17 @@ def test_a_stream_does_not_undo_a_change_to_its_sequence(load):
     assert sequence.tokens == tokens
 
 
-def test_an_earlier_stream_takes_its_sequence_back_from_a_later_one(load):
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_generation_does_not_erase_another_of_its_sequence(load, begun):
     sequence = load("qwen35", text=True).context().sequence()
     sequence.extend(TEXT[:20])
-    next(earlier := sequence.generate(max_tokens=30))
-    assert len(finished(sequence.generate(max_tokens=10)).tokens) == 10
-    next(earlier)
-    assert sequence.tokens == TEXT[:20] + earlier.tokens
+    earlier = sequence.generate(max_tokens=30)
+    list(itertools.islice(earlier, begun))
+    assert len((later := finished(sequence.generate(max_tokens=10))).tokens) == 10
+    for _ in range(2):
+        with pytest.raises(llamaroll.ConcurrentUseError, match="changed"):
+            next(earlier)
+    assert sequence.tokens == TEXT[:20] + earlier.tokens + later.tokens
 
 
 def test_continuing_from_the_text_before_a_stop(load):

@@ -16,7 +16,7 @@ import support
 import llamaroll
 from llamaroll.checks.oracle.reference import distance
 from llamaroll.models.architectures import KEYS, RECURRENT
-from llamaroll.native.context import Context
+from llamaroll.native.context import Context, Settings
 
 TEXT = [5 + (i * i + 3 * i) % 120 for i in range(3000)]
 
@@ -237,6 +237,14 @@ def test_what_a_model_lacks_is_an_error(load, tmp_path):
         llamaroll.load(tmp_path / "none.gguf")
 
 
+def test_a_refused_batch_is_not_taken_for_a_full_cache(open_model):
+    with pytest.raises(llamaroll.LlamarollError, match="must start at 0") as refused:
+        Context(open_model("deepseek4"), Settings()).decode_rows([((0,), (5,), 1, True)])
+    assert "no room" not in str(refused.value)
+    with pytest.raises(llamaroll.LlamarollError, match="no room"):
+        (context := Context(open_model("qwen35"), Settings())).decode({0: TEXT[:250]}), context.decode({0: TEXT[:9]})
+
+
 def test_an_offload_that_cannot_be_had(library):
     with pytest.raises(llamaroll.OffloadError):
         llamaroll.load(support.tiny_model("qwen35"), gpu_layers=-1)
@@ -286,7 +294,7 @@ def test_a_second_thread_is_turned_away(load):
     thread.start()
     inside.wait()
     try:
-        for call in (lambda: other.extend([1]), context.close, model.close):
+        for call in (lambda: other.extend([1]), context.close):
             with pytest.raises(llamaroll.ConcurrentUseError):
                 call()
     finally:

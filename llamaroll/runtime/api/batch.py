@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from llamaroll._errors import ArgumentError
 from llamaroll.runtime.api.generation import Generation
-from llamaroll.runtime.generate import loop
+from llamaroll.runtime.generate import async_loop, loop
 from llamaroll.runtime.wrapper import unwrap
 
 
@@ -30,6 +30,7 @@ class Batch(Iterable[tuple[Generation, str]]):
             raise ArgumentError("the generations of a batch must be in one context. Open it with more `sequences`.")
         if any(each.owner is access.owner for each in others):
             raise ArgumentError("the batch already has a generation of this sequence. Fork the sequence for another.")
+        async_loop.wait_for_worker(unwrap(generation).job)
         self._open.append(generation)
 
     def read(self) -> None:

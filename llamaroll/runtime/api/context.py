@@ -69,7 +69,7 @@ class Context(Wrapper[tuple[Weights, Engine]], Closing):
             isinstance(sequence, Sequence) and unwrap(sequence).engine is self._engine for sequence in additions
         ):
             raise ArgumentError("a context extends its own sequences only.")
-        with self._engine.guard.exclusive():
+        with self._engine.exclusive():
             size = self._weights.native.vocabulary
             checked = {unwrap(each).state(): arguments.tokens(tokens, size) for each, tokens in additions.items()}
             if not all(state.tokens or tokens for state, tokens in checked.items()):
@@ -80,6 +80,8 @@ class Context(Wrapper[tuple[Weights, Engine]], Closing):
             return {sequence: sequence.logits for sequence in additions}
 
     def close(self) -> None:
+        if self._engine.guard.held_here:
+            raise ConcurrentUseError("a context cannot be closed by a callback that it is running. Close it later.")
         with self._engine.guard.exclusive():
             self._engine.native.close()
 
@@ -171,9 +173,9 @@ class Sequence(Wrapper[SequenceHandle], Closing):
             with self._inner.locked() as state:
                 if self._inner.edits != edits and state.tokens != job.tokens:
                     raise ConcurrentUseError(
-                        "the sequence was changed while this generation was open. Start a new one."
+                        "the sequence was changed while this generation was open. Give each generation a fork."
                     )
-                edits = self._inner.edits
+                edits = self._inner.edits = self._inner.edits + 1
                 yield self._engine, state
 
         access = SequenceAccess(self._engine.guard, enter, self)

@@ -1,7 +1,10 @@
 """A generation as its caller sees it."""
 
+import io
+import threading
 from collections.abc import AsyncIterator, Iterator
 
+from llamaroll._errors import ConcurrentUseError
 from llamaroll.runtime.generate import async_loop, loop
 from llamaroll.runtime.generate.job import Finish, Job
 from llamaroll.runtime.generate.logprobs import Logprob
@@ -15,10 +18,20 @@ class Reader:
         self.job, self.text = job, ""
         self.finish: Finish | None = None
 
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()
+
+    @text.setter
+    def text(self, text: str) -> None:
+        self._text = io.StringIO(newline="")
+        self._text.write(text)
+
     def collect(self) -> str:
         """Return the text that the last round made ready."""
         piece = self.job.text.show(final=bool(self.job.finish))
-        self.text, self.finish = self.text + piece, self.job.finish
+        self._text.write(piece)
+        self.finish = self.job.finish
         return piece
 
 
@@ -27,7 +40,7 @@ class Generation(Wrapper[Reader], Iterator[str], AsyncIterator[str]):
 
     def __init__(self, reader: Reader) -> None:
         self._inner, self._job = reader, reader.job
-        self.statistics = reader.job.statistics
+        self.statistics, self._reading = reader.job.statistics, threading.RLock()
 
     @property
     def text(self) -> str:
@@ -55,11 +68,17 @@ class Generation(Wrapper[Reader], Iterator[str], AsyncIterator[str]):
         return self.text
 
     def __next__(self) -> str:
-        while not self.finish:
-            if not self._job.finish and (failures := loop.do_round([self._job])):
-                raise failures.pop(self._job)
-            if piece := self._inner.collect():
-                return piece
+        if not self._reading.acquire(blocking=False):
+            raise ConcurrentUseError("another thread is reading this generation. Read it in one thread at a time.")
+        try:
+            async_loop.wait_for_worker(self._job)
+            while not self.finish:
+                if not self._job.finish:
+                    loop.advance(self._job)
+                if not self.finish and (piece := self._inner.collect()):  # it may have been cancelled meanwhile
+                    return piece
+        finally:
+            self._reading.release()
         raise StopIteration
 
     async def aread(self) -> str:
@@ -70,8 +89,7 @@ class Generation(Wrapper[Reader], Iterator[str], AsyncIterator[str]):
 
     async def __anext__(self) -> str:
         while not self.finish:
-            if not self._job.finish:
-                await async_loop.advance(self._job)
+            await async_loop.advance(self._job)
             if not self.finish and (piece := self._inner.collect()):  # another task may have cancelled it meanwhile
                 return piece
         raise StopAsyncIteration

@@ -30,7 +30,7 @@ from llamaroll.runtime.generate.options import CheckedOptions, Options
 from llamaroll.runtime.memory import checkpoints
 from llamaroll.runtime.memory.engine import Guard, require_room
 from llamaroll.runtime.memory.prompt_cache import PromptCache
-from llamaroll.runtime.memory.weights import DEFAULT_LENGTH, DEFAULT_WINDOW, Weights
+from llamaroll.runtime.memory.weights import DEFAULT_WINDOW, Weights
 from llamaroll.runtime.wrapper import Closing, Wrapper, unwrap
 
 
@@ -112,8 +112,7 @@ class Model(Wrapper[PromptCache], Closing):
         attention cache, which is faster for a batch of forks of a long prompt.
         """
         window, sequences = arguments.whole("window", window, 0, 256), arguments.whole("sequences", sequences, 1, 256)
-        usual = min(self._weights.trained_length, DEFAULT_LENGTH)
-        length = arguments.whole("length", usual if length is None else length, 1, 2**30 // sequences)
+        length = None if length is None else arguments.whole("length", length, 1, 2**30 // sequences)
         budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
         if mode not in (None, "replay", "snapshots"):
             raise ArgumentError(f'mode is {mode!r}. Pass "replay" or "snapshots".')

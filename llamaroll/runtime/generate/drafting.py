@@ -1,6 +1,5 @@
 """Drafters guess the next tokens, so that the target can verify several in one batch."""
 
-import time
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +9,20 @@ from llamaroll._errors import ArgumentError, VocabularyError
 from llamaroll.native.context import Logits
 from llamaroll.native.mtp import ContextWithHead
 from llamaroll.runtime import arguments
-from llamaroll.runtime.generate.draft_depth import Pacer
+from llamaroll.runtime.generate import draft_depth
+from llamaroll.runtime.generate.history import WIDTH, History, pack
 from llamaroll.runtime.memory.engine import Engine
 from llamaroll.runtime.memory.prompt_cache import PromptCache
 from llamaroll.runtime.memory.sequence_state import SequenceState, common_prefix
 from llamaroll.runtime.memory.weights import Weights
+from llamaroll.runtime.wrapper import Wrapper, unwrap
 
 MAX_DEPTH = 64
 _DEFAULT_DEPTH = 8
+_HEAD_COST = 0.1
+"""The share of a round that an MTP head takes for a token. It runs one layer, and the output matrix."""
+_UNKNOWN_COST = 0.02
+"""The share that a caller's own drafter is assumed to take."""
 
 
 @runtime_checkable
@@ -34,14 +39,13 @@ class PromptLookup:
         self._longest = arguments.whole("longest", longest, self._shortest)
 
     def draft(self, tokens: Sequence[int], count: int) -> list[int]:
-        packed = array("i", tokens)
-        text, width = packed.tobytes(), packed.itemsize
+        text = tokens.packed if isinstance(tokens, History) else pack(tokens)
         for size in range(min(self._longest, len(tokens) - 1), self._shortest - 1, -1):
-            wanted, at = text[-size * width :], len(text) - width
-            while (at := text.rfind(wanted, 0, at)) > 0 and at % width:  # the match starts inside a token
+            wanted, at = text[-size * WIDTH :], len(text) - WIDTH
+            while (at := text.rfind(wanted, 0, at)) > 0 and at % WIDTH:  # the match starts inside a token
                 at += len(wanted) - 1
             if at >= 0:
-                following = packed[at // width + size :][:count].tolist()
+                following = array("i", text[at + len(wanted) : at + len(wanted) + count * WIDTH]).tolist()
                 return (following * count)[:count]  # if the match runs into the end, the text is repeating itself
         return []
 
@@ -52,6 +56,7 @@ class ModelDrafter:
     def __init__(self, cache: PromptCache) -> None:
         self._cache, self._weights = cache, cache.weights
         self._matching: weakref.WeakSet[Weights] = weakref.WeakSet()
+        self.size = self._weights.native.size
 
     def require_vocabulary_of(self, target: Weights) -> None:
         if target is self._weights:
@@ -65,19 +70,25 @@ class ModelDrafter:
             self._matching.add(target)
 
     def draft(self, tokens: Sequence[int], count: int) -> list[int]:
-        tokens, count = arguments.tokens(tokens, self._weights.native.vocabulary), arguments.whole("count", count, 0)
-        count = min(count, self._weights.trained_length - len(tokens))
+        history = tokens if isinstance(tokens, History) else None
+        if history is None:
+            tokens = arguments.tokens(tokens, self._weights.native.vocabulary)
+        count = min(arguments.whole("count", count, 0), self._weights.trained_length - len(tokens))
         if count <= 0 or not tokens:
             return []
-        with self._cache.drafting, self._cache.lane(tokens, len(tokens) + max(count, MAX_DEPTH)) as (engine, sequence):
-            kept = common_prefix(sequence.tokens, tokens)
-            engine.replace({sequence: (kept, tokens[kept:])}, prompts=len(tokens) - kept > MAX_DEPTH)
+        with self._cache.lane(tokens, len(tokens) + count, history) as (engine, sequence):
+            version, known = history.drafted_in if history else (None, 0)
+            kept = known if version == sequence.version else 0
+            kept += common_prefix(sequence.tokens[kept:], tokens[kept:])
+            engine.replace({sequence: (kept, list(tokens[kept:]))}, prompts=len(tokens) - kept > MAX_DEPTH)
             draft = [int(engine.logits(sequence).argmax())]
             if count > 1:
                 engine.checkpoint_for_draft(sequence, count - 1, stepwise=True)
             while len(draft) < count:
                 engine.replace({sequence: (len(sequence.tokens), draft[-1:])})
                 draft.append(int(engine.logits(sequence).argmax()))
+            if history:
+                history.drafted_in = sequence.version, len(tokens)
             return draft
 
 
@@ -94,12 +105,25 @@ def accept(rows: Logits, draft: list[int], choose: Callable[[Logits], int | None
             return
 
 
+def _cost_of(drafter: Drafter | Literal["mtp"] | None, engine: Engine) -> float:
+    """Return the share of a plain round that drafting one token takes. A round mostly reads the weights."""
+    if isinstance(drafter, Wrapper):  # it is a DraftModel
+        return float(unwrap(drafter).size / engine.native.model.size)
+    return _HEAD_COST if isinstance(drafter, str) else 0 if isinstance(drafter, PromptLookup) else _UNKNOWN_COST
+
+
 class Proposer:
     """Asks a drafter for drafts, at the depth that pays. Each call of `propose` is followed by one of `learn`."""
 
     def __init__(self, engine: Engine, drafter: Drafter | Literal["mtp"] | None, depth: int | None) -> None:
-        self._drafter, self._depth, self._pacer = drafter, depth, Pacer(engine.round_seconds)
-        self._window, self._vocabulary_size = engine.native.window or _DEFAULT_DEPTH, engine.native.model.vocabulary
+        self._drafter, self._depth, model = drafter, depth, engine.native.model
+        self._pacer = draft_depth.Pacer(
+            verifying=draft_depth.TOKEN_ON_GPU if model.devices else draft_depth.TOKEN_ON_CPU,
+            drafting=_cost_of(drafter, engine),
+            window=engine.native.window if model.recurrent else MAX_DEPTH,
+        )
+        self._window, self._vocabulary_size = engine.native.window or _DEFAULT_DEPTH, model.vocabulary
+        self._history = History()
         self._guess: list[int] = []
         self._probing = False
 
@@ -110,24 +134,24 @@ class Proposer:
             return []
         pacer = self._pacer
         depth = pacer.depth(min(limit, self._window)) if self._depth is None else min(limit, self._depth)
-        self._probing = not depth and self._depth is None and pacer.may_probe
+        self._probing = not depth and self._depth is None and pacer.probes()
         if depth or self._probing:
-            started = time.perf_counter()
             if isinstance(self._drafter, str):
                 assert isinstance(sequence.slot.native, ContextWithHead)
                 offered: Sequence[int] = sequence.slot.native.draft(
                     sequence.slot.id, len(sequence.tokens) - 1, sequence.tokens[-1]
                 )
+            elif isinstance(self._drafter, PromptLookup | Wrapper):
+                self._history.follow(sequence)
+                offered = self._drafter.draft(self._history, depth or 1)
             else:
                 offered = self._drafter.draft(tuple(sequence.tokens), depth or 1)
             self._guess = arguments.tokens(offered, self._vocabulary_size)[: depth or 1]
-            pacer.drafted(len(self._guess), time.perf_counter() - started, probe=self._probing)
         return self._guess[:depth]
 
-    def learn(self, sequence: SequenceState, chosen: list[int | None], seconds: float) -> None:
-        """Note the tokens that the target chose in this round, and how long verifying took."""
+    def learn(self, sequence: SequenceState, chosen: list[int | None]) -> None:
+        """Note the tokens that the target chose in this round."""
         if isinstance(sequence.slot.native, ContextWithHead) and self._guess:
             sequence.slot.native.accept(sequence.slot.id, len(chosen) - 1)
         accepted = int(chosen[:1] == self._guess) if self._probing else len(chosen) - 1
-        self._pacer.verified(0 if self._probing else len(self._guess), seconds)
         self._pacer.judged(accepted, len(self._guess))

@@ -113,11 +113,11 @@ class Job:
         self._proposer = self._proposer or Proposer(engine, self._options.drafter, self._options.depth)
         return self._proposer.propose(sequence, self._room(engine) - 1)
 
-    def accept(self, engine: Engine, sequence: SequenceState, rows: Logits, draft: list[int], seconds: float) -> None:
-        """Take tokens from the logits that verifying the draft gave, which took `seconds`."""
+    def accept(self, engine: Engine, sequence: SequenceState, rows: Logits, draft: list[int]) -> None:
+        """Take tokens from the logits that verifying the draft gave."""
         assert self._proposer
         chosen = self._extend(engine, sequence, rows, draft)
-        self._proposer.learn(sequence, chosen, seconds)
+        self._proposer.learn(sequence, chosen)
         self.statistics.drafted += len(draft)
         self.statistics.accepted += len(chosen) - 1
 

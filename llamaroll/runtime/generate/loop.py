@@ -1,16 +1,28 @@
 """A round moves several generations of one context on, and verifies their next tokens in shared batches."""
 
+import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from llamaroll.runtime.generate.job import Job
 from llamaroll.runtime.generate.statistics import counting
 from llamaroll.runtime.memory.engine import Engine
 from llamaroll.runtime.memory.sequence_state import SequenceState
+from llamaroll.runtime.memory.turns import Turns
 
 Failures = dict[Job, Exception]
 _Proposal = tuple[Job, SequenceState, list[int]]
+
+
+def advance(job: Job) -> None:
+    """Do a round of one job, once it is that job's turn."""
+    if isinstance(job.access.guard, Turns):
+        with closing(job.access.guard.pauses(job, threading.get_ident())) as pauses:
+            for seconds in pauses:
+                time.sleep(seconds)
+    if failures := do_round([job]):
+        raise failures.pop(job)
 
 
 def do_round(jobs: Iterable[Job]) -> Failures:
@@ -54,12 +66,10 @@ def _verify(engine: Engine, proposals: list[_Proposal], failures: Failures) -> N
     # One job's drafter or hook may have changed another's sequence. That job finds out in its next round.
     if not (drafts := {sequence: draft for job, sequence, draft in proposals if job.is_ready(sequence)}):
         return
-    started = time.perf_counter()
     rows = engine.verify(drafts)
-    seconds = (time.perf_counter() - started) / len(drafts)
     if any(job.calls_back for job, _, _ in proposals):
         rows = {sequence: each.copy() for sequence, each in rows.items()}
     for job, sequence, draft in proposals:
         if job.is_ready(sequence):
             with _noting(failures, job):
-                job.accept(engine, sequence, rows[sequence], draft, seconds)
+                job.accept(engine, sequence, rows[sequence], draft)

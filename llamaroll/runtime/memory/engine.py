@@ -1,17 +1,17 @@
 """Keeps the memory of a libllama context in step with the tokens of its sequences."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
-from llamaroll._errors import ConcurrentUseError, ContextFullError, NoFreeSequenceError
-from llamaroll.native.context import Context, Logits
-from llamaroll.native.library import Library
+from llamaroll._errors import ContextFullError, NoFreeSequenceError
+from llamaroll.native.context import ALL, Context, Logits
+from llamaroll.native.library import NativeError
 from llamaroll.native.mtp import ContextWithHead
 from llamaroll.runtime.memory import checkpoints
 from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
-from llamaroll.runtime.memory.sequence_state import SequenceState, Slot, StoredSequence
+from llamaroll.runtime.memory.guard import Guard as Guard
+from llamaroll.runtime.memory.sequence_state import Current, SequenceState, Slot, StoredSequence
 
 _ROWS_AT_ONCE = 128
 """When every token needs its logits, a batch has at most this many. A row can take a megabyte."""
@@ -24,39 +24,69 @@ def require_room(length: int, limit: int) -> None:
         raise ContextFullError(f"{length} tokens do not fit: a sequence holds {limit}. Raise `length`.")
 
 
-class Guard:
-    """Keeps a second thread out of a context."""
-
-    def __init__(self, library: Library) -> None:
-        self._library, self._lock = library, threading.RLock()
-        self.waits = False
-        """While a worker thread does a round for an event loop, the two wait for each other."""
-
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        if not self._lock.acquire(blocking=self.waits):
-            raise ConcurrentUseError("another thread is using this context. Give each thread a context of its own.")
-        try:
-            yield
-        finally:
-            self._lock.release()
-            self._library.raise_deferred()
-
-
 class Engine:
-    """Callers hold `guard` while they use it. The context is freed when nothing refers to its engine any more."""
+    """Callers use it inside `exclusive`. The context is freed when nothing refers to its engine any more."""
 
     def __init__(
-        self, native: Context, guard: Guard, *, length: int, sequences: int, budget: int, ends: frozenset[int]
+        self,
+        make: Callable[[int], Context],
+        guard: Guard,
+        *,
+        cells: int,
+        length: int,
+        sequences: int,
+        budget: int,
+        ends: frozenset[int],
     ) -> None:
-        self.native, self.guard, self.length = native, guard, length
+        """`make` gives a context with that many cells for each sequence. They grow from `cells` up to `length`."""
+        self._memory = Current(native := make(cells))
+        self.guard, self.length, self._make, self._cells = guard, length, make, cells
         self.replay_window = native.window if native.replay else 0
-        self.round_seconds: dict[int, float] = {}
-        """What a round of speculation has cost in this context, by its depth."""
         self._sequences, self._budget, self._ends = sequences, budget, ends
         self._checkpointing = native.model.recurrent and budget > 0
         self._open: weakref.WeakValueDictionary[int, SequenceState] = weakref.WeakValueDictionary()
         weakref.finalize(self, native.close).atexit = False
+
+    @property
+    def native(self) -> Context:
+        return self._memory.native
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep other threads out of the context, and keep its model open."""
+        with self.guard.exclusive(), (model := self.native.model).in_use():
+            model.require_own_devices()
+            yield
+
+    def reserve(self, length: int) -> None:
+        """Make room for `length` tokens in each sequence. libllama cannot resize a context, so a new one takes over."""
+        if (length := min(length, self.length)) <= self._cells:
+            return
+        old, cells, sequences = self.native, min(1 << (length - 1).bit_length(), self.length), list(self._open.values())
+        for sequence in sequences:
+            if not sequence.draft:  # Snapshots are not saved, so what was taken back has to go first.
+                self._settle(sequence, len(sequence.tokens))
+        ids = [sequence.slot.id for sequence in sequences if sequence.slot.length()]
+        if self._cells <= old.model.long_rope_after < cells:
+            ids = []  # Cells that were written with other RoPE factors are of no use, so they are decoded again.
+        # Moved together, the forks in a unified cache go on sharing their cells. But llama.cpp then fills the cache
+        # from its start, over the cells behind a sliding window, which a model without checkpoints needs to go back.
+        apart = not ids or (old.model.sliding_window and not old.model.recurrent)
+        try:
+            states = {seq: old.save(seq, masked=True) for seq in (ids if apart else [ALL])}
+            new = self._make(cells)
+        except (NativeError, MemoryError) as error:
+            raise ContextFullError(f"the context cannot grow to {length} tokens ({error}). Free some memory.") from None
+        try:
+            weakref.finalize(self, new.close).atexit = False
+            for seq, state in states.items():
+                new.restore(seq, state)
+            if isinstance(old, ContextWithHead) and isinstance(new, ContextWithHead):
+                for seq in ids:
+                    new.restore_head(seq, old.save_head(seq))
+            self._memory.native, self._cells = new, cells
+        finally:
+            (old if self.native is new else new).close()
 
     # Opening and copying sequences
 
@@ -65,11 +95,12 @@ class Engine:
         if free is None:
             raise NoFreeSequenceError(f"all {self._sequences} sequences are in use. Close one, or raise `sequences`.")
         self.native.truncate(free, length=0)
-        sequence = self._open[free] = SequenceState(Slot(self.native, free))
+        sequence = self._open[free] = SequenceState(Slot(self._memory, free))
         return sequence
 
     def release(self, sequence: SequenceState) -> None:
         del self._open[sequence.slot.id]
+        sequence.cut(0)  # A round that is under way then leaves the slot alone.
 
     def fork(self, source: SequenceState) -> SequenceState:
         sequence = self.open()
@@ -91,6 +122,7 @@ class Engine:
         sequence.cut(0)
         sequence.checkpoints = Checkpoints(pins=stored.checkpoints.pins)
         sequence.slot.truncate(0)
+        self.reserve(len(stored.tokens))
         sequence.append(list(stored.tokens))
         if isinstance(self.native, ContextWithHead):
             self.native.restore_head(sequence.slot.id, stored.head)
@@ -158,7 +190,8 @@ class Engine:
 
         The drafts stay in the memory until the next decode, which also overwrites the logits.
         """
-        for _ in self._decode({sequence: len(sequence.tokens) - 1 for sequence in drafts}):
+        room = max(len(sequence.tokens) + len(draft) for sequence, draft in drafts.items())
+        for _ in self._decode({sequence: len(sequence.tokens) - 1 for sequence in drafts}, room):
             pass
         for sequence, draft in drafts.items():
             self._checkpoint_if_due(sequence)
@@ -175,7 +208,8 @@ class Engine:
         """Call `read` with the logits before each of `tokens`, as if they were appended to the sequence."""
         require_room(len(sequence.tokens) + len(tokens), self.length)
         logits = self.logits(sequence)
-        self.catch_up(sequence)
+        for _ in self._decode({sequence: len(sequence.tokens)}, len(sequence.tokens) + len(tokens)):
+            pass
         read(logits)
         if len(tokens) > 1:
             self.checkpoint_for_draft(sequence, len(tokens) - 1, stepwise=True)
@@ -193,11 +227,16 @@ class Engine:
             sequence.decoded_again += limit - sequence.slot.length()
         sequence.checkpoints.forget_after(sequence.agreed)
 
-    def _decode(self, ends: Mapping[SequenceState, int]) -> Iterator[None]:
-        """Make each memory hold its sequence's tokens up to the given end. This yields after each batch."""
+    def _decode(self, ends: Mapping[SequenceState, int], room: int = 0) -> Iterator[None]:
+        """Make each memory hold its sequence's tokens up to the given end. This yields after each batch.
+
+        The context then has `room` for sequences of that length too.
+        """
         stops: dict[SequenceState, set[int]] = {}
         for sequence, end in ends.items():
             self._settle(sequence, end)
+        self.reserve(max([room, *ends.values()]))
+        for sequence, end in ends.items():
             sequence.agreed = len(sequence.tokens)
             if (held := sequence.slot.length()) < end:
                 self._checkpoint_if_due(sequence)

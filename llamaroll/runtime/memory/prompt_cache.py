@@ -2,32 +2,27 @@
 
 A lane is a context with one sequence. Each open generation has a lane, so that generations can be read in turn, and
 most programs only ever need one. Before a lane is given to an unrelated prompt, its contents are parked in host
-memory, from where a later prompt can get them back.
+memory, from where a later prompt can get them back. Threads take turns, a round at a time.
 """
 
-import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
 
 from llamaroll.runtime.memory import checkpoints
-from llamaroll.runtime.memory.engine import Engine, Guard
+from llamaroll.runtime.memory.engine import Engine
 from llamaroll.runtime.memory.sequence_state import SequenceState, StoredSequence, common_prefix
-from llamaroll.runtime.memory.weights import DEFAULT_LENGTH, Weights
+from llamaroll.runtime.memory.turns import MAX_LANES, Turns, User
+from llamaroll.runtime.memory.weights import Weights
 
-MAX_LANES = 4
 _MAX_PARKED = 8
 _PARKED_BYTES = 1 << 30
 _WORTH_A_COPY = 32
 """Copying a state is taken to cost as much as decoding this many tokens."""
 _LARGE_LOSS = 256
-
-
-class User(Protocol):
-    @property
-    def finish(self) -> str | None: ...
+_HEADROOM = 256
+"""A lane gets room for this many tokens of a reply at once. For more, it grows when they come."""
 
 
 @dataclass(eq=False)
@@ -50,22 +45,22 @@ def _would_be_missed(old: SequenceState | StoredSequence, tokens: list[int]) -> 
 
 class PromptCache:
     def __init__(self, weights: Weights) -> None:
-        self.weights, self.guard = weights, Guard(weights.native.library)
-        self.drafting = threading.Lock()
-        """Under asyncio each context works in a thread of its own, so those that this model drafts for take turns."""
+        self.weights, self.guard = weights, Turns(weights.native)
         self._lanes: list[_Lane] = []
         self._parked: list[StoredSequence] = []
         """Both lists have the least recently used first."""
 
     @contextmanager
-    def lane(self, tokens: list[int], length: int, user: User | None = None) -> Iterator[tuple[Engine, SequenceState]]:
-        """Give the sequence with the most use for `tokens`, with room for `length` if the model is trained that far.
+    def lane(
+        self, tokens: Sequence[int], length: int, user: User | None = None
+    ) -> Iterator[tuple[Engine, SequenceState]]:
+        """Give the sequence with the most use for `tokens`, which may grow to `length`.
 
         The sequence stays reserved for `user` until that has finished, or has been dropped.
         """
-        with self.guard.exclusive():
+        with self.guard.round(user):
             lane = next((each for each in self._lanes if user and each.open_user is user), None)
-            lane = lane or self._take(tokens, min(length, self.weights.trained_length))
+            lane = lane or self._take(list(tokens[:]), min(length, len(tokens) + _HEADROOM))
             lane.user = weakref.ref(user) if user else None
             self._lanes.sort(key=lambda each: each is lane)
             yield lane.engine, lane.sequence
@@ -76,7 +71,7 @@ class PromptCache:
     def _take(self, tokens: list[int], length: int) -> _Lane:
         free = [each for each in self._lanes if not each.open_user]
         if not free:
-            free = [self._open(length) if len(self._lanes) < MAX_LANES else self._lanes[0]]
+            free = [self._open() if len(self._lanes) < MAX_LANES else min(self._lanes, key=self._is_kept)]
         sources: list[SequenceState | StoredSequence] = [*(each.sequence for each in self._lanes), *self._parked]
         reusable = {source: self._reusable(source, tokens) for source in sources}
         lane, best = max(free, key=lambda each: reusable[each.sequence]), max(sources, key=reusable.__getitem__)
@@ -85,18 +80,16 @@ class PromptCache:
             stored = self._stored(best, tokens)
         if lane.open_user or _would_be_missed(lane.sequence, tokens):
             self._park(lane.engine.store(lane.sequence))
-        if lane.engine.length < max(length, len(stored.tokens) if stored else 0):
-            stored = stored or lane.engine.store(lane.sequence)
-            self._lanes.remove(lane)
-            lane.engine.native.close()
-            lane = self._open(max(length, len(stored.tokens)))
         if stored:
             lane.engine.adopt(lane.sequence, stored)
+        lane.engine.reserve(length)
         return lane
 
-    def _open(self, length: int) -> _Lane:
-        length = min(self.weights.trained_length, max(DEFAULT_LENGTH, 1 << (length - 1).bit_length()))
-        engine = self.weights.engine(self.guard, length=length)
+    def _is_kept(self, lane: _Lane) -> bool:
+        return bool((user := lane.open_user) and self.guard.has_place(user))
+
+    def _open(self) -> _Lane:
+        engine = self.weights.engine(self.guard, length=None)
         self._lanes.append(_Lane(engine, engine.open()))
         return self._lanes[-1]
 

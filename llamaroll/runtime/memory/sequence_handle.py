@@ -20,13 +20,13 @@ class SequenceHandle:
         self.weights, self.engine = weights, engine
         self._state: SequenceState | None = state
         self.edits = 0
-        """How often the caller has changed the tokens. An open generation must not undo such a change."""
+        """How often a call or a round may have changed the tokens. A generation must not undo another's change."""
 
     @classmethod
     def open(cls, weights: Weights, engine: Engine, stored: StoredSequence | None = None) -> Self:
         if stored:
             require_room(len(arguments.tokens(stored.tokens, weights.native.vocabulary)), engine.length)
-        with engine.guard.exclusive():
+        with engine.exclusive():
             state = engine.open()
             if stored:
                 engine.adopt(state, stored)
@@ -40,7 +40,7 @@ class SequenceHandle:
 
     @contextmanager
     def locked(self) -> Iterator[SequenceState]:
-        with self.engine.guard.exclusive():
+        with self.engine.exclusive():
             yield self.state()
 
     def fork(self) -> "SequenceHandle":

@@ -7,6 +7,7 @@ decode corrects it, so an interruption at any point loses only time.
 import itertools
 import operator
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,17 +18,28 @@ from llamaroll.runtime.memory.checkpoints import Checkpoints, How
 _versions = itertools.count()
 
 
-def common_prefix(one: list[int], other: list[int]) -> int:
+def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
     differences = itertools.compress(itertools.count(), map(operator.ne, one, other))
     return next(differences, min(len(one), len(other)))
+
+
+@dataclass
+class Current:
+    """The libllama context that holds an engine's sequences now. One assignment moves them all to a larger one."""
+
+    native: Context
 
 
 @dataclass(frozen=True)
 class Slot:
     """One sequence id in a libllama context. It reports a refusal by returning False."""
 
-    native: Context
+    current: Current
     id: int
+
+    @property
+    def native(self) -> Context:
+        return self.current.native
 
     def length(self) -> int:
         return self.native.length(self.id)
@@ -80,12 +92,15 @@ class SequenceState:
     rewinds: Counter[How] = field(default_factory=Counter)
     decoded: int = 0
     decoded_again: int = 0
+    follower: object = None
+    """A mark of whoever keeps a copy of the tokens. The first `followed` of them have not changed since it looked."""
+    followed: int = 0
 
     def cut(self, length: int) -> None:
         if length < len(self.tokens):
             self.agreed, self.logits, self.version = min(self.agreed, length), None, next(_versions)
             del self.tokens[length:]
-            self.draft = []
+            self.draft, self.followed = [], min(self.followed, length)
             self.checkpoints.note_cut(length)
             if length == self.agreed and (found := self.checkpoints.at(length)):
                 self.logits = found.logits

@@ -1,8 +1,8 @@
 """What a model, its contexts and its prompt cache share."""
 
 import functools
-import threading
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,8 +16,9 @@ from llamaroll.runtime.memory import checkpoints, saved_file
 from llamaroll.runtime.memory.engine import Engine, Guard
 
 DEFAULT_LENGTH = 4096
+"""A context that may grow starts with room for this many tokens in each sequence."""
 DEFAULT_WINDOW = 8
-_MIN_CELLS = 256
+_MIN_CELLS, _MAX_CELLS = 256, 2**30
 
 
 class Weights:
@@ -29,8 +30,6 @@ class Weights:
         self.mtp = mtp
         """How many tokens the model's MTP head drafts in a round, or 0 if contexts have no head."""
         self._threads, self._on_cpu = threads, on_cpu
-        self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-        self._lock = threading.RLock()
         weakref.finalize(self, native.close).atexit = False
 
     @functools.cached_property
@@ -46,7 +45,7 @@ class Weights:
         self,
         guard: Guard,
         *,
-        length: int,
+        length: int | None,
         window: int = DEFAULT_WINDOW,
         sequences: int = 1,
         mode: Literal["replay", "snapshots"] | None = None,
@@ -54,12 +53,12 @@ class Weights:
         precise: bool = False,
         unified: bool = False,
     ) -> Engine:
+        """Without a `length`, the context grows on demand, up to the length that the model was trained for."""
         replay = mode == "replay" or (mode is None and self._on_cpu)
         settings = native_context.Settings(
             window=window + (replay and window > 0),  # the logits after a rewind come from one token further back
             replay=replay,
             sequences=sequences,
-            length=max(length, _MIN_CELLS),
             ubatch=512,
             flash=not precise,
             unified=unified,
@@ -67,22 +66,21 @@ class Weights:
             flash_kernel="DISABLED" if unified and self._on_cpu else "AUTO",
             threads=self._threads,
         )
-        with self._lock:
-            native = (
-                ContextWithHead(self.native, settings, self.mtp)
-                if self.mtp
-                else native_context.Context(self.native, settings)
-            )
-            if not (self.native.generates and native.has_memory):
-                native.close()
+        model, mtp = self.native, self.mtp
+
+        def make(cells: int) -> native_context.Context:
+            sized = replace(settings, length=max(cells, _MIN_CELLS))
+            return ContextWithHead(model, sized, mtp) if mtp else native_context.Context(model, sized)
+
+        limit = length or min(self.trained_length, _MAX_CELLS // sequences)
+        cells, ends = length or min(limit, DEFAULT_LENGTH), self.vocabulary.ends
+        with model.in_use():
+            model.require_own_devices()
+            engine = Engine(make, guard, cells=cells, length=limit, sequences=sequences, budget=budget, ends=ends)
+            if not (model.generates and engine.native.has_memory):
+                engine.native.close()
                 raise LlamarollError("this model does not generate text token by token. Load a causal language model.")
-            engine = Engine(native, guard, length=length, sequences=sequences, budget=budget, ends=self.vocabulary.ends)
-            self._engines.add(engine)
         return engine
 
     def close(self) -> None:
-        with self._lock:
-            for engine in list(self._engines):
-                with engine.guard.exclusive():
-                    engine.native.close()
-            self.native.close()
+        self.native.close()
