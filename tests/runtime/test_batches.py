@@ -115,7 +115,7 @@ def test_what_a_batch_refuses(load):
             batch.add(generation)
 
 
-def test_conversations_share_a_batch_and_a_cancelled_reply_is_not_kept(chatting):
+def test_conversations_share_a_batch_and_a_cancelled_reply_keeps_what_it_showed(chatting):
     model = chatting()
     context = model.context(sequences=3)
     chats = [llamaroll.Conversation(context, [word * 300]) for word in ("a", "bb", "ccc")]
@@ -123,7 +123,7 @@ def test_conversations_share_a_batch_and_a_cancelled_reply_is_not_kept(chatting)
     for reply, _ in llamaroll.Batch(replies):
         if reply is replies[0]:
             reply.cancel()
-    assert [chat.messages[-1]["content"] for chat in chats] == ["a" * 300, "Answer 1", "Answer 2"]
+    assert [chat.messages[-1]["content"] for chat in chats] == ["A", "Answer 1", "Answer 2"]
 
 
 def test_tasks_share_batches_and_can_join_from_the_event_loop(load, decoded):

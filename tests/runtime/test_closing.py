@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
+import llamaroll
 from llamaroll import ClosedError, ConcurrentUseError
 
 
@@ -43,6 +44,22 @@ def test_a_hook_cannot_close_the_model_under_a_grammar(chatting):
     with pytest.raises(ConcurrentUseError, match="callback"):
         model.generate("a", grammar="root ::= [a-c]{9}", logits_hook=lambda *_: model.close()).read()
     assert len(model.generate("a", grammar="root ::= [a-c]{9}").read()) == 9
+
+
+@pytest.mark.parametrize("use", ["tokenize", "detokenize", "render"])
+def test_a_model_closes_under_a_thread_that_reads_its_vocabulary(chatting, use):
+    model, begun = chatting(), threading.Event()
+    chat = llamaroll.Conversation(model.context(), ["a b " * 2000])
+    calls = {"tokenize": lambda: model.tokenize("a b " * 20_000), "detokenize": lambda: model.detokenize([99] * 2000)}
+
+    def work():
+        while calls.get(use, chat.render)():
+            begun.set()
+
+    with ThreadPoolExecutor(1) as pool:
+        working = pool.submit(work)
+        begun.wait(60), model.close()
+        assert isinstance(working.exception(timeout=60), ClosedError)
 
 
 def test_a_drafter_that_closes_its_sequence_spoils_no_other(load):

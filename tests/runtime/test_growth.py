@@ -41,6 +41,17 @@ def test_a_long_saved_sequence_loads_into_a_default_context(load, tmp_path, deco
         model.context(length=5000).load(tmp_path / "saved")
 
 
+def test_a_conversation_outgrows_a_default_context_and_loads_into_another(chatting, tmp_path, sizes):
+    model = chatting()
+    chat = llamaroll.Conversation(model.context())
+    for _ in range(3):
+        (reply := chat.reply("a" * 400, max_tokens=3)).read()
+        assert reply.statistics.prompt_decoded < 500
+    chat.save(tmp_path / "saved")
+    (again := llamaroll.Conversation.load(model.context(), tmp_path / "saved").regenerate(max_tokens=3)).read()
+    assert (again.tokens, again.statistics.prompt_decoded, sizes) == (reply.tokens, 0, [512, 1024, 2048, 512, 2048])
+
+
 @pytest.mark.parametrize(
     ("architecture", "unified"),
     [

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from scripted import saying
 
 import llamaroll
 from llamaroll.runtime.memory import prompt_cache
@@ -60,6 +61,15 @@ def test_eight_readers_of_the_prompt_cache_decode_each_token_once(load, decoded,
     count = sum(decoded)
     assert texts == [other.generate(prompt, **SAMPLED).read() for prompt in PROMPTS]
     assert count == 8 * (200 + 19)
+
+
+def test_eight_threads_chat_at_once(chatting):
+    model = chatting()
+
+    def chat(i):
+        return model.chat([{"role": "user", "content": f"{i}" * 50}], **saying(model, f"\n</think>\n\nNo. {i}")).read()
+
+    assert in_threads(chat, range(8)) == [f"No. {i}" for i in range(8)]
 
 
 def test_streams_that_other_threads_left_open_hold_nobody_up(load):
