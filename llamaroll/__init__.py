@@ -1,6 +1,6 @@
 """Exact rollback for recurrent and hybrid models in llama.cpp.
 
-Start from `load`. The names here, `llamaroll.compat.Llama` and the command line are supported. The rest is internal.
+Start from `load`. The names here, those of `llamaroll.compat` and the commands are supported. The rest is internal.
 """
 
 import importlib

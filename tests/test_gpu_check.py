@@ -85,7 +85,7 @@ def test_the_plan_has_every_architecture_and_every_way_of_offloading(script, tmp
     assert len({step.name for step in steps}) == len(steps)
     lines = [" ".join(step.command) for step in steps]
     assert all("--backend cuda" in line for line in lines)
-    whole = [line.split()[-1] for line in lines if " check --backend cuda --arch" in line and "--scenario" not in line]
+    whole = [line.split()[-1] for line in lines if " check --backend cuda --thorough --arch" in line]
     assert ",".join(whole).split(",") == list(tiny.known_to("0.3.38"))
     for command in ("check", "fuzz"):
         for option in ("--gpu-layers 2", "--no-kv-offload"):

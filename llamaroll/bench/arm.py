@@ -18,7 +18,6 @@ class Arm:
 
     def __init__(self, context: Context, way: str, work: Work) -> None:
         self.context, self._way, self._work = context, way, work
-        self._random = random.Random(0)
         self._runs = self._parts = 0
         self._rolls_back = way not in ("floor", "off")
         self._checkpoints = [StateBuffer(context, seq) for seq in range(work.sequences) if way == "checkpoints"]
@@ -29,7 +28,7 @@ class Arm:
 
     def _decode(self, count: int, outputs: int | None = None) -> None:
         words = range(self.context.model.vocabulary)
-        batch = {seq: self._random.choices(words, k=count) for seq in range(self._work.sequences)}
+        batch = {seq: random.Random(seq + self._runs).choices(words, k=count) for seq in range(self._work.sequences)}
         self.context.submit(batch, outputs=outputs)
 
     def part(self) -> float:

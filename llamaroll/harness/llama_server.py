@@ -18,7 +18,6 @@ import httpx2
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
-from llamaroll._process import KilledError
 from llamaroll.build import shim
 from llamaroll.build.result import Build
 from llamaroll.harness.loopback import PATIENCE, Listener
@@ -166,8 +165,7 @@ def serving(
             listener.status(wait=3)  # A server that is ending fails its requests before it has an exit status.
             raise
         finally:
-            if listener.status() == 0:  # llama-server ends in this way only on SIGTERM and SIGINT.
-                raise KilledError("llama-server", "it was asked to stop")
+            listener.status()  # This raises if the server was killed, which may be why something else failed.
 
 
 def _ready(http: httpx2.Client) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from llamaroll._errors import LlamarollError
-from llamaroll._process import raise_if_killed
+from llamaroll._process import KilledError, raise_if_killed
 
 HOST = "127.0.0.1"
 PATIENCE = 600
@@ -68,6 +68,8 @@ class Listener:
         """Returns the exit status if the server ends within `wait` seconds. Raises if it was killed from outside."""
         with suppress(subprocess.TimeoutExpired):
             raise_if_killed(self._name, self.process.wait(wait))
+        if self.process.returncode == 0:  # A server ends in this way only on SIGTERM and SIGINT.
+            raise KilledError(self._name, "it was asked to stop")
         return self.process.returncode
 
     def output(self, start: int = 0) -> bytes:

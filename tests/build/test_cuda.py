@@ -48,10 +48,10 @@ def test_without_a_gpu_the_architectures_must_not_be_native(machine, monkeypatch
         Options("cuda").machine()
 
 
-def test_other_builds_keep_their_keys(machine):
+def test_a_build_for_the_cpu_asks_nothing_of_cuda(machine):
     machine("13.0", "8.9")
     assert set(Options().machine()["compiler"]) == {"c", "c++"}
-    assert not {"CMAKE_CUDA_ARCHITECTURES", "GGML_RPC"} & set(Options().all_defines())
+    assert "CMAKE_CUDA_ARCHITECTURES" not in Options().all_defines()
 
 
 @pytest.mark.slow

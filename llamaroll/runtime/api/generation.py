@@ -15,17 +15,12 @@ class Reader:
     """Collects the text of a job as it becomes ready to be shown."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.text = job, ""
+        self.job, self._text = job, io.StringIO(newline="")
         self.finish: Finish | None = None
 
     @property
     def text(self) -> str:
         return self._text.getvalue()
-
-    @text.setter
-    def text(self, text: str) -> None:
-        self._text = io.StringIO(newline="")
-        self._text.write(text)
 
     def collect(self) -> str:
         """Return the text that the last round made ready."""

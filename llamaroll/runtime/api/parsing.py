@@ -34,9 +34,9 @@ class GrowingParser:
         self._left_out = dict.fromkeys(_FIELDS, (0, ""))
         """For each field, how much of the parser's text is outdated, and the text that stands for that."""
 
-    def field(self, name: str) -> str:
+    def field(self, name: str, start: int = 0) -> str:
         outdated, text = self._left_out[name]
-        return text + unmarked(self._message[name][outdated:])
+        return text[start:] + unmarked(self._message[name][outdated:])[max(0, start - len(text)) :]
 
     def feed(self, pieces: Sequence[Piece]) -> None:
         self._input += pieces

@@ -53,20 +53,21 @@ class ReplyReader(Reader):
         job, session, start = self.job, self._turn.session, self.job.text.shown
         if self._complaints != len(job.complaints):  # A tool call that the parser has read was taken back.
             self._complaints, self._parser, start = len(job.complaints), GrowingParser(session), 0
+        shown = len(self._earlier) + self._text.tell()
         job.text.show(final=bool(job.finish))
         if job.finish:
             self.finish = job.finish
             self._whole = parsing.whole(session, job.pieces(0, job.text.shown))
             if job.finish == "end" or job.text.stopped_by in session.stops:
                 self.tool_calls = [self._call(i, call) for i, call in enumerate(self._whole["calls"])]
-            piece: str = self._whole["content"][len(self._earlier) + len(self.text) :]
+            piece: str = self._whole["content"][shown:]
         elif start < job.text.shown:
             self._parser.feed(job.pieces(start, job.text.shown))
             # The parser may yet drop white space at the end, as it does before a tool call.
-            piece = self._parser.field("content")[len(self._earlier) + len(self.text) :].rstrip()
+            piece = self._parser.field("content", shown).rstrip()
         else:
             return ""
-        self.text += piece
+        self._text.write(piece)
         if job.finish:
             self._finished(self.message)
         return piece

@@ -63,7 +63,7 @@ def test_a_worker_that_is_killed_or_out_of_memory_has_not_crashed(patched, jobs,
 
 
 SERVER = """#!{python}
-import http.server, os, signal
+import http.server, os, signal, sys
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -73,7 +73,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         {ending}
 
 {start}
-http.server.HTTPServer(("127.0.0.1", int(os.environ["LLAMA_ARG_PORT"])), Handler).serve_forever()
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
 """
 
 

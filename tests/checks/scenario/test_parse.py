@@ -126,5 +126,5 @@ def test_every_kind_of_step_can_be_read():
 
 def test_format_1_still_reads_the_same():
     scenario = parse.load(support.ROOT / "tests/data/scenario-format-1.txt")
-    assert str(scenario) == Path(scenario.path).read_text().replace("format 1", "format 2")
+    assert str(scenario) == Path(scenario.path).read_text().replace("format 1", "format 2", 1)
     assert [steps.token(7, position, 128) for position in range(4)] == [95, 105, 108, 58]
