@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,6 +125,13 @@ class Request:
 
 Piece = tuple[str, int | None]
 """A part of a reply, and the token that it begins, if any."""
+Split = Callable[[str], tuple[str, str]]
+"""A function that divides a reply into its reasoning and its answer."""
+_EMPTY: dict[str, Any] = {"content": "", "reasoning": "", "calls": []}
+
+
+def _all_answer(text: str) -> tuple[str, str]:
+    return "", text
 
 
 class Session:
@@ -133,7 +140,7 @@ class Session:
     def __init__(self, templates: Templates, request: Request) -> None:
         """The defaults are llama-server's, so that both make the same prompt of a request."""
         self._model, self._common = model, common = templates.model, templates.common
-        self._parses = templates.parses
+        self._split: Split | None = None if templates.parses else _all_answer
         fields = vars(request) | {"jinja": templates.jinja}
         fields["variables"] = {"preserve_reasoning": True, **request.variables}
         fields["thinking"] = request.variables.get("enable_thinking", templates.thinks)
@@ -148,15 +155,13 @@ class Session:
         """The control tokens that the parser needs to see."""
         self.has_grammar: bool = found.get("has_grammar", False)
         self.thinking_ends: list[str] = found.get("thinking_ends", [])
-        begun = request.messages[-1]["content"] if request.resume and not self._parses else ""
-        self.begun: dict[str, Any] = found.get("message") or {"content": _text_of(begun), "reasoning": "", "calls": []}
+        self.begun: dict[str, Any] = found.get("message") or _EMPTY
         """The message before any of the reply has been parsed."""
-        self._unparsed = ""
+        self._text = ""
 
-    def continue_with(self, content: str | Sequence[Mapping[str, str]]) -> None:
-        """Let the reply continue a text, for a template without markup that cannot do that itself."""
-        self.prompt, self._parses = self.prompt + _text_of(content), False
-        self.begun = self.begun | {"content": _text_of(content)}
+    def parse_with(self, split: Split = _all_answer) -> None:
+        """Let a function take the place of the template's parser, for a reply whose form is known."""
+        self._split, self.begun = split, _EMPTY
 
     def grammar(self) -> Grammar:
         with self._model.in_use():
@@ -165,13 +170,9 @@ class Session:
 
     def parse(self, pieces: Sequence[Piece], *, first: bool, last: bool) -> dict[str, Any]:
         """Add text, and parse all that came since the `first` pieces. Only new first pieces may follow the `last`."""
-        if not self._parses:
-            self._unparsed = (self.begun["content"] if first else self._unparsed) + "".join(text for text, _ in pieces)
-            return self.begun | {"content": self._unparsed}
+        if self._split:
+            self._text = ("" if first else self._text) + "".join(text for text, _ in pieces)
+            return _EMPTY | dict(zip(("reasoning", "content"), self._split(self._text), strict=True))
         listed = _encoded([{"text": text, "token": -1 if token is None else token} for text, token in pieces])
         found = self._common.text(self._common.c.llamaroll_session_feed(self._pointer, listed, first, last))
         return dict(json.loads(found))
-
-
-def _text_of(content: str | Sequence[Mapping[str, str]]) -> str:
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)

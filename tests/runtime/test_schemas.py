@@ -1,5 +1,6 @@
 """A reply that ends fits its schema, and so do a tool call's arguments, whatever the model would rather write."""
 
+import contextlib
 import http.server
 import json
 from collections import Counter
@@ -19,9 +20,16 @@ from llamaroll.runtime.generate.schema import Schema
 
 
 def wanting(model, text):
-    """The model writes `text` where it may. Elsewhere it leans towards closing what is open."""
+    """The model writes `text` where it may. Elsewhere it leans towards closing what is open, and stops after a call."""
     closing = {model.tokenize(word, start=False)[0]: 5 for word in ('"', "]", "}", "<|im_end|>")}
-    return saying(model, text, firmly=False) | {"logit_bias": closing, "max_tokens": len(text) + 200}
+    follow = saying(model, text, firmly=False)["logits_hook"]
+    last, end = model.tokenize("</tool_call><|im_end|>", start=False)
+
+    def hook(tokens, logits):
+        follow(tokens, logits)
+        logits[end] += 2000 * (tokens[-1] == last)
+
+    return {"logits_hook": hook, "logit_bias": closing, "max_tokens": len(text) + 200}
 
 
 def call_of(name, **arguments):
@@ -40,8 +48,10 @@ def call_of(name, **arguments):
         ({"type": "string", "maxLength": 2001}, json.dumps("a" * 2010)),
         ({"enum": [f"value {i}" for i in range(10_000)]}, '"value x"'),
         ({"type": "string", "pattern": "^(?!a)[a-c]$"}, '"b"'),
+        ({"type": "object", "minProperties": 2, "maxProperties": 2}, '{"a":1,"a":2}'),
+        ({"type": "array", "items": [{"const": 1}, {"const": 2}], "minItems": 2, "maxItems": 2}, "[1,3]"),
     ],
-    ids=["maximum", "pattern", "multipleOf", "uniqueItems", "maxLength", "enum", "lookahead"],
+    ids=["maximum", "pattern", "multipleOf", "uniqueItems", "maxLength", "enum", "lookahead", "keys", "draft 7"],
 )
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_model_that_wants_to_break_a_schema_cannot(chatting, schema, wish, chat):
@@ -50,7 +60,7 @@ def test_a_model_that_wants_to_break_a_schema_cannot(chatting, schema, wish, cha
         reply = model.chat(["Hi"], schema=schema, **wanting(model, f"Hm.\n</think>\n\n{wish}"))
     else:
         reply = model.generate("Hi", schema=schema, **wanting(model, wish))
-    jsonschema.validate(json.loads(reply.read()), schema)
+    jsonschema.validate(json.loads(reply.read()), schema, jsonschema.Draft7Validator)
     assert reply.finish == "end"
 
 
@@ -74,7 +84,8 @@ def test_what_can_never_fit_raises_and_joins_no_conversation(chatting):
     model, schema = chatting(), {"type": "array", "items": {"const": 1}, "minItems": 2, "uniqueItems": True}
     chat = llamaroll.Conversation(model.context(), variables={"enable_thinking": False})
     with pytest.raises(SchemaError, match="non-unique"):
-        chat.reply("Hi", schema=schema, **wanting(model, "[1,1]")).read()
+        (reply := chat.reply("Hi", schema=schema, **wanting(model, "[1,1]"))).read()
+    reply.read()
     assert len(chat.messages) == 1
 
 
@@ -87,6 +98,57 @@ def test_a_call_is_sampled_again_until_its_arguments_fit(chatting):
     reply = model.chat(["Hi"], tools=[read], **wanting(model, words))
     assert "".join(reply).strip() == "I will read it."
     assert reply.tool_calls[0].arguments in ({"path": "a.txt", "lines": 3}, {"path": "b.txt", "lines": 3})
+
+
+@pytest.mark.parametrize(
+    ("schema", "wish", "kept"),
+    [
+        ({"type": "number", "multipleOf": 0.01}, "19.99", True),
+        ({"type": "string", "pattern": r"^\p{L}+$"}, "abc", True),
+        (True, "1", True),
+        ({"type": "string", "enum": ["Oslo", "Rome"]}, "東京", False),
+        ({"type": "string", "enum": ["Oslo", "Rome"]}, "", False),
+        ({"type": "number", "maximum": 1}, "2.50", False),
+        ({"type": "number"}, "1e999", False),
+        ({"type": "string", "format": "date"}, "tomorrow", False),
+    ],
+)
+def test_a_fitting_argument_stays_and_another_does_not(chatting, schema, wish, kept):
+    model, parameters = (
+        chatting(),
+        {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"x": schema}, "required": ["x"]}}},
+    )
+    options = {
+        "tools": [{"function": {"name": "f", "parameters": parameters}}],
+        "variables": {"enable_thinking": False},
+    }
+    reply = model.chat(["Hi"], **options, **wanting(model, call_of("f", x=wish)))
+    with contextlib.suppress(SchemaError):
+        reply.read()
+    values = [call.arguments["x"] for call in reply.tool_calls]
+    assert bool(reply._job.complaints) is not kept
+    if kept:
+        assert list(map(str, values)) == [wish]
+    elif "enum" in schema:
+        assert values in (["Oslo"], ["Rome"])
+    else:
+        assert not {"2.5", "inf", "tomorrow"} & set(map(str, values))
+
+
+def test_an_object_gets_no_keys_that_its_schema_does_not_list(chatting):
+    model, schema = chatting(), {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    assert json.loads(model.generate("Hi", schema=schema, **wanting(model, '{"a":1,"b":2}')).read()) == {"a": 1}
+
+
+def test_a_model_that_chooses_whether_to_think_may_do_so(chatting):
+    model = chatting("Qwen-Qwen3-0.6B")
+    reply = model.chat(["Hi"], schema={"const": 1}, **saying(model, "<think>\nHm.\n</think>\n\n1"))
+    assert (reply.read(), reply.reasoning) == ("1", "Hm.")
+
+
+def test_a_member_of_a_union_is_mended_where_it_stands(chatting):
+    model, kind = chatting(), pydantic.create_model("Made", pet=(Even | bool, ...))
+    assert kind.model_validate_json(model.generate("Hi", schema=kind, **wanting(model, '{"pet":{"number":3}}')).read())
 
 
 def test_a_reference_is_never_downloaded():

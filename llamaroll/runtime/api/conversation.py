@@ -1,6 +1,7 @@
 """Conversations, which keep a list of messages and a sequence in step."""
 
 import copy
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from llamaroll.runtime.api.reply import Reply, ReplyReader
 from llamaroll.runtime.api.turn import ToolChoice, Turn
 from llamaroll.runtime.generate.job import Job, SequenceAccess
 from llamaroll.runtime.generate.options import CheckedOptions, Options
+from llamaroll.runtime.generate.schema import Schema
 from llamaroll.runtime.memory import saved_file
 from llamaroll.runtime.memory.engine import Engine
 from llamaroll.runtime.memory.sequence_handle import SequenceHandle
@@ -42,11 +44,16 @@ class Conversation(Closing):
             raise ArgumentError("a conversation needs a context. Pass `model.context()`.")
         weights, engine = unwrap(context)
         self._describe(weights, messages, tools, variables)
+        self._schemas  # noqa: B018 (this raises for a bad tool)
         self._sequence = SequenceHandle.open(weights, engine)
+
+    @functools.cached_property
+    def _schemas(self) -> dict[str, Schema]:
+        return turn.schemas_of(self._weights, self._tools)
 
     def _describe(self, weights: Weights, messages: object, tools: object, variables: object) -> None:
         self._weights, self._messages, self._tools = weights, checked.messages(messages), checked.tools(tools)
-        self._variables, self._schemas = checked.variables(variables), turn.schemas_of(weights, self._tools)
+        self._variables = checked.variables(variables)
         self._decoded: list[Message] | None = None
         """The messages that the sequence was last given."""
         self._version = 0

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from llamaroll._errors import ArgumentError
 from llamaroll.runtime import arguments
+from llamaroll.runtime.generate import schema
 
 
 class _Dumpable(Protocol):
@@ -117,6 +118,14 @@ def _described(field: str, function: Any) -> dict[str, Any]:
     return {"type": "function", "function": described}
 
 
+def _spelled_out(parameters: dict[str, Any]) -> dict[str, Any]:
+    """llama.cpp finds no parameters behind a `$ref`, which a recursive class has, and refuses `true` as a schema."""
+    root = parameters.get("$defs", {}).get(str(parameters.get("$ref")).removeprefix("#/$defs/"))
+    if isinstance(root, dict):
+        parameters = root | {key: each for key, each in parameters.items() if key != "$ref"}
+    return dict(schema.changed(parameters, lambda each: each))
+
+
 def variables(value: object) -> dict[str, Any]:
     found = arguments.json_object("variables", {} if value is None else value)
     if not isinstance(found.get("enable_thinking", True), bool):
@@ -130,7 +139,8 @@ def tools(values: object) -> list[dict[str, Any]]:
         value = _described(f"tools[{i}]", value) if callable(value) else value
         function = (tool := _function(f"tools[{i}]", value))["function"]
         _require_text(f"tools[{i}].function", function, "description", optional=True)
-        arguments.json_object(f"tools[{i}].function.parameters", function.get("parameters", {}))
+        if parameters := arguments.json_object(f"tools[{i}].function.parameters", function.get("parameters", {})):
+            function["parameters"] = _spelled_out(parameters)
         if function["name"] in found:
             raise ArgumentError(f"tools[{i}].function.name repeats {function['name']!r}. Give each tool its own name.")
         found[function["name"]] = arguments.json_object(f"tools[{i}]", tool)

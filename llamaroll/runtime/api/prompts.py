@@ -46,7 +46,14 @@ class Prompter:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._specials = specials = vocabulary.specials
         self._start = vocabulary.start
-        self._controls = re.compile(f"(?={_any_of(word for word in specials if specials[word].control)})(?s:.)")
+        controls = [word for word in specials if specials[word].control and word]
+        whole = _any_of([*controls, r"\ufdd0"])
+        self._controls = re.compile(f"(?={whole})(?s:.)")
+        # Some templates delete words from a message's content, which could join two halves of a control token. So there
+        # every bracket that can begin one is marked, unless it begins a tag that the template may look for.
+        tags = set(re.findall(r"[<\[]/?\w+[>\]]", vocabulary.chat_template() or "")) - set(controls)
+        brackets = _any_of({word[0] for word in controls} & set("<["))
+        self._in_content = re.compile(f"(?={whole}|(?!{_any_of(tags)})(?:{brackets}))(?s:.)")
         # llama.cpp takes quadratic time to find special tokens. Those of white space overlap, so it keeps only them.
         self._dividers = re.compile(f"({_any_of(word for word in specials if word.strip())})(?!{_MARK})")
 
@@ -57,15 +64,17 @@ class Prompter:
             request, messages=messages, tools=tools, variables=variables, schema=self._marked(request.schema)
         )
 
-    def _marked(self, value: Any) -> Any:
+    def _marked(self, value: Any, *, content: bool = False) -> Any:
         if isinstance(value, str):
-            return self._controls.sub(f"\\g<0>{_MARK}", value.replace(_MARK, "\ufffd"))
+            return (self._in_content if content else self._controls).sub(
+                f"\\g<0>{_MARK}", value.replace(_MARK, "\ufffd")
+            )
         if isinstance(value, Mapping):
-            return {self._marked(key): self._marked(each) for key, each in value.items()}
-        return list(map(self._marked, value)) if isinstance(value, list) else value
+            return {self._marked(key): self._marked(each, content=content) for key, each in value.items()}
+        return [self._marked(each, content=content) for each in value] if isinstance(value, list) else value
 
     def _marked_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        made: dict[str, Any] = self._marked(message)
+        made = {key: self._marked(each, content=key == "content") for key, each in message.items()}
         for part in made["content"][:-1] if isinstance(made["content"], list) else ():
             if kept := part["text"].rstrip():  # Two parts must not join into a control token.
                 part["text"] = kept + _MARK + part["text"][len(kept) :]

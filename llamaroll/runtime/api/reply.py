@@ -29,19 +29,18 @@ class ReplyReader(Reader):
         """`finished` gets the message once it is complete or cancelled."""
         super().__init__(job)
         self._turn, self._finished, self._parser = turn, finished, GrowingParser(turn.session)
-        self._earlier = self._parser.field("content")
-        """The part of the answer that a resumed message already had."""
         self._complaints = 0
         self._whole: dict[str, Any] | None = None
         self.tool_calls: list[ToolCall] = []
 
     @property
     def reasoning(self) -> str:
-        return str(self._whole["reasoning"]) if self._whole else self._parser.field("reasoning")
+        added: str = self._whole["reasoning"] if self._whole else self._parser.field("reasoning")
+        return self._turn.earlier["reasoning"] + added
 
     @property
     def message(self) -> Message:
-        message: Message = {"role": "assistant", "content": self._earlier + self.text}
+        message: Message = {"role": "assistant", "content": self._turn.earlier["content"] + self.text}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         for call in self.tool_calls:
@@ -53,7 +52,7 @@ class ReplyReader(Reader):
         job, session, start = self.job, self._turn.session, self.job.text.shown
         if self._complaints != len(job.complaints):  # A tool call that the parser has read was taken back.
             self._complaints, self._parser, start = len(job.complaints), GrowingParser(session), 0
-        shown = len(self._earlier) + self._text.tell()
+        shown = self._text.tell()
         job.text.show(final=bool(job.finish))
         if job.finish:
             self.finish = job.finish
@@ -68,7 +67,7 @@ class ReplyReader(Reader):
         else:
             return ""
         self._text.write(piece)
-        if job.finish:
+        if job.finish and not (job.finish == "rejected" and job.complaints):
             self._finished(self.message)
         return piece
 

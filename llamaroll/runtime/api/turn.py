@@ -33,6 +33,16 @@ def schemas_of(weights: Weights, tools: Sequence[Mapping[str, Any]]) -> dict[str
     }
 
 
+def _text_of(content: str | Sequence[Mapping[str, str]]) -> str:
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def _continued(given: str, parsed: str) -> str:
+    """Return the text that a reply continues. The template may have trimmed its end, and put markup before it."""
+    start = (parsed := prompts.unmarked(parsed)).find(given.strip())
+    return parsed[start:] if given.strip() and start >= 0 else given
+
+
 def render(weights: Weights, request: Request) -> Session:
     """The session's prompt has the marks of `prompts`."""
     if not request.messages:
@@ -40,7 +50,8 @@ def render(weights: Weights, request: Request) -> Session:
     templates = weights.templates
     if request.resume and not templates.jinja:  # A built-in template can only begin a reply.
         session = render(weights, replace(request, messages=request.messages[:-1], resume=False))
-        session.continue_with(prompts.prompter(weights.vocabulary).marked(request).messages[-1]["content"])
+        session.prompt += _text_of(prompts.prompter(weights.vocabulary).marked(request).messages[-1]["content"])
+        session.parse_with()
         return session
     try:
         return Session(templates, prompts.prompter(weights.vocabulary).marked(request))
@@ -89,6 +100,12 @@ class Turn:
         if len(callable_tools) < len(request.tools):  # The prompt keeps all the tools, so that it need not be decoded.
             self.session, self.form = self._free(replace(request, tools=callable_tools))
         options.stops += self.session.stops
+        last = request.messages[-1] if request.resume else {}
+        self.earlier = {
+            field: _continued(_text_of(last.get(key, "")), self.session.begun[field])
+            for field, key in (("content", "content"), ("reasoning", "reasoning_content"))
+        }
+        """What a resumed message has already."""
         self.question = request.messages[-1]["role"] == "user"
         self.earlier_calls = sum(len(each.get("tool_calls", ())) for each in request.messages)
 
@@ -106,6 +123,7 @@ class Turn:
         if (schema := options.schema) and weights.templates.shows_schema:
             request = replace(request, schema=json.dumps(schema.json, ensure_ascii=False))
         session = render(weights, replace(request, messages=[*request.messages, _EMPTY_ANSWER], resume=True))
+        session.parse_with()
         if not schema:
             return session, form
 
@@ -132,10 +150,20 @@ class Turn:
         end = next((tag.strip() for tag in session.thinking_ends if tag.strip() in between), None)
         if not (whole.startswith(session.prompt) and end):
             return None
-        after = between.partition(end)[2].strip()
-        ways = [f"{guide.literal(opening.strip())} thought {f'SPACE? {guide.literal(after)}' * bool(after)}"]
-        if opening.strip() and direct.startswith(session.prompt):
-            ways.append(guide.literal(direct.removeprefix(session.prompt).strip()))
+        opening, after = opening.strip(), between.partition(end)[2].strip()
+        ways = [f"{guide.literal(opening)} thought {f'SPACE? {guide.literal(after)}' * bool(after)}"]
+        at_once = direct.removeprefix(session.prompt).strip()
+        # An empty thought is covered already, and as a rule of its own it would win over any other.
+        if direct.startswith(session.prompt) and not at_once.startswith(opening):
+            ways.append(guide.literal(at_once))
+
+        def split(text: str) -> tuple[str, str]:
+            if not (text.startswith(opening) or opening.startswith(text)):
+                return "", text[len(at_once) :].lstrip()
+            thought, _, rest = text[len(opening) :].partition(end)
+            return thought.strip(), rest.lstrip()[len(after) :].lstrip()
+
+        session.parse_with(split)
         rules = [f"start: {' | '.join(f'{way} SPACE? answer' for way in ways)}", r"SPACE: /[ \n]{1,4}/"]
         return session, "\n".join([*rules, f"thought[lazy]: {guide.ANYTHING} {guide.literal(end)}"])
 
@@ -152,7 +180,7 @@ class Turn:
     def _calls_complaint(self, message: dict[str, Any], text: str) -> Complaint | None:
         start = 0
         for field in ("reasoning", "content"):
-            start = find(message[field].removeprefix(self.session.begun[field]).strip(), text, start).stop
+            start = find(message[field].strip(), text, start).stop
         for call in message["calls"]:
             start = find(call["name"], text, start).stop
             if found := self._schemas[call["name"]].complaint(call["arguments"] or "{}", text, start):

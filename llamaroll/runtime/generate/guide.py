@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from llamaroll._errors import ArgumentError, VocabularyError
 from llamaroll.native.vocabulary import Vocabulary
-from llamaroll.runtime.generate.schema import Schema, SchemaError
+from llamaroll.runtime.generate.schema import Schema, SchemaError, changed
 
 ANYTHING = "/(?s:.*)/"
 _SPACE = r"[\x20\x0A\x09]{1,40}"
@@ -31,16 +31,12 @@ class _Tokens:
             min(vocabulary.ends),
             None,
         )
-        self._bytes = {piece: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokenize a text that the grammar forces. A tokenizer that adds a space to it is no use here."""
         tokens: list[int] = self._vocabulary.tokenize(
             data.decode(errors="replace"), add_special=False, parse_special=True
         )
-        if b"".join(self.tokens[token] for token in tokens) == data and not set(tokens) & self._vocabulary.ends:
-            return tokens
-        return [self._bytes[bytes([byte])] for byte in data if bytes([byte]) in self._bytes]
+        return tokens
 
 
 _tokenizers: WeakKeyDictionary[Vocabulary, llguidance.LLTokenizer] = WeakKeyDictionary()
@@ -55,6 +51,9 @@ class Guide:
         if vocabulary not in _tokenizers:
             wrapper = llguidance.TokenizerWrapper(_Tokens(vocabulary, size))
             _tokenizers[vocabulary] = llguidance.LLTokenizer(wrapper, eos_token=sorted(vocabulary.ends))
+        lark = (
+            f'%llguidance {{"no_forcing": true}}\n{lark}'  # Forced text would spell out the start of a control token.
+        )
         self._matcher = llguidance.LLMatcher(_tokenizers[vocabulary], lark, log_level=0, limits=_LIMITS)
         self.start = self._read = start
         self._size = size
@@ -78,21 +77,27 @@ def _first_line(error: str) -> str:
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error).partition("\n")[0][:200]
 
 
-def _without_patterns(value: Any) -> Any:
-    if isinstance(value, dict):
-        kept = {key: each for key, each in value.items() if not (key == "pattern" and isinstance(each, str))}
-        return {key: _without_patterns(each) for key, each in kept.items()}
-    return list(map(_without_patterns, value)) if isinstance(value, list) else value
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A caller who lists an object's properties expects no others, although the standard would allow them."""
+    open_ = schema.keys() & {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
+    return schema | {"additionalProperties": False} if schema.get("properties") and not open_ else schema
+
+
+def _without_pattern(schema: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in schema.items() if key != "pattern"}
 
 
 def rule_of(schema: Schema) -> tuple[str, bool]:
-    """Return a Lark rule for a schema, and whether the rule says all that the schema does."""
-    for attempt, simpler in enumerate((schema.json, schema.json, _without_patterns(schema.json))):
+    """Return a Lark rule for a schema, and whether every text that follows the rule is sure to be valid."""
+    text = json.dumps(schema.json)
+    closed = schema.json if '"allOf"' in text else changed(schema.json, _closed)
+    tries = [closed, closed, schema.json, changed(schema.json, _without_pattern), *[{}] * schema.older]
+    for attempt, simpler in enumerate(tries):
         options = {"whitespace_pattern": _SPACE, "lenient": bool(attempt), "coerce_one_of": bool(attempt)}
         rule = f"%json {json.dumps(simpler | {'x-guidance': options})}"
         failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=_LIMITS)
         if not failed:
-            return rule, not (attempt or schema.model)
+            return rule, not (attempt or schema.model or schema.older or re.search('"(format|minProperties)":', text))
     raise ArgumentError(f"{schema.field} gives no usable grammar ({_first_line(messages[0])}).")
 
 

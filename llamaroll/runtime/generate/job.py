@@ -1,6 +1,7 @@
 """One generation's state, and the steps that move it on. `loop` calls the steps, for one job or for many."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -140,7 +141,7 @@ class Job:
 
     def _choose(self, row: Logits) -> int | None:
         ruled_out = self._backtracker.ruled_out(len(self.tokens) - self.start)
-        if (token := self._chooser.choose(row, self.tokens, ruled_out)) is None and not ruled_out:
+        if (token := self._chooser.choose(row, self.tokens, ruled_out)) is None and not (ruled_out or self.complaints):
             raise ArgumentError("logit_bias, logits_hook and the grammar together rule out every token. Allow one.")
         return token
 
@@ -187,10 +188,11 @@ class Job:
         if len(self.complaints) > _MOST_TRIES or not (form.held or form.hidden):
             self._give_up()
         place = complaint.places[-len(self.complaints) % len(complaint.places)]  # Each try takes another, last first.
-        index = self.text.token_at(place.start)
+        index = self.text.token_before(place.start)
         if complaint.choices:
             self._cut(index)
-            before, after = written[len(self.text.written) : place.start], written[place.stop : place.stop + 2]
+            before = written[len(self.text.written) : place.start]
+            after = re.findall(r"^\s*(?:<[^<>]*>\n?|.?.?)", written[place.stop :])[0]  # This ends the value.
             self._chooser.guide(guide.one_of([before + each + after for each in complaint.choices]), len(self.tokens))
         else:
             self._go_back(index, self._weights.vocabulary.blanks)  # After a space, the same value could come again.

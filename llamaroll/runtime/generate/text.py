@@ -69,6 +69,13 @@ class Text:
         """Return the index of the token that completed the character at a position."""
         return bisect.bisect_right(self._starts, position) - 1
 
+    def token_before(self, position: int) -> int:
+        """Return the index of the last token that begins with a whole character, at a position or before it."""
+        index = self.token_at(position)
+        while self._states[index][0]:
+            index -= 1
+        return index
+
     def take_back(self, index: int) -> None:
         """Remove the token at an index and those after it, even if they have settled or been shown."""
         self._written, self._stop = self._written[: self._starts[index]], None
