@@ -199,15 +199,37 @@ int main() {
 """
 
 
+CROWDED = r"""
+#include "server-checkpoint-policy.h"
+#include <cstdio>
+int main() {
+    const std::vector<int32_t> all = {4608, 18296, 18304, 18840};
+    for (int32_t n : server_checkpoint_thin(all, {18296, 18304, 18840}, {4608, 18296, 18304}, 18840, 3, 0)) {
+        printf("%d ", n);
+    }
+}
+"""
+
+
+def printed_by(program, folder):
+    """Runs a program on the policy alone."""
+    tree = recipe.choose().tree()
+    for name in ("server-checkpoint-policy.h", "server-checkpoint-policy.cpp"):
+        (folder / name).write_text(tree.repo.raw("show", f"{tree.id}:tools/server/{name}"))
+    (folder / "main.cpp").write_text(program)
+    subprocess.run([*compiler("CXX"), "-std=c++17", *folder.glob("*.cpp")], cwd=folder, check=True)
+    return [*map(int, subprocess.check_output(["./a.out"], cwd=folder).split())]
+
+
+@pytest.mark.slow
+def test_a_rung_that_saves_thousands_of_tokens_outlasts_a_junction_that_saves_eight(tmp_path):
+    assert printed_by(CROWDED, tmp_path) == [4608, 18296, 18840]
+
+
 @pytest.mark.slow
 def test_a_long_reply_keeps_its_checkpoints_spread_and_closer_near_its_end(tmp_path):
     """A reply of 100,000 tokens keeps 32 checkpoints, one of which is pinned."""
-    tree = recipe.choose().tree()
-    for name in ("server-checkpoint-policy.h", "server-checkpoint-policy.cpp"):
-        (tmp_path / name).write_text(tree.repo.raw("show", f"{tree.id}:tools/server/{name}"))
-    (tmp_path / "main.cpp").write_text(THINNING)
-    subprocess.run([*compiler("CXX"), "-std=c++17", *tmp_path.glob("*.cpp")], cwd=tmp_path, check=True)
-    kept = [0, *map(int, subprocess.check_output(["./a.out"], cwd=tmp_path).split())]
+    kept = [0, *printed_by(THINNING, tmp_path)]
     assert (len(kept), 3008 in kept, kept[-1]) == (33, True, 99968)
     gaps = [after - before for before, after in itertools.pairwise(kept)]
     assert max(gaps) <= 2 * kept[-1] / 32
