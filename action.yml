@@ -8,6 +8,9 @@ inputs:
   base:
     description: A pinned base. With `source`, that base's patches are applied to the tree; without, it is the tree.
     default: ""
+  baseline:
+    description: A file from `check --write-baseline`. The job then fails only for what has got worse.
+    default: ""
   shard:
     description: I/N, to run the Ith of N shares of the scenarios in a job matrix.
     default: 1/1
@@ -56,6 +59,7 @@ runs:
         LLAMAROLL_CACHE: ${{ runner.temp }}/llamaroll-cache
         INPUT_SOURCE: ${{ inputs.source }}
         INPUT_BASE: ${{ inputs.base }}
+        INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_SHARD: ${{ inputs.shard }}
         INPUT_ARCHITECTURES: ${{ inputs.architectures }}
         INPUT_JUNIT: ${{ inputs.junit }}

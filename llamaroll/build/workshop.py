@@ -32,6 +32,12 @@ _ERROR = re.compile(
 )
 
 
+class BuildError(LlamarollError):
+    def __init__(self, cause: str, log: Path) -> None:
+        super().__init__(f"the build failed: {cause}. See {log}")
+        self.cause = cause
+
+
 @dataclass(frozen=True)
 class Workshop:
     folder: Path
@@ -102,7 +108,7 @@ class Workshop:
             found = _ERROR.search(self.output.read_text(errors="replace"))
             cause = " ".join(found[0].split()) if found else f"exit status {child.returncode}"
             cause = cause.replace(f"{self.source}/", "").replace("../source/", "")
-            raise LlamarollError(f"the build failed: {cause.rstrip('.')}. See {self.output}")
+            raise BuildError(cause.rstrip("."), self.output)
 
     def collect(self, targets: list[str], into: Path) -> None:
         """Copies the files of these CMake targets. The workshop may also hold others, built from other patches."""

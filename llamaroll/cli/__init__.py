@@ -17,6 +17,7 @@ _COMMANDS = {
         "run": "Run llama-server, another tool, or any program on the patched library.",
         "generate": "Generate text with a model.",
         "check": "Run the rollback scenarios on every architecture.",
+        "apply": "Give your own llama.cpp tree the fixes that it needs.",
         "bench": "Measure speed, memory and the reuse of prompts.",
         "build": "Build the library and the tools.",
         "env": "Print the settings of `run` for a shell.",

@@ -1,6 +1,7 @@
 """The check command."""
 
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -10,10 +11,11 @@ from llamaroll._errors import LlamarollError
 from llamaroll._progress import progress
 from llamaroll.build.choice import Choice
 from llamaroll.checks.driver import suite
+from llamaroll.checks.forks import baseline
 from llamaroll.checks.scenario import parse
-from llamaroll.cli.common import OUTPUT, chooses_library, json_option, program
+from llamaroll.cli.common import FILE, OUTPUT, chooses_library, json_option, program
 from llamaroll.cli.tested_options import arch_option, mode_option, model_option, prepare, split
-from llamaroll.report import files, terminal
+from llamaroll.report import changes, files, terminal
 from llamaroll.report.summary import Summary
 
 
@@ -32,6 +34,8 @@ def _shard(_: click.Context, __: click.Parameter, value: str | None) -> slice:
 @click.option("--scenario", metavar="NAME|FILE", multiple=True, help="A built-in scenario, or a file.  [default: all]")
 @click.option("--shard", metavar="I/N", callback=_shard, help="Check only the Ith of N shares of the scenarios.")
 @click.option("--thorough", is_flag=True, help="Run each scenario under all its settings on every model.")
+@click.option("--baseline", "known", type=FILE, help="Fail only for what is worse than in this file.")
+@click.option("--write-baseline", type=OUTPUT, help="Record the verdicts in this file.")
 @click.option("--grid", is_flag=True, help="Print the verdict of each scenario on each model.")
 @json_option
 @click.option("--junit", type=OUTPUT, help="Write JUnit XML.")
@@ -45,6 +49,8 @@ def check(
     scenario: tuple[str, ...],
     shard: slice,
     thorough: bool,
+    known: Path | None,
+    write_baseline: Path | None,
     grid: bool,
     as_json: bool,
     junit: Path | None,
@@ -56,15 +62,33 @@ def check(
     if mode:
         wanted = mode == "replay"
         scenarios = [each.in_mode(replay=wanted) for each in scenarios if each.settings.get("replay", wanted) == wanted]
+    if mode and (known or write_baseline):
+        raise LlamarollError("a baseline holds the verdicts of both modes together. Leave out --mode.")
+    before = baseline.read(known) if known else None
+    # A run of some of the cells leaves the verdicts of the others in the file.
+    kept = baseline.read(write_baseline) if write_baseline and write_baseline.is_file() else {}
     build, chosen = prepare(choice, arch, model)
     chosen = [one for one in chosen if any(each.applies_to(one.architecture) for each in scenarios)]
     if not chosen:
         raise LlamarollError("none of these scenarios is for these models. Change --arch, --scenario or --shard.")
     with progress("Checking") as report:
-        results = suite.check(build, chosen, scenarios, report, thorough=thorough)
+        results = suite.check(build, chosen, scenarios, report, thorough=thorough or bool(known or write_baseline))
     summary = Summary(results, [program(), "check", *choice.words()])
-    click.echo(files.as_json(summary) if as_json else "\n".join(terminal.check(summary, grid=grid)))
-    for path, render in ((junit, files.as_junit), (html, files.as_html), (markdown, files.as_markdown)):
+    for path, render in ((junit, files.as_junit), (html, files.as_html)):
         if path:
             _files.write(path, render(summary))
-    return results.exit_status
+    if write_baseline:
+        baseline.write(write_baseline, kept | baseline.of(results))
+    if before is None:
+        click.echo(files.as_json(summary) if as_json else "\n".join(terminal.check(summary, grid=grid)))
+        if markdown:
+            _files.write(markdown, files.as_markdown(summary))
+        return 0 if write_baseline else results.exit_status
+    if not before.keys() & baseline.of(results).keys():
+        raise LlamarollError(f"{known} has none of this run's cells. Record them with --write-baseline.")
+    changed = baseline.compare(before, baseline.of(results))
+    text = "\n".join(changes.as_text(summary, changed))
+    click.echo(files.as_json(summary, baseline=asdict(changed)) if as_json else text)
+    if markdown:
+        _files.write(markdown, changes.as_markdown(summary, changed))
+    return int(bool(changed.worse))

@@ -13,24 +13,23 @@ from llamaroll.source import apply, bases, recipe, series
 
 @click.command()
 @base_option
+@click.option("--verify", is_flag=True, help="Apply each series, and check what is upstream on builds of stock.")
 @json_option
-def patches(base: str | None, as_json: bool) -> int:
-    """List the patches by group, with the status of each on each base.
-
-    A patch is "upstream" where its scenarios pass on the stock base, so the first run builds those.
-    """
+def patches(base: str | None, verify: bool, as_json: bool) -> int:
+    """List the patches by group, with the status of each on each base."""
     loaded = series.load()
     every = loaded.patches
     statuses: dict[str, dict[str, str]] = {name: {} for name in every}
     for version in [bases.get(base).version] if base else bases.pinned():
         full = recipe.of_series(version)
-        conflicts = apply.apply(*full.pristine(), full.patches).conflicts
+        conflicts = apply.apply(*full.pristine(), full.patches).conflicts if verify else {}
         prover = Prover(full, compile_, Options(quick=True))
         for name, patch in every.items():
             if version in patch.bases:
                 statuses[name][version] = f"conflicting ({conflicts[name]})" if name in conflicts else "applied"
             else:
-                statuses[name][version] = "upstream" if prover.is_upstream(patch) else "not for this base"
+                upstream = prover.is_upstream(patch) if verify else patch.line("Upstream-Status") == "Backport"
+                statuses[name][version] = "upstream" if upstream else "not for this base"
     if as_json:
         entries = [
             {"name": name, "subject": every[name].subject, "group": loaded.group_of(name), "bases": row}

@@ -19,10 +19,13 @@ from llamaroll.source import rebase as rebasing
 @click.option("--onto", metavar="VERSION|DIR", help="A llama-cpp-python release, `latest`, or a llama.cpp tree.")
 @click.option("--base", metavar="VERSION", help="The base whose series is carried over.")
 @click.option("--sdist", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="The sdist of --onto.")
+@click.option("--up-to", metavar="GROUP", help="Leave behind the groups after this one, such as `fixes`.")
 @click.option("--continue", "go_on", is_flag=True, help="Go on, once a conflict or a failed check is mended.")
 @click.option("--skip", is_flag=True, help="Go on without the patch that conflicts.")
 @click.option("--abort", is_flag=True, help="Give up. Nothing outside vendor/rebase has been changed.")
-def rebase(onto: str | None, base: str | None, sdist: Path | None, go_on: bool, skip: bool, abort: bool) -> int:
+def rebase(
+    onto: str | None, base: str | None, sdist: Path | None, up_to: str | None, go_on: bool, skip: bool, abort: bool
+) -> int:
     """Carry a series to another llama.cpp, check it, and pin that as a base."""
     if sum(map(bool, (onto, go_on, skip, abort))) != 1:
         raise click.UsageError("pass one of --onto, --continue, --skip and --abort")
@@ -31,7 +34,7 @@ def rebase(onto: str | None, base: str | None, sdist: Path | None, go_on: bool, 
         click.echo("Gave up the rebase.")
         return 0
     if onto:
-        for entry in rebasing.start(base=base, onto=onto, sdist=sdist):
+        for entry in rebasing.start(base=base, onto=onto, sdist=sdist, up_to=up_to):
             click.echo(f"{entry.name}: {entry.fate}" + f" ({', '.join(entry.files)})" * bool(entry.files))
     else:
         rebasing.resume(skip=skip)

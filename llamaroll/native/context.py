@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaroll.native.batch import Row, process
-from llamaroll.native.library import Handle, NativeError, RefusedError
+from llamaroll.native.library import Handle, LackError, NativeError, RefusedError
 from llamaroll.native.model import Model
 from llamaroll.native.tensors import StateTensors
 
@@ -72,9 +72,11 @@ class Context(Handle):
         flash = settings.flash or settings.quantized
         cache_type = c.GGML_TYPE_Q8_0 if settings.quantized else c.GGML_TYPE_F16 if flash else c.GGML_TYPE_F32
         params.type_k = params.type_v = cache_type
-        params.flash_attn_type = c.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else c.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        if settings.flash:
-            params.flash_attn_type = getattr(c, f"LLAMA_FLASH_ATTN_TYPE_{settings.flash_kernel}")
+        if hasattr(params, "flash_attn"):  # An older library has only this switch.
+            params.flash_attn = flash
+        else:
+            kernel = settings.flash_kernel if settings.flash else "ENABLED" if flash else "DISABLED"
+            params.flash_attn_type = getattr(c, f"LLAMA_FLASH_ATTN_TYPE_{kernel}")
         if has_window := hasattr(params, "n_rs_seq"):
             params.n_rs_seq = settings.window
         if watch := watch or (settings.dirty is not None and model.recurrent):
@@ -105,7 +107,7 @@ class Context(Handle):
         self.clear()
         if dirty is not None:
             if not self.tensors.names:
-                raise NativeError("the recurrent cache's tensors were not found, so it cannot be made dirty")
+                raise LackError("the recurrent cache's tensors were not found, so it cannot be made dirty")
             self.tensors.fill(dirty)
 
     def close(self) -> None:

@@ -35,6 +35,24 @@ class ClosedError(NativeError):
     """A model or a context was used after it was closed."""
 
 
+class LackError(LlamarollError, AttributeError):
+    """The library lacks a call, a flag or a field. That says nothing about how well it rolls back."""
+
+
+class _Names:
+    """The functions and constants of a library."""
+
+    def __init__(self, opened: Any) -> None:
+        self._opened = opened
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            value = vars(self)[name] = getattr(self._opened, name)
+        except AttributeError:
+            raise LackError(f"this llama.cpp has no {name}") from None
+        return value
+
+
 class Library:
     current: ClassVar["Library | None"] = None
 
@@ -54,7 +72,7 @@ class Library:
             # A library built elsewhere may have no runpath. Its siblings are found if they are loaded already.
             self._siblings = [self._open_sibling(path) for path in sorted(build.lib_dir.glob("libggml-*.so"))]
             self._siblings += [self._open_sibling(path) for path in build.lib_dir.glob("libggml.so")]
-            self.c: Any = self.ffi.dlopen(str(build.library()))
+            self.c: Any = _Names(self.ffi.dlopen(str(build.library())))
         except OSError as error:
             cause = str(error).partition(".  Additionally")[0]
             raise NativeError(f"{cause}. Check that the library was built for this machine.") from None

@@ -25,7 +25,7 @@ def _model_entry(row: Row) -> dict[str, object]:
     }
 
 
-def as_json(summary: Summary) -> str:
+def as_json(summary: Summary, **more: object) -> str:
     results = summary.results
     cells = [
         {
@@ -34,6 +34,7 @@ def as_json(summary: Summary) -> str:
             "verdict": cell.verdict,
             "detail": explain(scenario, cell.worst) if cell.worst.detail else None,
             "command": summary.rerun(scenario, [row]),
+            "fixes": summary.fixes(scenario) if cell.verdict.failed else [],
         }
         for row in results.rows
         for scenario in results.scenarios
@@ -49,7 +50,7 @@ def as_json(summary: Summary) -> str:
         "results": cells,
         "notes": summary.notes,
     }
-    return json.dumps(report, indent=2)
+    return json.dumps(report | more, indent=2)
 
 
 def as_junit(summary: Summary) -> bytes:
@@ -67,8 +68,9 @@ def as_junit(summary: Summary) -> bytes:
             if not (cell := row.cells.get(scenario.name)):
                 continue
             case = junitparser.TestCase(printable(scenario.name), name)
-            if cell.verdict in (Verdict.NO_REPLAY, Verdict.NO_ROLLBACK):
-                case.result = [junitparser.Skipped(str(cell.verdict))]
+            if cell.verdict in (Verdict.NO_REPLAY, Verdict.NO_ROLLBACK, Verdict.NOT_CHECKED):
+                reason = explain(scenario, cell.worst) if cell.worst.detail else str(cell.verdict)
+                case.result = [junitparser.Skipped(reason)]
             elif cell.verdict is not Verdict.EXACT:
                 kind = junitparser.Failure if cell.verdict.failed else junitparser.Error
                 result = kind(explain(scenario, cell.worst), str(cell.verdict))
@@ -82,7 +84,7 @@ def as_junit(summary: Summary) -> bytes:
     return out.getvalue()
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Format text as inline code. Punctuation becomes HTML entities, so that Markdown cannot take it for markup."""
     return (
         "<code>" + "".join(c if c.isalnum() or c in " -:;,." else f"&#{ord(c)};" for c in printable(text)) + "</code>"
@@ -95,14 +97,19 @@ def as_markdown(summary: Summary) -> str:
     for row in summary.results.rows:
         if not row.not_checked:
             verdicts = [cell.verdict for cell in row.cells.values()]
-            lines.append(
-                f"| {_literal(row.model.name)} | {' | '.join(str(verdicts.count(v) or '') for v in Verdict)} |"
-            )
+            lines.append(f"| {literal(row.model.name)} | {' | '.join(str(verdicts.count(v) or '') for v in Verdict)} |")
+    return "\n".join([*lines, *markdown_details(summary)]) + "\n"
+
+
+def markdown_details(summary: Summary) -> list[str]:
+    """Returns the lines on each scenario that did not pass, and the notes."""
+    lines = []
     for trouble in summary.troubles:
-        lines += ["", f"<details><summary>{_literal(trouble.scenario.name)}</summary>", ""]
-        lines += [f"Steps: {_literal(script(trouble.scenario))}", "", f"Again: {_literal(trouble.command)}", ""]
-        lines += [f"- {_literal(f'{name}: {what}')}" for name, what in trouble.models] + ["", "</details>"]
-    return "\n".join([*lines, "", *(f"- {_literal(note)}" for note in summary.notes)]) + "\n"
+        lines += ["", f"<details><summary>{literal(trouble.scenario.name)}</summary>", ""]
+        lines += [f"Steps: {literal(script(trouble.scenario))}", "", f"Again: {literal(trouble.command)}", ""]
+        lines += [f"- {literal(f'{name}: {what}')}" for name, what in trouble.models]
+        lines += [f"- Fix: {literal(fix)}" for fix in trouble.fixes] + ["", "</details>"]
+    return [*lines, "", *(f"- {literal(note)}" for note in summary.notes)]
 
 
 def as_html(summary: Summary) -> str:

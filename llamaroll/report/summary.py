@@ -1,5 +1,6 @@
 """The content that all reports of a check share, whatever their format."""
 
+import functools
 import re
 import shlex
 from collections import Counter
@@ -10,11 +11,14 @@ from llamaroll.checks.driver.suite import Results, Row
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.format import Scenario, describe
 from llamaroll.harness.tested import TestedModel
+from llamaroll.source import series
+from llamaroll.source.patch import Patch
 
 SYMBOLS = {
     Verdict.EXACT: ".",
     Verdict.NO_REPLAY: "s",
     Verdict.NO_ROLLBACK: "-",
+    Verdict.NOT_CHECKED: "n",
     Verdict.INCONCLUSIVE: "?",
     Verdict.REFUSED: "R",
     Verdict.WRONG: "W",
@@ -67,6 +71,8 @@ class Trouble:
     """One pair for each group of models that failed alike: their names, and what happened to the first of them."""
     command: str
     """The command line that runs the scenario again."""
+    fixes: list[str]
+    """A line on each patch that mends the scenario, and that the build lacks."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,20 @@ class Summary:
         models += ["--thorough"] * (len(rows) > 1)  # A single model gets every variant in any case.
         return printable(shlex.join([*self.command, *models, "--scenario", scenario.path or scenario.name]))
 
+    @functools.cached_property
+    def _missing_patches(self) -> list[Patch]:
+        """The patches that are for the build's base, or for any if it has none, and that it does not have."""
+        build = self.results.build
+        others = [each for name, each in series.load().patches.items() if name not in build.patches]
+        return [each for each in others if each.bases and (build.base is None or build.base in each.bases)]
+
+    def fixes(self, scenario: Scenario) -> list[str]:
+        return [
+            f"{each.name} ({each.subject})" + f". It affects: {each.line('Affects')}" * bool(each.line("Affects"))
+            for each in self._missing_patches
+            if scenario.name in each.trailer("Proved-By") and not scenario.path
+        ]
+
     @property
     def troubles(self) -> list[Trouble]:
         found = []
@@ -115,7 +135,9 @@ class Summary:
                     (printable(", ".join(name for name, _ in group)), explain(scenario, group[0][1]))
                     for group in alike.values()
                 ]
-                found.append(Trouble(scenario, models, self.rerun(scenario, [row for row, _ in bad])))
+                found.append(
+                    Trouble(scenario, models, self.rerun(scenario, [row for row, _ in bad]), self.fixes(scenario))
+                )
         return found
 
     @property
@@ -132,7 +154,7 @@ class Summary:
 
     @property
     def notes_on_own_files(self) -> list[str]:
-        """The notes on the user's own models and scenarios."""
+        """The notes on the user's own models, library and scenarios."""
         notes = []
         for row in self.results.rows:
             if row.model.file and row.facts:
@@ -147,6 +169,11 @@ class Summary:
                     f"{row.model.name}: with an F16 or Q8_0 cache, rounding hides a planted wrong state, "
                     "so exact rests on the runs with an F32 cache"
                 )
+        lacking: dict[str, set[str]] = {}
+        for name, cell in (each for row in self.results.rows for each in row.cells.items()):
+            if cell.verdict is Verdict.NOT_CHECKED:
+                lacking.setdefault(cell.worst.detail, set()).add(name)
+        notes += [f"Not checked, since {reason}: {', '.join(sorted(names))}" for reason, names in lacking.items()]
         for scenario in self.results.scenarios:
             cells = [row.cells[scenario.name] for row in self.results.rows if scenario.name in row.cells]
             if scenario.path and cells:

@@ -78,7 +78,8 @@ def _grid(results: Results) -> Iterator[str]:
         if not row.not_checked
     ]
     yield from _matrix(rows, list(map(printable, names)))
-    yield f"\n{LEGEND}"
+    yield ""
+    yield from wrapped(LEGEND)
 
 
 def troubles(summary: Summary) -> Iterator[str]:
@@ -88,6 +89,8 @@ def troubles(summary: Summary) -> Iterator[str]:
         yield from wrapped(f"steps: {script(trouble.scenario)}", "  ")
         for name, what in trouble.models:
             yield from wrapped(f"{name}: {what}", "  ")
+        for fix in trouble.fixes:
+            yield from wrapped(f"fix: {fix}", "  ")
         yield f"  again: {trouble.command}"
 
 
@@ -109,7 +112,9 @@ def proofs(patches: Sequence[Proof], faults: Sequence[Proof]) -> Iterator[str]:
     if rows:
         yield "What each architecture comes to without the patch, or with the fault:"
         yield from _matrix(rows, names)
-        yield f"\n{LEGEND}".replace(str(Verdict.EXACT), "unchanged") + "\n+ a higher count   < a lower count\n"
+        yield ""
+        yield from wrapped(LEGEND.replace(str(Verdict.EXACT), "unchanged") + "   + a higher count   < a lower count")
+        yield ""
     for group, yes, no in ((patches, "proved", "NOT PROVED"), (faults, "caught", "NOT CAUGHT")):
         for proof in group:
             also = f" (left out with it: {', '.join(proof.dependants)})" if proof.dependants else ""

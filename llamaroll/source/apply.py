@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from llamaroll._errors import LlamarollError
 from llamaroll._process import CommandError
-from llamaroll.source.git import Repo
+from llamaroll.source.git import TIME, Repo
 from llamaroll.source.patch import Patch
 
 NAME_TRAILER = "Patch-Name"
@@ -32,7 +32,9 @@ class Applied:
         return self
 
 
-def apply(repo: Repo, commit: str, patches: Iterable[Patch], *, absent: Collection[str] = ()) -> Applied:
+def apply(
+    repo: Repo, commit: str, patches: Iterable[Patch], *, absent: Collection[str] = (), time: str = TIME
+) -> Applied:
     """Commits each patch that applies on top of `commit`. A patch that needs an `absent` or failed one fails too."""
     applied: list[Patch] = []
     conflicts: dict[str, str] = {}
@@ -50,6 +52,8 @@ def apply(repo: Repo, commit: str, patches: Iterable[Patch], *, absent: Collecti
                     stdin=patch.with_trailer(NAME_TRAILER, [patch.name]).message,
                     GIT_AUTHOR_NAME=name or address,
                     GIT_AUTHOR_EMAIL=address,
+                    GIT_AUTHOR_DATE=time,
+                    GIT_COMMITTER_DATE=time,
                 )
                 applied.append(patch)
     return Applied(commit, applied, conflicts)

@@ -33,8 +33,11 @@ class Patch:
         return hashlib.sha256(self.render().encode(errors="surrogateescape")).hexdigest()
 
     def trailer(self, key: str) -> list[str]:
-        lines = re.findall(rf"^{key}:(.*)$", self.message, re.MULTILINE | re.IGNORECASE)
-        return " ".join(lines).replace(",", " ").split()
+        return self.line(key).replace(",", " ").split()
+
+    def line(self, key: str) -> str:
+        """Returns a trailer as it is written."""
+        return " ".join(re.findall(rf"^{key}:(.*)$", self.message, re.MULTILINE | re.IGNORECASE)).strip()
 
     def with_trailer(self, key: str, words: list[str] | None) -> "Patch":
         """Returns a copy in which the trailer has these words. None removes the trailer."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from llamaroll import _files
 from llamaroll._errors import LlamarollError
 from llamaroll._process import CommandError
-from llamaroll.source import apply, bases, export, recipe, store, vendor
+from llamaroll.source import apply, bases, export, recipe, series, store, vendor
 from llamaroll.source.bases import Base
 from llamaroll.source.git import Repo
 from llamaroll.source.recipe import Recipe
@@ -60,16 +60,17 @@ def _new_base(onto: str, sdist: Path | None) -> tuple[Base, Repo]:
     return store.of_release(onto, sdist)
 
 
-def start(*, base: str | None, onto: str, sdist: Path | None = None) -> list[Forecast]:
+def start(*, base: str | None, onto: str, sdist: Path | None = None, up_to: str | None = None) -> list[Forecast]:
     """Tries every patch to forecast its fate, and then rebases as far as the first conflict."""
     place, old = _place(), recipe.of_series(base)
+    later = series.load().after(up_to) if up_to else []
     with _files.locked(place.folder):
         if place.folder.exists():
             raise LlamarollError(f"a rebase is under way in {place.folder}. Pass --continue, or --abort to give it up.")
         new, pristine = _new_base(onto, sdist)
         with _files.staged(place.folder) as partial:
             tree = Vendor(partial)
-            tree.place(old.base, list(old.patches))
+            tree.place(old.base, [patch for patch in old.patches if patch.name not in later])
             git, onto_commit = tree.git, tree.take_base(pristine)
             forecasts = _forecast(tree, onto_commit)
             git("config", "llamaroll.onto", json.dumps(asdict(new)))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.source import apply, bases, patch, series, store, vendor
+from llamaroll.source import apply, bases, merge, patch, series, store, vendor
 from llamaroll.source.bases import Base
 from llamaroll.source.git import Repo, Tree
 from llamaroll.source.patch import Patch
@@ -133,11 +133,24 @@ def choose(
         wanted, recipe = recipe.patches, recipe.without(unwanted)
         if dependants := [entry.name for entry in wanted if entry not in recipe.patches and entry.name not in unwanted]:
             log.warning("Also leaving out what depends on that: %s", ", ".join(dependants))
+    if folder and recipe.patches:
+        recipe = _fitted(recipe)
     for path in patch_files:
         if not (added := [entry for entry in patch.read_all(path) if entry.diff]):
             raise LlamarollError(f"{path} holds no diff. Pass the output of git diff or git format-patch.")
         recipe = recipe.plus(added)
     return recipe
+
+
+def _fitted(recipe: Recipe) -> Recipe:
+    """Returns the recipe with those of its patches that can be merged into its folder, and lists the others."""
+    repo, commit = recipe.pristine()
+    carried = merge.Merger(repo, [recipe.base.version]).carry(commit, recipe.patches)
+    if carried.conflicts:
+        log.warning("Leaving out what does not fit %s:", recipe.folder)
+    for name, where in carried.conflicts.items():
+        log.warning("  %s (%s)", name, where)
+    return replace(recipe, patches=tuple(carried.patches))
 
 
 def _through_vendor(recipe: Recipe, *, use_edits: bool) -> Recipe:

@@ -9,7 +9,7 @@ import subprocess
 import tarfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -137,16 +137,35 @@ def _stream(sdist: Path, message: str, out: IO[bytes]) -> str:
     return commit
 
 
-def of_folder(folder: Path) -> tuple[Repo, str]:
-    """Reads a user's llama.cpp into a store without changing it. Returns the store and a commit of the files."""
-    if not (folder / "include" / "llama.h").is_file():
-        raise LlamarollError(f"{folder} has no include/llama.h. Name the top folder of a llama.cpp tree.")
+@contextmanager
+def _store_for(folder: Path) -> Iterator[Path]:
     store = _folder(f"folder-{_files.digest(folder)}")
     with _files.locked(store):
         if not store.exists():
             log.info("Reading %s", folder)
             with _files.staged(store) as partial:
                 Repo(partial)("init", "--bare", "--quiet", "--template=")
+        yield store
+
+
+def of_commit(folder: Path, commit: str) -> tuple[Repo, str]:
+    """Copies the files of a commit in a user's repository into a store. Returns the store and a commit of them."""
+    theirs = Repo.at(folder)
+    with _store_for(folder) as store:
+        repo, tree = Repo(store), theirs.tree(commit)
+        repo(
+            "index-pack",
+            "--stdin",
+            stdin=theirs.raw("pack-objects", "--quiet", "--revs", "--stdout", stdin=f"{tree}\n"),
+        )
+        return repo, repo("commit-tree", tree, "-m", "llama.cpp from a folder")
+
+
+def of_folder(folder: Path) -> tuple[Repo, str]:
+    """Reads a user's llama.cpp into a store without changing it. Returns the store and a commit of the files."""
+    if not (folder / "include" / "llama.h").is_file():
+        raise LlamarollError(f"{folder} has no include/llama.h. Name the top folder of a llama.cpp tree.")
+    with _store_for(folder) as store:
         repo = Repo(store, folder, store / "index")
         (store / "index.lock").unlink(missing_ok=True)
         present = set(_source_files(folder))

@@ -77,3 +77,10 @@ def test_the_old_series_onto_the_default_base(tmp_path):
     support.llamaroll("rebase", "--abort", env=env)
     assert support.contents(tmp_path) == before
     shutil.rmtree(tmp_path / "vendor")
+
+
+def test_the_fixes_can_be_carried_without_later_groups(upgrade):
+    (upgrade.patches / "series").write_text("# group: fixes\nfirst\nfourth\n# group: more\nsecond\nolder\nthird\n")
+    out = upgrade.run("rebase", "--onto", "2.0", "--up-to", "fixes", status=2).stdout
+    assert out.splitlines()[:2] == ["first: merged", "fourth: clean"]
+    assert "third" not in out

@@ -10,6 +10,7 @@ from llamaroll.checks.scenario.steps import Step
 from llamaroll.harness.lab import Lab, Subject
 from llamaroll.harness.pool import CrashError, Worker
 from llamaroll.native.context import Context, Settings
+from llamaroll.native.library import LackError
 
 _calibrations: dict[object, tuple[Calibration, Calibration]] = {}
 """These outlive their model, since the fuzzer comes back to each model many times."""
@@ -74,6 +75,8 @@ def run_in(worker: Worker, subject: Subject, script: tuple[Step, ...], settings:
         return worker.call(run, subject, script, settings)
     except CrashError as crash:
         return Outcome(Verdict.CRASHED, settings, crash.step, crash.detail, crash.detail)
+    except LackError as error:
+        return Outcome(Verdict.NOT_CHECKED, settings, detail=str(error))
 
 
 def state_copies(lab: Lab, subject: Subject, replay: bool = False) -> int:

@@ -16,7 +16,7 @@ from llamaroll.checks.scenario import steps
 from llamaroll.checks.scenario.steps import ALL, Step
 from llamaroll.native import library
 from llamaroll.native.context import Settings
-from llamaroll.native.library import NativeError
+from llamaroll.native.library import LackError, NativeError
 from llamaroll.native.model import Model
 
 
@@ -62,6 +62,8 @@ def _play(stage: Stage, script: tuple[Step, ...], beat: Callable[[int], None]) -
                 decoding.decode_once_more(stage, seq)
     except BreachError as breach:
         outcome = Outcome(breach.verdict, stage.settings, stage.index, breach.kind, str(breach))
+    except LackError as error:
+        outcome = Outcome(Verdict.NOT_CHECKED, stage.settings, stage.index, "lack", str(error))
     except NativeError as error:
         outcome = Outcome(Verdict.REFUSED, stage.settings, stage.index, "call", str(error))
     else:
@@ -107,6 +109,8 @@ def _step(stage: Stage, saves: Saves, step: Step) -> None:
         case steps.Same():
             identity.same(stage, saves, step)
         case steps.Warned():
+            if not stage.model.library.has("llama_n_rs_seq"):
+                raise LackError("this llama.cpp has no n_rs_seq")
             short = stage.model.recurrent and stage.context.window < stage.settings.window
             if short and not any("n_rs_seq" in record.getMessage() for record in stage.messages.records):
                 raise BreachError(Verdict.WRONG, "silent", "the window was not granted, and no warning said so")

@@ -18,7 +18,7 @@ from llamaroll.harness.site import Site
 from llamaroll.harness.tested import TestedModel, limits
 from llamaroll.models.architectures import RECURRENT
 from llamaroll.native.context import Settings
-from llamaroll.native.library import NativeError
+from llamaroll.native.library import LackError, NativeError
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,8 @@ class Results:
     @property
     def exit_status(self) -> int:
         verdicts = set(self.verdicts)
-        return 1 if any(verdict.failed for verdict in verdicts) else 2 if Verdict.INCONCLUSIVE in verdicts else 0
+        unclear = Verdict.INCONCLUSIVE in verdicts or verdicts == {Verdict.NOT_CHECKED}
+        return 1 if any(verdict.failed for verdict in verdicts) else 2 if unclear else 0
 
 
 def require_recurrent(chosen: Sequence[TestedModel], loaded: Sequence[TestedModel]) -> None:
@@ -114,6 +115,8 @@ def check(
         mine = [scenario for scenario in scenarios if scenario.applies_to(model.architecture)]
         try:
             facts = worker.call(jobs.examine, subject)
+        except LackError as error:
+            return Row(model, not_checked=str(error))
         except (CrashError, NativeError) as error:
             verdict, cause = (
                 (Verdict.CRASHED, error.detail) if isinstance(error, CrashError) else (Verdict.REFUSED, error)

@@ -15,6 +15,8 @@ class Verdict(enum.StrEnum):
     """Nothing was wrong, but the scenario is for replay mode, which this model or library does not have."""
     NO_ROLLBACK = "no rollback"
     """Nothing was wrong, but the architecture got no window, so the scenario's rewinds were refused."""
+    NOT_CHECKED = "not checked"
+    """The scenario needs a call, a flag or a field that the library lacks."""
     INCONCLUSIVE = "inconclusive"
     REFUSED = "refused"
     WRONG = "wrong"

@@ -20,7 +20,7 @@ def code_key(package: Path, *, server: bool) -> str:
     It names the parts of `checks` that do not count, so that a new part counts from the start. Scenario files are not
     among them because each question holds the steps of its own scenarios.
     """
-    unused = ["fuzz", "repro", "upstream", "scenario/suite", *([] if server else ["server"])]
+    unused = ["forks", "fuzz", "repro", "upstream", "scenario/suite", *([] if server else ["server"])]
     files = [path for part in ("checks", "harness", "native", "models") for path in _code.files_in(package / part)]
     files = [path for path in files if not any(path.is_relative_to(package / "checks" / part) for part in unused)]
     return _code.digest([*files, package / "_process.py"])

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 Table = dict[str, dict[str, str]]
 """Verdicts by architecture and scenario."""
+_SHOWS_NOTHING = (Verdict.EXACT, Verdict.NOT_CHECKED, Verdict.INCONCLUSIVE)
 _WITHOUT = (Verdict.NO_REPLAY, Verdict.NO_ROLLBACK)
 
 
@@ -146,7 +147,7 @@ class Prover:
             proof = self._by_count(patch, counts[0], without)
         elif scenarios := patch.trailer("Proved-By"):
             worst, amiss = self._compare(patch, scenarios, without)
-            shown = [arch for arch, verdict in worst.items() if verdict not in (Verdict.EXACT, Verdict.INCONCLUSIVE)]
+            shown = [arch for arch, verdict in worst.items() if verdict not in _SHOWS_NOTHING]
             holds = bool(shown) and (len(shown) == len(worst) or not patch.trailer("Proved-On"))
             reason = amiss or f"its checks fail on {len(shown)} of {len(worst)} architectures without it"
             proof = Proof(name, holds, reason, worst, scenarios)

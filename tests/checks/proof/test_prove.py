@@ -103,7 +103,9 @@ def test_every_patch_is_proved_and_every_fault_caught(base):
 
 @pytest.mark.slow
 def test_upstream_is_said_only_where_the_scenarios_pass():
-    status = {patch["name"]: list(patch["bases"].values()) for patch in support.report("patches")["patches"]}
+    status = {
+        patch["name"]: list(patch["bases"].values()) for patch in support.report("patches", "--verify")["patches"]
+    }
     assert status["recurrent-fork-pending"] == ["applied", "applied"]
     assert status["kimi-k3-rollback"] == ["upstream", "applied"]
     assert status["nemotron-h-rollback"] == ["upstream", "upstream"]
