@@ -62,7 +62,7 @@ def as_markdown(summary: Summary, changes: Changes) -> str:
 def mended(found: Mended) -> Iterator[str]:
     for status in Status:
         if fates := [fate for fate in found.fates if fate.status is status]:
-            yield f"{status.capitalize()}:"
+            yield f"{status[0].upper() + status[1:]}:"
             lines = [f"{fate.name}: {fate.detail}" for fate in fates if fate.detail]
             lines += filter(None, [", ".join(fate.name for fate in fates if not fate.detail)])
             yield from (part for line in lines for part in terminal.wrapped(printable(line), "  "))

@@ -2,16 +2,39 @@
 
 import functools
 import re
-import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from llamaroll._process import CommandError
-from llamaroll.source import apply, bases, series, store
+from llamaroll.source import apply, bases, series, store, three_way
 from llamaroll.source.apply import Applied
 from llamaroll.source.git import Repo
 from llamaroll.source.patch import Patch
+
+NOTE_TRAILER = "Merge-Note"
+"""It tells a reviewer where a patch did not merge as git would have merged it."""
+_OF_ONE_ARCHITECTURE = re.compile(r"^src/models/|-(dsv4|hybrid-idx)\.")
+"""A patch can mend the other architectures without its changes to such a file."""
+
+_Variant = dict[str, tuple[str, str]]
+"""The text of each file before and after a patch, on one base."""
+
+
+@dataclass
+class _Attempt:
+    merged: dict[str, str] = field(default_factory=dict)
+    by_words: list[str] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)
+    absent: list[str] = field(default_factory=list)
+    """The files of architectures that the tree does not have."""
+    mixed: bool = False
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.merged) and all(map(_OF_ONE_ARCHITECTURE.search, self.conflicts))
+
+    def cost(self) -> tuple[int, ...]:
+        return not self.usable, len(self.conflicts), len(self.by_words), self.mixed, len(self.absent)
 
 
 def needs(patch: Patch, every: Iterable[Patch]) -> list[str]:
@@ -26,7 +49,7 @@ def _without_tests(patch: Patch) -> Patch:
 
 
 class Merger:
-    """A patch has a variant for each of its bases, and the first that fits a tree is used."""
+    """A patch has a variant for each of its bases, and each file takes the first that fits."""
 
     def __init__(self, repo: Repo, versions: Iterable[str] | None = None) -> None:
         self._repo, self._series = repo, series.load()
@@ -62,49 +85,60 @@ class Merger:
         for variant in (_without_tests(self._series.get(patch.name, version)) for version in versions):
             if not apply.apply(self._repo, commit, [variant]).conflicts:
                 return variant
-        conflicts = []
-        for version in versions:
-            with self._repo.scratch_index() as git:
-                git("read-tree", commit)
-                if not (files := self._merge_into(git, commit, version, patch.name)):
-                    return replace(patch, diff=git.raw("diff-index", "--cached", "--patch", "--binary", commit))
-            conflicts.append(files)
-        return min((", ".join(files) for files in conflicts), key=len, default="it is for no base")
+        variants = [self._changes(version, patch.name) for version in versions]
+        attempts = [self._attempt(commit, variant, variants) for variant in variants if variant]
+        if not (best := min(attempts, key=_Attempt.cost, default=None)):
+            return "it applies to no base"
+        if not best.usable:
+            return ", ".join(best.conflicts)
+        notes = [f"merged word by word in {file}" for file in best.by_words if file in best.merged]
+        notes += [f"its part for {file} conflicts, and is left out" for file in best.conflicts]
+        noted = patch.with_trailer(NOTE_TRAILER, ["; ".join(notes)]) if notes else patch
+        return replace(noted, diff=self._diff(commit, best.merged))
 
-    def _merge_into(self, git: Repo, commit: str, version: str, name: str) -> list[str]:
-        """Merges each file of a patch into the index, and returns those that conflict."""
+    def _changes(self, version: str, name: str) -> _Variant:
         source, commits = self._commits(version)
-        if name not in commits:
-            return [f"base {version} itself"]
-        conflicts, ours = [], commits[name]
-        for file in source("diff-tree", "-r", "--name-only", "--no-commit-id", ours, "--", ":!tests/").splitlines():
-            texts = _text(git, commit, file), _text(source, f"{ours}^", file), _text(source, ours, file)
-            if (merged := _merged(git, *texts)) is None:
-                conflicts.append(file)
+        if not (ours := commits.get(name)):
+            return {}
+        files = source("diff-tree", "-r", "--name-only", "--no-commit-id", ours, "--", ":!tests/").splitlines()
+        return {file: (_text(source, f"{ours}^", file), _text(source, ours, file)) for file in files}
+
+    def _attempt(self, commit: str, variant: _Variant, variants: list[_Variant]) -> _Attempt:
+        """A tree may lie between two bases, so a file that `variant` does not fit takes its change from another."""
+        attempt = _Attempt()
+        for file, change in variant.items():
+            theirs = _text(self._repo, commit, file)
+            changes = [change, *(each[file] for each in variants if each is not variant and file in each)]
+            if not theirs and change[0] and _OF_ONE_ARCHITECTURE.search(file):
+                attempt.absent.append(file)
+            elif text := three_way.by_lines(self._repo, theirs, *change):
+                attempt.merged[file] = text
+            elif text := next(
+                filter(None, (three_way.by_lines(self._repo, theirs, *each) for each in changes[1:])), None
+            ):
+                attempt.merged[file], attempt.mixed = text, True
+            elif theirs and (text := next(filter(None, (three_way.by_words(theirs, *each) for each in changes)), None)):
+                attempt.merged[file] = text
+                attempt.by_words.append(file)
             else:
+                attempt.conflicts.append(file)
+        stems = {Path(file).with_suffix("") for file in attempt.conflicts}
+        attempt.merged = {
+            file: text for file, text in attempt.merged.items() if Path(file).with_suffix("") not in stems
+        }
+        if not attempt.merged:
+            attempt.conflicts += attempt.absent
+        return attempt
+
+    def _diff(self, commit: str, texts: Mapping[str, str]) -> str:
+        with self._repo.scratch_index() as git:
+            git("read-tree", commit)
+            for file, text in texts.items():
                 mode = (git("ls-files", "--stage", "--", file) or "100644").split()[0]
-                git(
-                    "update-index",
-                    "--add",
-                    "--cacheinfo",
-                    mode,
-                    git("hash-object", "-w", "--stdin", stdin=merged),
-                    file,
-                )
-        return conflicts
+                git("update-index", "--add", "--cacheinfo", mode, git("hash-object", "-w", "--stdin", stdin=text), file)
+            return git.raw("diff-index", "--cached", "--patch", "--binary", commit)
 
 
 def _text(repo: Repo, commit: str, file: str) -> str:
     """A file that does not exist is empty."""
     return repo.raw("cat-file", "blob", f"{commit}:{file}") if repo.ask("rev-parse", f"{commit}:{file}") else ""
-
-
-def _merged(git: Repo, theirs: str, before: str, after: str) -> str | None:
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, str(i)) for i in range(3)]
-        for path, text in zip(paths, (theirs, before, after), strict=True):
-            path.write_bytes(text.encode(errors="surrogateescape"))
-        try:
-            return git.raw("merge-file", "--stdout", "--quiet", *paths)
-        except CommandError:
-            return None

@@ -152,10 +152,12 @@ class Mender:
     def _fate(
         self, name: str, applied: Applied, failing: set[tuple[str, str]], mended: set[tuple[str, str]]
     ) -> Fate | None:
-        if any(patch.name == name for patch in applied.patches):
+        if patch := next((each for each in applied.patches if each.name == name), None):
+            note = patch.line(merge.NOTE_TRAILER)
             if cells := self._cells(name, mended):
-                return Fate(name, Status.MENDS, f"{self._scenarios(name, mended, '{}')} ({len(cells)} cells)")
-            return Fate(name, Status.TAKEN)
+                shown = f"{self._scenarios(name, mended, '{}')} ({len(cells)} cells)"
+                return Fate(name, Status.MENDS, f"{shown}; {note}" if note else shown)
+            return Fate(name, Status.TAKEN, note)
         if name not in self._fixes and name not in self._taken and name not in applied.conflicts:
             return None
         left_out = self._left_out.get(name)
