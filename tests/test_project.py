@@ -11,6 +11,8 @@ import pytest
 import support
 import yaml
 
+from llamaroll.source import recipe
+
 ACTION = yaml.safe_load((support.ROOT / "action.yml").read_text())
 WORKFLOWS = sorted((support.ROOT / ".github/workflows").glob("*.yml"))
 
@@ -43,6 +45,20 @@ def test_the_actions_commands(tmp_path):
     assert (tmp_path / "output").read_text().startswith("lib-dir=/")
     assert "The contract holds" in (tmp_path / "summary").read_text()
     assert junitparser.JUnitXml.fromfile(str(tmp_path / "llamaroll-junit.xml")).tests > 10
+
+
+@pytest.mark.slow
+def test_with_a_baseline_the_action_fails_only_for_a_new_fault(tmp_path):
+    recipe.choose(stock=True).tree().mirror(fork := tmp_path / "fork", tmp_path / "index")
+    inputs = {"source": str(fork), "architectures": "qwen35", "baseline": str(tmp_path / "baseline")}
+    support.llamaroll("check", "--source", fork, "--arch", "qwen35", "--write-baseline", inputs["baseline"])
+    assert "wrong" in (tmp_path / "baseline").read_text()
+    assert run_action(tmp_path, **inputs) == 0
+    assert "rewind-depths" not in (tmp_path / "summary").read_text()
+    source = fork / "src/llama-memory-recurrent.cpp"
+    source.write_text(source.read_text().replace("(uint32_t) rollback)", "(uint32_t) rollback - 1)"))
+    assert run_action(tmp_path, **inputs) == 1
+    assert "rewind-depths" in (tmp_path / "summary").read_text()
 
 
 def test_an_input_is_never_run(tmp_path):

@@ -66,7 +66,10 @@ def repro(choice: Choice, scenario: str, arch: tuple[str, ...], model: tuple[Pat
     if needs_adapter(script):
         with _files.staged(out / ADAPTER) as partial:
             shutil.copyfile(lora.adapter(source), partial)
-    _files.write(out / "repro.c", c_program(script, outcome, tolerance=tolerance, model=name, site=site))
+    header = "".join(
+        path.read_text(errors="replace") for folder in build.include_dirs for path in folder.glob("llama.h")
+    )
+    _files.write(out / "repro.c", c_program(script, outcome, tolerance=tolerance, model=name, site=site, header=header))
     click.echo(f"Wrote {out / 'repro.c'}, for {out / name}. Its first lines say how to run it.")
     failure = trial.failure(out / "repro.c", out / name, build, patience)
     if outcome.verdict.failed and failure:

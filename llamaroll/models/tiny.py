@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from llamaroll.models.architectures import KEYS
 SHAPES = Path(__file__).with_name("shapes.json")
 """This file lists the sets of tensors that the bases want for each architecture. scripts/record-shapes writes it."""
 SEED = 1
+_NEWER_OPTIONS = r" blk\.\d+\.attn_[qkv]\.bias| dense_2\.\w+"
+"""An older llama.cpp refuses a model that has these optional tensors."""
 
 
 @functools.cache
@@ -54,7 +57,12 @@ def keys_of(architecture: str) -> dict[str, object]:
 
 def _variants(architecture: str, base: str | None) -> list[list[str]]:
     variants = _recorded_variants()[architecture]
-    return [variant["tensors"] for variant in [v for v in variants if base in v["bases"]] or variants]
+    if own := [variant["tensors"] for variant in variants if base in variant["bases"]]:
+        return own
+    every = [variant["tensors"] for variant in variants]
+    for optional in (_NEWER_OPTIONS, f"{_NEWER_OPTIONS}| output\\.weight"):
+        every.append([re.sub(optional, "", line) for line in every[-1]])
+    return [tensors for i, tensors in enumerate(every) if tensors not in every[:i]]
 
 
 def _write(path: Path, architecture: str, tensors: list[str], seed: int, quantized: bool) -> None:
@@ -75,7 +83,8 @@ def write(path: Path, architecture: str, base: str | None, *, seed: int = SEED, 
 def candidates(architecture: str, base: str | None) -> tuple[Path, ...]:
     """Return the model files to try for an architecture, and write those that are not cached yet.
 
-    A recorded base gets its own variant. Any other tree gets every variant, since one of them may load.
+    A recorded base gets its own variant. Any other tree gets every variant, and some with fewer optional tensors,
+    since one of them may load.
     """
     paths = []
     for tensors in _variants(architecture, base):

@@ -68,7 +68,11 @@ class Context(Handle):
         params.n_seq_max = settings.sequences
         params.n_threads = params.n_threads_batch = settings.threads
         params.no_perf, params.offload_kqv = False, model.placement.kv_offload
-        params.kv_unified, params.swa_full = settings.unified, settings.swa_full
+        params.swa_full = settings.swa_full
+        if hasattr(params, "kv_unified"):
+            params.kv_unified = settings.unified
+        elif settings.sequences > 1 and not settings.unified:
+            raise LackError("this llama.cpp has only a unified cache")
         flash = settings.flash or settings.quantized
         cache_type = c.GGML_TYPE_Q8_0 if settings.quantized else c.GGML_TYPE_F16 if flash else c.GGML_TYPE_F32
         params.type_k = params.type_v = cache_type

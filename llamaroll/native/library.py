@@ -18,7 +18,7 @@ log = logging.getLogger("llamaroll.llama")
 """Carries llama.cpp's messages, one record for each line."""
 log.addHandler(logging.NullHandler())
 
-_ESSENTIAL = ("llama_memory_seq_rm", "llama_state_seq_get_data_ext", "llama_model_is_hybrid")
+_ESSENTIAL = ("llama_memory_seq_rm", "llama_memory_clear", "llama_model_n_swa")
 """The newest functions that the binding cannot do without. A library that lacks one is too old."""
 _OMP_PAUSE_SOFT = 1
 

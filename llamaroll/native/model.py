@@ -1,6 +1,7 @@
 """A loaded model."""
 
 import functools
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,11 +59,24 @@ class Model(Handle):
         """This is held while the model or one of its contexts is freed."""
         forking.watchers.add(self)
         self.vocabulary: int = c.llama_vocab_n_tokens(c.llama_model_get_vocab(pointer))
-        self.recurrent: bool = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
+        self.recurrent: bool = c.llama_model_is_recurrent(pointer) or self._is_hybrid()
         """Whether it keeps a running state, beside attention or alone."""
         self.sliding_window: int = c.llama_model_n_swa(pointer)
         self.trained_length: int = c.llama_model_n_ctx_train(pointer)
-        self.generates: bool = not (c.llama_model_has_encoder(pointer) or c.llama_model_is_diffusion(pointer))
+        diffuses = library.has("llama_model_is_diffusion") and c.llama_model_is_diffusion(pointer)
+        self.generates: bool = not (c.llama_model_has_encoder(pointer) or diffuses)
+
+    def _is_hybrid(self) -> bool:
+        """An older library does not say. Each of its hybrids has a key for a scan or for a short convolution."""
+        c, ffi = self.library.c, self.library.ffi
+        if self.library.has("llama_model_is_hybrid"):
+            return bool(c.llama_model_is_hybrid(self.pointer))
+        key = ffi.new("char[256]")
+        return any(
+            c.llama_model_meta_key_by_index(self.pointer, i, key, len(key))
+            and re.search(rb"\.(ssm|shortconv)\.", ffi.string(key))
+            for i in range(c.llama_model_meta_count(self.pointer))
+        )
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

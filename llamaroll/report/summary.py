@@ -108,15 +108,25 @@ class Summary:
     @functools.cached_property
     def _missing_patches(self) -> list[Patch]:
         """The patches that are for the build's base, or for any if it has none, and that it does not have."""
-        build = self.results.build
-        others = [each for name, each in series.load().patches.items() if name not in build.patches]
+        build, loaded = self.results.build, series.load()
+        others = [each for name, each in loaded.patches.items() if name not in build.patches]
+        if not set(build.patches) - {name for name in loaded.patches if loaded.group_of(name) == "fixes"}:
+            others = [each for each in others if loaded.group_of(each.name) == "fixes"]  # It has no features to mend.
         return [each for each in others if each.bases and (build.base is None or build.base in each.bases)]
 
-    def fixes(self, scenario: Scenario) -> list[str]:
+    def fixes(self, scenario: Scenario, rows: list[Row]) -> list[str]:
+        """Return the patches for this scenario on these models, and those for other bugs of just these models."""
+
+        def mends(patch: Patch, row: Row) -> bool:
+            checks, models = patch.trailer("Proved-By"), patch.trailer("Proved-On")
+            if row.model.architecture in models:
+                return any(name in row.cells and row.cells[name].verdict.failed for name in checks)
+            return not models and scenario.name in checks
+
+        found = [each for each in self._missing_patches if any(mends(each, row) for row in rows) and not scenario.path]
         return [
             f"{each.name} ({each.subject})" + f". It affects: {each.line('Affects')}" * bool(each.line("Affects"))
-            for each in self._missing_patches
-            if scenario.name in each.trailer("Proved-By") and not scenario.path
+            for each in [each for each in found if scenario.name in each.trailer("Proved-By")] or found
         ]
 
     @property
@@ -135,9 +145,8 @@ class Summary:
                     (printable(", ".join(name for name, _ in group)), explain(scenario, group[0][1]))
                     for group in alike.values()
                 ]
-                found.append(
-                    Trouble(scenario, models, self.rerun(scenario, [row for row, _ in bad]), self.fixes(scenario))
-                )
+                rows = [row for row, _ in bad]
+                found.append(Trouble(scenario, models, self.rerun(scenario, rows), self.fixes(scenario, rows)))
         return found
 
     @property

@@ -98,7 +98,8 @@ class Reference:
         self._known: dict[Tokens, _Answer] = {}
         self._known_bytes = 0
         self._adapted = False
-        self.compares_states = model.recurrent  # calibration may need them
+        # Calibration may need the states.
+        self.compares_states = model.recurrent and model.library.has("LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY")
         self.of_logits, self.calibration = calibrations or self._calibrate()
         self.compares_states = self.calibration.compared == "state"
 
@@ -218,7 +219,7 @@ class Reference:
         # One position can amplify rounding tenfold. Leaving it to the second opinion makes the tolerance tighter.
         tighter = replace(of_logits, noise=usual, tolerance=max(least, _NOISE_MARGIN * usual))
         fallback = tighter if noise < _MOST_LOCAL_NOISE * tighter.tolerance and tighter.conclusive else of_logits
-        if not self._model.recurrent:
+        if not self.compares_states:
             return fallback, fallback
         noise = _state_noise(whole, others)
         stored = len(tokens) - self._settings.window  # the tokens in a replay log are not in the state yet

@@ -29,6 +29,20 @@ _MISUSES = {
     "shift": f"llama_memory_seq_add({_MEMORY}, {{0}}, -1, -1, 1)",
     "divide": f"llama_memory_seq_div({_MEMORY}, {{0}}, -1, -1, 2)",
 }
+_STAND_INS = {
+    "flash_attn_type": "flash_attn",
+    "LLAMA_FLASH_ATTN_TYPE_ENABLED": "true",
+    "LLAMA_FLASH_ATTN_TYPE_DISABLED": "false",
+    "n_rs_seq": "no_perf // which is harmless to set",
+    "kv_unified": "no_perf",
+    "LLAMA_ROPE_TYPE_IMROPE": "LLAMA_ROPE_TYPE_MROPE",
+    "LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY": "0",
+    "llama_model_n_embd_inp": "llama_model_n_embd",
+    "llama_model_n_embd_out": "llama_model_n_embd",
+    "llama_state_seq_get_size_ext(c, seq, flags)": "llama_state_seq_get_size(c, seq)",
+    "llama_state_seq_get_data_ext(c, to, n, seq, flags)": "llama_state_seq_get_data(c, to, n, seq)",
+    "llama_state_seq_set_data_ext(c, from, n, seq, flags)": "llama_state_seq_set_data(c, from, n, seq)",
+}
 
 
 def needs_adapter(scenario: Scenario) -> bool:
@@ -42,8 +56,11 @@ def require_writable(scenario: Scenario) -> None:
         )
 
 
-def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str, site: Site) -> str:
-    """`outcome` is a run of the scenario: it gives the settings, and the call whose refusal broke a promise."""
+def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: str, site: Site, header: str = "") -> str:
+    """`outcome` is a run of the scenario: it gives the settings, and the call whose refusal broke a promise.
+
+    With the `header` of an older llama.cpp, the program makes do without the names that it lacks.
+    """
     numbers = {name: value for name, value in vars(outcome.settings).items() if name != "flash_kernel"}
     settings = {name.upper(): -1 if value is None else int(value) for name, value in numbers.items()}
     settings["MODES"] = int(outcome.settings.replay or scenario.replays_later)
@@ -51,6 +68,9 @@ def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: st
     settings |= {name.upper(): int(value) for name, value in site.placement.fields().items()}
     settings["RPC"] = int(site.backend == "rpc")
     defines = [f"#define {name:<10} {value}" for name, value in (settings | {"TOLERANCE": f"{tolerance:.1e}"}).items()]
+    defines += [
+        f"#define {name} {other}" for name, other in _STAND_INS.items() if header and name.split("(")[0] not in header
+    ]
     names = list(dict.fromkeys(step.name for step in scenario.steps if isinstance(step, steps.Save)))
     lines = [f"static struct saved saves[{len(names)}];"] * bool(names)
     for index, step in enumerate(scenario.steps):
