@@ -34,7 +34,7 @@ def as_json(summary: Summary, **more: object) -> str:
             "verdict": cell.verdict,
             "detail": explain(scenario, cell.worst) if cell.worst.detail else None,
             "command": summary.rerun(scenario, [row]),
-            "fixes": summary.fixes(scenario) if cell.verdict.failed else [],
+            "fixes": summary.fixes(scenario, [row]) if cell.verdict.failed else [],
         }
         for row in results.rows
         for scenario in results.scenarios
