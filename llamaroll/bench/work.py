@@ -11,7 +11,7 @@ WAYS = ("floor", "checkpoints", "snapshots", "replay", "portable", "off")
 """The floor decodes the same batch on stock with rollback off, and takes nothing back. `off` does so with patches."""
 PATCHED_WAYS = ("replay", "portable", "off")
 
-_MOST = {"round": 64, "token": 64, "verify": 512, "rewind": 256, "prefill": 32768}
+_MOST = {"round": 64, "token": 64, "verify": 512, "rewind": 256, "prefill": 32768, "after": 32768}
 """The kinds of work, and the largest number that may follow each one's name."""
 _STRIDE = 16
 """A window wider than this many tokens does some of its work only once in as many tokens."""
@@ -29,6 +29,8 @@ class Work:
     sequences: int = 1
     tokens: int = 0
     """The size of the batch, or the depth of a rewind. If a round has 0 here, its draft fills the window."""
+    past: int = 0
+    """How many tokens come before a plain token, if that is to be a long text."""
 
     @property
     def batch(self) -> int:
@@ -37,7 +39,7 @@ class Work:
     @property
     def prompt(self) -> int:
         """The number of tokens that come before the work. They fill the replay log."""
-        return self.window + _STRIDE
+        return max(self.past, self.window + _STRIDE)
 
     @property
     def repeats(self) -> int:
@@ -55,13 +57,14 @@ class Work:
     @property
     def room(self) -> int:
         """The attention cells of a sequence. They hold the prompt and at least three turns."""
-        needed = self.prompt + 4 * self.batch * self.repeats * self.parts
+        turns = 64 if self.past else 4  # A long text takes minutes to decode again.
+        needed = self.prompt + turns * self.batch * self.repeats * self.parts
         return -(-needed // _PADDING) * _PADDING
 
     def __str__(self) -> str:
         what = {
             "round": f"round of {self.tokens}" if self.tokens else "round",
-            "token": "plain token",
+            "token": "plain token" + f" after {self.past}" * bool(self.past),
             "verify": f"verifying {self.batch}",
         }.get(self.kind, f"{self.kind} of {self.tokens}")
         return f"{what}, K={self.window}" + f", {self.sequences} sequences" * (self.sequences > 1)
@@ -106,6 +109,8 @@ def _named(name: str, window: int, draft: int | None) -> list[Work]:
     if colon and not (re.fullmatch("[0-9]{1,9}", digits) and 1 <= int(digits) <= most):
         raise LlamarollError(f"{name!r} needs a number from 1 to {most} after its colon, with a window of {window}.")
     number, batch = int(digits or 0), draft + 1 if draft else 0
+    if kind == "after":
+        return [Work("token", window, past=number or 16000)]
     if kind in ("round", "token"):
         return [Work(kind, window, number or 1, batch if kind == "round" else 0)]
     usual = {"verify": {batch or 8}, "prefill": {512}, "rewind": {1, min(_STRIDE, window), window // 2 or 1, window}}

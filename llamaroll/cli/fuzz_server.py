@@ -101,7 +101,7 @@ def fuzz_server(
     else:
         click.echo(f"Reached in {result.seconds:.0f} seconds:")
         click.echo("\n".join(f"{count:10}  {name}" for name, count in sorted(result.reached.items())))
-        click.echo(f"Log-probabilities that passed differ by up to {result.noise:.1e}; {TOLERANCE:g} is allowed.")
+        click.echo(f"Without the same bits, log-probabilities differ by {result.noise:.1e}; {TOLERANCE:g} is allowed.")
         click.echo(f"Failures found: {len(reports)}")
     if not reports and not result.reached["requests that reused a prefix"]:
         raise LlamarollError("no request reused a prefix, so the run shows nothing. Give it more --requests.")

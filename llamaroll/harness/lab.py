@@ -19,6 +19,8 @@ class Subject:
     path: Path
     placement: Placement = CPU
     threads: int = 1
+    same_bits: bool | None = None
+    """Whether a check asks for the same bits."""
 
 
 class Lab:

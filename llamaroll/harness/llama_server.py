@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from llamaroll.harness.loopback import ServerError as ServerError
 
 EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32")
 """Under these, rounding is too small to change a greedy token."""
+SAME_BITS = {"LLAMA_SAME_BITS": "1"}
+"""In this environment, a server that can has the same bits with any model and cache."""
 
 REPLAY = {"LLAMA_ARG_GDN_REPLAY": "1"}
 NO_REPLAY = {"LLAMA_ARG_GDN_REPLAY": "0"}
@@ -54,6 +57,10 @@ class Server:
     @property
     def pid(self) -> int:
         return self._listener.process.pid
+
+    @cached_property
+    def same_bits(self) -> bool:
+        return bool(self.http.get("/props").json().get("same_bits"))
 
     @property
     def log(self) -> str:

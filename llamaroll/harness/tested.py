@@ -1,6 +1,9 @@
 """The models that a run is to test, and how many workers they get."""
 
-from collections.abc import Sequence
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +14,10 @@ from llamaroll.build.result import Build
 from llamaroll.harness import lab, pool
 from llamaroll.harness.lab import Subject
 from llamaroll.harness.pool import CrashError, Worker
-from llamaroll.models import tiny
-from llamaroll.models.architectures import KEYS
+from llamaroll.models import sized, tiny
+from llamaroll.models.architectures import KEYS, choosing
 from llamaroll.models.header import architecture_of, files_of
+from llamaroll.native.library import NativeError
 
 _PATIENCE_WITH_REAL_MODELS = 1800.0
 _PATIENCE_WITH_OFFLOAD = 300.0
@@ -49,17 +53,32 @@ class TestedModel:
         return reason
 
 
+def _routed(build: Build, architectures: Iterable[str]) -> dict[str, Path]:
+    """Returns the test models that choose among experts or cells, for those architectures that can."""
+    found = {}
+    with ExitStack() as stack:
+        worker = functools.cache(lambda: stack.enter_context(closing(Worker(build))))
+        for name in architectures:
+            if changes := choosing(name):
+                with suppress(NativeError):  # The library lacks the architecture, as its plain model will show.
+                    found[name] = sized.model(name, changes, lambda keys: worker().call(lab.shapes, keys), base=build.base)
+    return found
+
+
 def models(
     build: Build, architectures: Sequence[str] = (), files: Sequence[Path] = (), placement: Placement = CPU
 ) -> list[TestedModel]:
     """Returns the named test models and files. Without either, returns every test model that the build may know."""
-    known = tiny.known_to(build.base)
+    known, same_bits = tiny.known_to(build.base), os.environ.get("LLAMA_SAME_BITS") != "0"
+    names = architectures or ([] if files else known or KEYS)
+    routed = _routed(build, names) if same_bits and "same-bits" in build.provides and placement == CPU else {}
     found = []
-    for name in architectures or ([] if files else known or KEYS):
-        subjects = tuple(Subject(path, placement) for path in tiny.candidates(name, build.base))
+    for name in names:
+        paths = [routed[name]] if name in routed else tiny.candidates(name, build.base)
+        subjects = tuple(Subject(path, placement, same_bits=same_bits) for path in paths)
         found.append(TestedModel(name, name, subjects, required=bool(architectures or known)))
     for path in files:
-        subject = Subject(files_of(path)[0], placement, _cpus.threads())
+        subject = Subject(files_of(path)[0], placement, _cpus.threads(), same_bits)
         found.append(TestedModel(path.name, architecture_of(path), (subject,), required=True, file=path))
     return found
 

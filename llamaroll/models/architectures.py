@@ -2,7 +2,8 @@
 
 A choice between near-equal scores can flip with the last bit, and a check would mistake that rounding for a bug. These
 models therefore make no such choice: every expert is used for every token, and every indexer selects everything.
-Where an architecture insists on one expert, `weights.draw` settles the choice.
+Where an architecture insists on one expert, `weights.draw` settles the choice. A library that has the same bits gets
+models that do choose.
 """
 
 from typing import Any
@@ -199,3 +200,12 @@ CONTROLS: dict[str, Keys] = {
 """The controls have no recurrent state. One has plain attention, and the other has a sliding window."""
 
 KEYS = RECURRENT | CONTROLS
+
+
+def choosing(architecture: str) -> Keys:
+    """Returns the keys with which a model uses only some of its experts, and attends only to some of its cells."""
+    keys = KEYS[architecture]
+    changes = {"expert_count": 6, "attention.indexer.top_k": 8}
+    if keys.get("expert_used_count", 1) > 1:
+        changes["expert_used_count"] = 3  # The sum of two is the same in either order.
+    return {name: value for name, value in changes.items() if name in keys}

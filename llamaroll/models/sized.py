@@ -1,5 +1,6 @@
 """Write models of any size with random weights. llama.cpp itself reports which tensors a model's keys require."""
 
+import functools
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -16,14 +17,23 @@ Shapes = Mapping[str, tuple[int, ...]]
 _Types = Mapping[str, gguf.GGMLQuantizationType]
 
 _COMMON_KEYS: Keys = {"context_length": 32768, "block_count": 24, "embedding_length": 1024, "feed_forward_length": 3584}
+_QWEN35_KEYS: Keys = (
+    {"vocab_size": 248_320, "full_attention_interval": 4}
+    | {"attention.head_count": 8, "attention.key_length": 256, "attention.value_length": 256}
+    | {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
+    | {"ssm.inner_size": 2048, "ssm.state_size": 128, "ssm.time_step_rank": 16, "ssm.group_count": 16}
+)
 REAL: dict[str, tuple[str, Keys]] = {
-    "qwen3.5-0.8b": (
-        "qwen35",
+    "qwen3.5-0.8b": ("qwen35", _COMMON_KEYS | _QWEN35_KEYS),
+    # This is a tenth of Qwen3.5-35B-A3B: a tenth of its layers, and of its vocabulary.
+    "qwen3.5-mixture": (
+        "qwen35moe",
         _COMMON_KEYS
-        | {"vocab_size": 248_320, "full_attention_interval": 4}
-        | {"attention.head_count": 8, "attention.key_length": 256, "attention.value_length": 256}
-        | {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
-        | {"ssm.inner_size": 2048, "ssm.state_size": 128, "ssm.time_step_rank": 16, "ssm.group_count": 16},
+        | _QWEN35_KEYS
+        | {"block_count": 4, "embedding_length": 2048, "vocab_size": 24_832, "attention.head_count": 16}
+        | {"expert_count": 256, "expert_used_count": 8}
+        | {"expert_feed_forward_length": 512, "expert_shared_feed_forward_length": 512}
+        | {"ssm.inner_size": 4096, "ssm.time_step_rank": 32},
     ),
     "mamba2-hybrid": (
         "granitehybrid",
@@ -109,8 +119,9 @@ def _cached(
             if choose_types and architecture != "kimi-linear":
                 del shapes["output.weight"]
             types = choose_types(shapes) if choose_types else {}
+            floats = functools.partial(weights.draw, seed=1, routed="expert_count" in changes)
             tensors = (
-                (name, weights.draw_blocks(name, dims, types[name]) if name in types else weights.draw(name, dims, 1))
+                (name, weights.draw_blocks(name, dims, types[name]) if name in types else floats(name, dims))
                 for name, dims in sorted(shapes.items())
             )
             writer.write(partial, architecture, keys, tensors)

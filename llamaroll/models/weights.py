@@ -41,9 +41,9 @@ _SAMPLE = 256
 """The number of blocks from which the spread of a matrix's values is estimated."""
 
 
-def draw(name: str, shape: tuple[int, ...], seed: int) -> NDArray[np.float32]:
+def draw(name: str, shape: tuple[int, ...], seed: int, *, routed: bool = False) -> NDArray[np.float32]:
     """Draw a tensor's values. `shape` is in ggml's order, so its first number is the fan-in."""
-    if "exp_probs_b" in name:
+    if "exp_probs_b" in name and not routed:
         # Where an architecture insists on one expert, biases that lie far apart keep rounding from changing the choice.
         return -4 * np.arange(np.prod(shape), dtype=np.float32).reshape(shape[::-1])
     default = (0.0, shape[0] ** -0.5) if len(shape) > 1 else (0.7, 0.1)

@@ -50,6 +50,8 @@ class Settings:
     """With `flash`, AUTO lets llama.cpp choose flash attention or not, and DISABLED keeps only the F16 cache."""
     quantized: bool = False
     """Use a Q8_0 cache. That needs flash attention, so it overrides `flash`."""
+    same_bits: bool | None = None
+    """Ask for the same bits in any batch, or for stock's arithmetic. With None, llama.cpp chooses."""
     threads: int = 1
     dirty: int | None = None
     """The byte that the recurrent cache is filled with before the first decode."""
@@ -100,6 +102,9 @@ class Context(Handle):
         self.window: int = c.llama_n_rs_seq(pointer) if has_window else 0
         """The window that was granted. An architecture without rollback gets 0."""
         self.replay: bool = has_modes and c.llama_get_rs_mode(pointer) >= c.LLAMA_RS_MODE_REPLAY
+        if (has_switch := library.has("llama_set_same_bits")) and settings.same_bits is not None:
+            c.llama_set_same_bits(pointer, settings.same_bits)
+        self.same_bits: bool = has_switch and c.llama_get_same_bits(pointer)
         self.batch: int = c.llama_n_batch(pointer)
         self._sequences = settings.sequences
         self.has_memory = bool(self._memory)

@@ -166,7 +166,10 @@ class Summary:
         """The notes on the user's own models, library and scenarios."""
         notes = []
         for row in self.results.rows:
-            if row.model.file and row.facts:
+            if row.model.file and row.facts and row.facts.calibration.compared == "bits":
+                switch = "" if row.facts.same_bits else ". For this model that needs --same-bits, which may be slower"
+                notes.append(f"{row.model.name} ({row.model.architecture}): exact means bit for bit{switch}")
+            elif row.model.file and row.facts:
                 found = row.facts.calibration
                 notes.append(
                     f"{row.model.name} ({row.model.architecture}): "

@@ -1,9 +1,11 @@
 """The jobs that a check runs in a worker."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from llamaroll.checks.driver import products, runner
+from llamaroll.checks.driver import runner
 from llamaroll.checks.oracle.reference import Calibration, Reference
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.steps import Step
@@ -11,6 +13,7 @@ from llamaroll.harness.lab import Lab, Subject
 from llamaroll.harness.pool import CrashError, Worker
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import LackError
+from llamaroll.native.quantize import quantize
 
 _calibrations: dict[object, tuple[Calibration, Calibration]] = {}
 """These outlive their model, since the fuzzer comes back to each model many times."""
@@ -25,6 +28,8 @@ class Facts:
     calibration: Calibration
     devices: tuple[str, ...] = ()
     """The devices that the layers went to."""
+    same_bits: bool = False
+    """Whether a context with llama.cpp's usual settings has the same bits without asking."""
 
 
 def _reference(lab: Lab, subject: Subject, settings: Settings, *, replay_window: int = 0) -> Reference:
@@ -34,6 +39,7 @@ def _reference(lab: Lab, subject: Subject, settings: Settings, *, replay_window:
         model,
         flash=settings.flash,
         quantized=settings.quantized,
+        same_bits=subject.same_bits,
         threads=subject.threads,
         replay_window=replay_window,
         calibrations=_calibrations.get(key),
@@ -48,10 +54,11 @@ def has_replay(lab: Lab, subject: Subject) -> bool:
 
 
 def examine(lab: Lab, subject: Subject) -> Facts:
-    with Context(lab.model(subject), Settings(sequences=1)) as context:
-        window = context.window
+    model = lab.model(subject)
+    with Context(model, Settings(sequences=1, flash=not model.devices, flash_kernel="AUTO")) as context:
+        window, same_bits = context.window, context.same_bits
     calibration = _reference(lab, subject, Settings()).calibration
-    return Facts(context.model.recurrent, window, has_replay(lab, subject), calibration, context.model.devices)
+    return Facts(model.recurrent, window, has_replay(lab, subject), calibration, model.devices, same_bits)
 
 
 def tolerance(lab: Lab, subject: Subject, settings: Settings) -> float:
@@ -60,7 +67,7 @@ def tolerance(lab: Lab, subject: Subject, settings: Settings) -> float:
 
 def run(lab: Lab, subject: Subject, script: tuple[Step, ...], settings: Settings) -> Outcome:
     """Run a scenario. The outcome carries `settings` as given, although the threads or the mode may have changed."""
-    used = replace(settings, threads=max(settings.threads, subject.threads))
+    used = replace(settings, threads=max(settings.threads, subject.threads), same_bits=subject.same_bits)
     reference = _reference(lab, subject, settings)
     if reference.compares_states and settings.replay:
         with Context(lab.model(subject), replace(used, dirty=None)) as context:
@@ -92,14 +99,23 @@ def replay_copies(lab: Lab, subject: Subject) -> int | None:
     return state_copies(lab, subject, replay=True) if has_replay(lab, subject) else None
 
 
-def product_variants(lab: Lab, _: Subject) -> int:
-    """This count is the same for every model."""
-    return products.variants(lab.library)
+def batch_variants(lab: Lab, subject: Subject) -> int:
+    """Count the bit patterns that a text's logits get in batches of several sizes, as the model is and in Q8_0."""
+    settings, found = Settings(sequences=1, ubatch=128, flash=True), set()
+    with tempfile.TemporaryDirectory() as folder:
+        quantize(lab.library, subject.path, narrow := Path(folder, "Q8_0.gguf"), "Q8_0")
+        for path in (subject.path, narrow):
+            with lab.open(replace(subject, path=path)) as model:
+                for size in (1, 2, 9, 72):
+                    with Context(model, settings) as context:
+                        batches = [context.decode({0: range(start, start + size)})[0] for start in range(0, 72, size)]
+                    found.add(b"".join(batch.tobytes() for batch in batches))
+    return len(found)
 
 
 COUNTS: dict[str, Callable[[Lab, Subject], int | None]] = {
     "state-copies": state_copies,
     "replay-copies": replay_copies,
-    "product-variants": product_variants,
+    "batch-variants": batch_variants,
 }
 """The counts that a patch can name in its `Lowers:` trailer."""

@@ -45,7 +45,8 @@ def state_of(context: Context, seq: int) -> State:
 @dataclass(frozen=True)
 class Calibration:
     compared: str
-    """What is compared: `logits`, or `state` where rounding would drown a wrong state's effect on the logits."""
+    """What is compared: the `bits` of the logits where they are promised, and otherwise the `logits` within a
+    tolerance, or the `state` where rounding would drown a wrong state's effect on them."""
     noise: float
     """The largest distance between runs that differ only in their batches."""
     planted: float
@@ -78,6 +79,7 @@ class Reference:
         threads: int,
         replay_window: int = 0,
         quantized: bool = False,
+        same_bits: bool | None = None,
         calibrations: tuple[Calibration, Calibration] | None = None,
     ) -> None:
         """With a `replay_window`, the reference's states are those of replay mode with that window.
@@ -92,6 +94,7 @@ class Reference:
             ubatch=128,
             flash=flash,
             quantized=quantized,
+            same_bits=same_bits,
             threads=threads,
         )
         self._context: Context | None = None
@@ -118,6 +121,10 @@ class Reference:
 
     def _row_error(self, tokens: Tokens, outputs: Logits, right: Logits, *, embeddings: bool) -> NDArray[np.float64]:
         """Rows that are too far from `right` get a second opinion, since some texts amplify rounding far more."""
+        if self.calibration.compared == "bits":
+            far = distance(outputs, right)
+            differs = (outputs.view(np.uint32) != right.view(np.uint32)).any(axis=-1) | np.isinf(far)
+            return np.where(differs, np.maximum(far, np.finfo(np.float32).tiny), 0)
         if distance(outputs, right).max() <= self.of_logits.tolerance:
             return np.zeros(len(outputs))
 
@@ -207,6 +214,10 @@ class Reference:
 
     def _calibrate(self) -> tuple[Calibration, Calibration]:
         """Return the calibration of the logits, and the calibration that a verdict of exact rests on."""
+        if self._cleared(0).same_bits:
+            self.compares_states = False
+            bits = Calibration("bits", 0.0, self.planted(), 0.0)
+            return bits, bits
         least = _LEAST_TOLERANCE["Q8_0" if self._settings.quantized else "F16" if self._settings.flash else "F32"]
         tokens = self._text(72 + self._settings.window)  # past 64, where attention and scan kernels change
         whole, others = self._answer(tokens), self._in_small_batches(tokens)

@@ -61,11 +61,12 @@ def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: st
 
     With the `header` of an older llama.cpp, the program makes do without the names that it lacks.
     """
-    numbers = {name: value for name, value in vars(outcome.settings).items() if name != "flash_kernel"}
+    numbers = {name: value for name, value in vars(outcome.settings).items() if name not in ("flash_kernel", "same_bits")}
     settings = {name.upper(): -1 if value is None else int(value) for name, value in numbers.items()}
     settings["MODES"] = int(outcome.settings.replay or scenario.replays_later)
     settings["ADAPTER"] = int(needs_adapter(scenario))
     settings |= {name.upper(): int(value) for name, value in site.placement.fields().items()}
+    settings["SAME_BITS"] = int(tolerance == 0)
     settings["RPC"] = int(site.backend == "rpc")
     defines = [f"#define {name:<10} {value}" for name, value in (settings | {"TOLERANCE": f"{tolerance:.1e}"}).items()]
     defines += [

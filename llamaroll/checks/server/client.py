@@ -40,7 +40,7 @@ class Client:
         right = self.plain.complete(prompt, count, n_probs=3, **options | {"cache_prompt": False})
         got, wanted = reply["completion_probabilities"], right["completion_probabilities"]
         gap = max(map(distance, got, wanted), default=0.0) if len(got) == len(wanted) else math.inf
-        if reply["tokens"] != right["tokens"] or not gap <= TOLERANCE:
+        if reply["tokens"] != right["tokens"] or not gap <= (0 if self.server.same_bits else TOLERANCE):
             raise WrongAnswerError(f"got {reply['tokens']} for {right['tokens']}, with log-probabilities off by {gap}")
         return reply
 
@@ -65,7 +65,7 @@ def connected(
     if lora:
         both += ["--lora", server_models.adapter(path, invocation=invocation)]
     with (
-        llama_server.serving(build, *both, *arguments, env=env, defaults=True) as server,
-        llama_server.serving(build, *both, env=llama_server.NO_REPLAY) as plain,
+        llama_server.serving(build, *both, *arguments, env=llama_server.SAME_BITS | dict(env or {}), defaults=True) as server,
+        llama_server.serving(build, *both, env=llama_server.SAME_BITS | llama_server.NO_REPLAY) as plain,
     ):
         yield Client(server, plain)

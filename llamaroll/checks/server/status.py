@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.client import connected, text
+from llamaroll.harness import llama_server, server_models
 from llamaroll.harness.llama_server import Server
 from llamaroll.models import tiny
 
@@ -53,9 +54,20 @@ def _rollback_status(build: Build) -> bool:
     return bool(shared["checkpoint_bytes"]) and all(shared.items() <= of["rollback"].items() for of in (slot, props))
 
 
+def _same_bits_flag(build: Build) -> bool:
+    """A hybrid has the same bits unless a flag says no, and an attention model only if a flag says yes."""
+    cases = [("qwen35", [], True), ("qwen35", ["--no-same-bits"], False), ("llama", [], False), ("llama", ["--same-bits"], True)]
+    for architecture, flags, wanted in cases:
+        with llama_server.serving(build, "-m", server_models.model(build, architecture, "target"), *flags) as server:
+            if server.same_bits != wanted:
+                return False
+    return True
+
+
 CHECKS: dict[str, Callable[[Build], bool]] = {
     "no-tokenizer": _no_tokenizer,
     "ui-missing": _ui_missing,
     "version": _version,
     "rollback-status": _rollback_status,
+    "same-bits-flag": _same_bits_flag,
 }

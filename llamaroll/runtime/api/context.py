@@ -53,6 +53,8 @@ class Context(Wrapper[tuple[Weights, Engine]], Closing):
             else "attention"
         )
         """How the last few tokens are taken back."""
+        self.same_bits = native.same_bits
+        """Whether a token's logits are the same bits whatever the batches, drafts, forks and threads."""
 
     def sequence(self) -> "Sequence":
         """Open an empty sequence. Its place is free again once it is closed or garbage-collected."""

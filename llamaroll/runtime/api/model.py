@@ -45,6 +45,7 @@ def load(
     build: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     mtp_depth: int = 0,
+    same_bits: bool | None = None,
 ) -> "Model":
     """Load a GGUF from a path, or `file` from a Hugging Face repository. The library is built on first use.
 
@@ -52,10 +53,13 @@ def load(
     `backend` and `base`. A process holds one build, so without those three a later call uses the loaded one,
     and the first call uses the one that `llamaroll run` or `llamaroll env` chose, if that has patches.
     With `mtp_depth`, the MTP head is loaded too, and `draft="mtp"` drafts that many tokens with it.
+    `same_bits` chooses between logits that do not depend on batches, drafts or threads, and stock's arithmetic.
     """
     gpu_layers = arguments.whole("gpu_layers", gpu_layers, -1)
     threads = _cpus.threads() if threads is None else arguments.whole("threads", threads, 1, 512)
     mtp = arguments.whole("mtp_depth", mtp_depth, 0, MAX_DEPTH)
+    if same_bits is not None and not isinstance(same_bits, bool):
+        raise ArgumentError(f"same_bits is {same_bits!r}. Pass True, False or None.")
     if build and (backend or base):
         raise ArgumentError("`build` takes a build as it is. Leave out `backend` and `base`.")
     if revision and not file:
@@ -68,7 +72,10 @@ def load(
         native = unless_returned.enter_context(native_model.Model(library, path, Placement(gpu_layers), mtp=mtp > 0))
         if mtp and not library.c.llama_model_n_layer_nextn(native.pointer):
             raise ArgumentError("this model has no MTP head. Leave out `mtp_depth`, and use another drafter.")
-        made = Model(Weights(native, path, threads, on_cpu=not gpu_layers, mtp=mtp))
+        weights = Weights(native, path, threads, on_cpu=not gpu_layers, mtp=mtp, same_bits=same_bits)
+        if same_bits and not weights.same_bits:
+            raise ArgumentError("`same_bits` needs a causal model on the CPU, and the default base. Leave it out.")
+        made = Model(weights)
         library.raise_deferred()
         unless_returned.pop_all()
     return made
@@ -108,8 +115,7 @@ class Model(Wrapper[PromptCache], Closing):
         """Open a context, in which the last `window` tokens of a sequence can be taken back without decoding.
 
         `mode` defaults to replay on the CPU, and to snapshots on a GPU. `precise` keeps the attention cache in F32,
-        so that the logits depend on the sizes of batches as little as possible. `unified` gives the sequences one
-        attention cache, which is faster for a batch of forks of a long prompt.
+        and asks for the same bits. `unified` gives the sequences one attention cache, which forks share.
         """
         window, sequences = arguments.whole("window", window, 0, 256), arguments.whole("sequences", sequences, 1, 256)
         length = None if length is None else arguments.whole("length", length, 1, 2**30 // sequences)

@@ -24,12 +24,12 @@ _MIN_CELLS, _MAX_CELLS = 256, 2**30
 class Weights:
     """The weights are freed when nothing refers to this object any more."""
 
-    def __init__(self, native: Model, path: Path, threads: int, *, on_cpu: bool, mtp: int) -> None:
+    def __init__(self, native: Model, path: Path, threads: int, *, on_cpu: bool, mtp: int, same_bits: bool | None) -> None:
         self.native, self.vocabulary, self.fingerprint = native, Vocabulary(native), saved_file.fingerprint(path)
         self.trained_length = native.trained_length or DEFAULT_LENGTH
         self.mtp = mtp
         """How many tokens the model's MTP head drafts in a round, or 0 if contexts have no head."""
-        self._threads, self._on_cpu = threads, on_cpu
+        self._threads, self._on_cpu, self._same_bits = threads, on_cpu, same_bits
         weakref.finalize(self, native.close).atexit = False
 
     @functools.cached_property
@@ -40,6 +40,13 @@ class Weights:
             return Templates(self.native, source)
         except CommonError as error:
             raise VocabularyError(f"llama.cpp cannot read this model's chat template ({error}).") from None
+
+    @functools.cached_property
+    def same_bits(self) -> bool:
+        """Whether a context with the usual attention cache has the same bits."""
+        settings = native_context.Settings(window=0, sequences=1, flash=True, flash_kernel="AUTO")
+        with self.native.in_use(), native_context.Context(self.native, replace(settings, same_bits=self._same_bits)) as context:
+            return context.same_bits
 
     def engine(
         self,
@@ -62,8 +69,9 @@ class Weights:
             ubatch=512,
             flash=not precise,
             unified=unified,
-            # A CPU's flash attention reads a shared prefix again for each token. Matrix products read it once.
-            flash_kernel="DISABLED" if unified and self._on_cpu else "AUTO",
+            # Stock's flash attention on a CPU reads a shared prefix again for each token. Matrix products read it once.
+            flash_kernel="DISABLED" if unified and self._on_cpu and not self.same_bits else "AUTO",
+            same_bits=precise or None if self._same_bits is None else self._same_bits,
             threads=self._threads,
         )
         model, mtp = self.native, self.mtp

@@ -66,10 +66,11 @@ def comparable(body: Mapping[str, Any], reply: Reply, settings: Settings) -> lis
     return contexts if settings.one_layer else contexts[: min(shifts.places(contexts), default=None)]
 
 
-def judge(body: Mapping[str, Any], reply: Reply, settings: Settings, plain: Callable[[dict[str, Any]], Reply]) -> float:
+def judge(body: Mapping[str, Any], reply: Reply, settings: Settings, plain: Callable[[dict[str, Any]], Reply], *, same_bits: bool = False) -> float:
     """Raises a Failure if the reply is wrong, and otherwise returns its largest distance from the plain server's.
 
     Where the two choose different tokens, and after a shift, the plain server is asked again, to go on from there.
+    With `same_bits`, the two must choose the same tokens, with the same probabilities.
     """
     _check_length(body, reply)
     sampling = {name: body[name] for name in _SAMPLING if name in body}
@@ -89,12 +90,12 @@ def judge(body: Mapping[str, Any], reply: Reply, settings: Settings, plain: Call
         where = f"token {place} of the reply to a prompt of {len(body['prompt'])} tokens"
         if len(ours) != len(theirs):
             raise Failure("missing probabilities", f"{where} lists {len(ours)} alternatives, not {len(theirs)}")
-        if not (gap := distance(found, wanted)) <= TOLERANCE:
+        if not (gap := distance(found, wanted)) <= (0 if same_bits else TOLERANCE):
             raise Failure("wrong answer", f"{where} has a log-probability that is off by {gap:.3g}")
         largest = max(largest, gap)
         if found["id"] != wanted["id"]:
             expected = []
-            if not _could_choose(found["id"], question, plain):
+            if same_bits or not _could_choose(found["id"], question, plain):
                 raise Failure("wrong answer", f"{where} is {found['id']}, where the plain server has {wanted['id']}")
     return largest
 

@@ -57,12 +57,14 @@ class Session:
                 self._await_idle()  # the next wave counts on having the whole cache
             self._check_bytes()
         self._tally.wave(wave, outcomes)
+        same_bits = self._plain.same_bits and not self._settings.one_layer  # Shifted cells are rounded twice.
         for request, outcome in zip(wave, outcomes, strict=True):
             if request.path == ADAPTERS:
                 self._scale = request.body[0]["scale"]
             for index, reply in enumerate(outcome.replies):
                 plain = partial(self._ask_plain, request, index)
-                self.noise = max(self.noise, oracle.judge(request.body, reply, self._settings, plain))
+                self.noise = max(self.noise, oracle.judge(request.body, reply, self._settings, plain, same_bits=same_bits))
+                self.reached["replies compared bit for bit"] += same_bits
         return [outcome.replies[0] if outcome.replies else Reply() for outcome in outcomes]
 
     def finish(self) -> None:

@@ -14,7 +14,7 @@ from llamaroll.checks.server.fuzz.episode import Settings
 from llamaroll.checks.server.fuzz.oracle import Failure
 from llamaroll.checks.server.fuzz.session import MOST_CLIENTS, Session
 from llamaroll.harness import server_models
-from llamaroll.harness.llama_server import EXACT, Server, serving
+from llamaroll.harness.llama_server import EXACT, SAME_BITS, Server, serving
 from llamaroll.harness.loopback import ServerError
 
 _COMMON = ("-t", 1, "--threads-http", MOST_CLIENTS + 4, "--no-warmup", *EXACT)
@@ -56,7 +56,8 @@ class Stage:
                 own = settings.drafter == settings.architecture
                 drafter = ("-md", target if own else self._model(Settings(settings.drafter)), "-td", 1)
             if model not in self._plain:
-                self._plain[model] = self._running.enter_context(serving(self._build, *model, *_COMMON, "-c", 1024))
+                plain = serving(self._build, *model, *_COMMON, "-c", 1024, env=SAME_BITS)
+                self._plain[model] = self._running.enter_context(plain)
         with tempfile.TemporaryDirectory() as folder:
             start = partial(self._serving, (*model, *drafter, *_COMMON, "--metrics", "--slot-save-path", folder))
             with Session(settings, start, self._plain[model], Path(folder)) as session:
@@ -66,7 +67,7 @@ class Stage:
     def _serving(self, fixed: tuple[object, ...], settings: Settings) -> Iterator[Server]:
         with ExitStack() as stack:
             try:
-                server = stack.enter_context(serving(self._build, *fixed, *settings.words(), defaults=True))
+                server = stack.enter_context(serving(self._build, *fixed, *settings.words(), env=SAME_BITS, defaults=True))
             except ServerError as error:
                 raise Failure("no start", str(error)) from None
             yield server

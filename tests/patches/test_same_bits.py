@@ -1,0 +1,127 @@
+"""The sixth promise, on whole models."""
+
+import itertools
+
+import numpy as np
+import pytest
+import support
+
+import llamaroll
+from llamaroll.checks.driver import jobs
+from llamaroll.harness import pool, tested
+from llamaroll.models import sized
+from llamaroll.models.architectures import CONTROLS, RECURRENT, choosing
+from llamaroll.native.context import Context, Settings
+from llamaroll.native.model import Model, tensors_wanted
+from llamaroll.native.quantize import quantize
+
+LENGTH = 600
+WAYS = [  # the size of a batch, the threads, whether the cache is unified, and whether another sequence shares batches
+    (1, 1, False, False),
+    (2, 2, True, True),
+    (7, 3, False, True),
+    (8, 4, True, False),
+    (33, 1, True, True),
+    (64, 2, False, False),
+    (255, 3, True, True),
+    (512, 4, False, False),
+]
+
+
+@pytest.fixture(autouse=True)
+def _needs_avx2(library):
+    if not library.c.ggml_cpu_has_avx2():
+        pytest.skip("the same bits are the default only with AVX2")
+
+
+def logits(model, size, threads, unified, beside, *, replay=False, same_bits=None):
+    mine, other = np.random.default_rng(0).integers(model.vocabulary, size=(2, LENGTH)).tolist()
+    settings = {"threads": threads, "unified": unified, "replay": replay, "same_bits": same_bits}
+    found = []
+    with Context(model, Settings(sequences=2, length=768, ubatch=512, swa_full=False, flash=True, **settings)) as context:
+        context.decode({0: other[:50]})  # These cells are given up half-way, so that later tokens lie before earlier ones.
+        for start in range(0, LENGTH, size):
+            if start - size < LENGTH // 2 <= start:
+                context.truncate(0, length=0)
+            tokens = {0: other[start : start + size - start % 3]} if beside and start % 3 < size else {}
+            found.append(context.decode(tokens | {1: mine[start : start + size]})[1])
+    assert np.isfinite(found := np.concatenate(found)).all()
+    return found
+
+
+def differing_tokens(library, path, **options):
+    with Model(library, path) as model:
+        expected, *others = (logits(model, *way, replay=i % 3 == 2, **options) for i, way in enumerate(WAYS))
+    return [int((each.view(np.uint32) != expected.view(np.uint32)).any(axis=1).sum()) for each in others]
+
+
+@pytest.mark.parametrize("quant", ["F32", "Q8_0"])
+@pytest.mark.parametrize(
+    "architecture",
+    [name if name == "qwen35moe" else pytest.param(name, marks=pytest.mark.slow) for name in (*RECURRENT, *CONTROLS)],
+)
+def test_no_bit_depends_on_batches_threads_or_cells(library, architecture, quant, tmp_path):
+    path = tested.models(library.build, [architecture])[0].subjects[0].path
+    if quant != "F32":
+        quantize(library, path, path := tmp_path / "narrow.gguf", quant)
+    assert not any(differing_tokens(library, path, same_bits=architecture in CONTROLS or None))
+
+
+def mixture(library, quant):
+    keys = choosing("qwen35moe") | {"expert_count": 16, "embedding_length": 256, "expert_feed_forward_length": 256}
+    return sized.quantized(
+        "qwen35moe", keys, lambda path: tensors_wanted(library, path), quant, lambda *names: quantize(library, *names)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", ["Q4_0", "Q4_K_M"])
+def test_a_routed_mixture_has_the_same_bits_where_stocks_arithmetic_has_not(library, quant):
+    assert not any(differing_tokens(library, mixture(library, quant)))
+    assert all(differing_tokens(library, mixture(library, quant), same_bits=False))
+
+
+def test_they_are_the_default_for_every_recurrent_model_and_the_check_compares_bits(patched):
+    def facts(worker, model):
+        return worker.call(jobs.examine, model.open(worker))
+
+    models = tested.models(patched)
+    found = dict(zip((model.name for model in models), pool.spread(patched, facts, models), strict=True))
+    assert {name for name, each in found.items() if each.same_bits} == set(RECURRENT)
+    assert {(each.calibration.compared, each.calibration.tolerance) for each in found.values()} == {("bits", 0)}
+
+
+@pytest.mark.parametrize(
+    ("quant", "settings", "default"),
+    [
+        ("Q8_0", {"flash": True}, True),
+        ("F16", {"flash": True}, True),
+        ("BF16", {"flash": True}, False),
+        ("Q8_0", {"flash": True, "flash_kernel": "DISABLED"}, False),
+        ("Q8_0", {"quantized": True}, False),
+    ],
+)
+def test_they_are_the_default_only_where_they_cost_no_time(library, quant, settings, default, tmp_path):
+    quantize(library, support.tiny_model("qwen35"), tmp_path / "model.gguf", quant)
+    with Model(library, tmp_path / "model.gguf") as model:
+        for asked in (None, True, False):
+            with Context(model, Settings(same_bits=asked, **settings)) as context:
+                assert context.same_bits is (default if asked is None else asked)
+
+
+@pytest.mark.parametrize("value", ["0", "1"])
+@pytest.mark.parametrize("architecture", ["qwen35", "llama"])
+def test_a_variable_sets_the_default(open_model, monkeypatch, architecture, value):
+    monkeypatch.setenv("LLAMA_SAME_BITS", value)
+    with Context(open_model(architecture), Settings(flash=True)) as context:
+        assert context.same_bits is (value == "1")
+
+
+def test_python_says_which_arithmetic_a_context_has(library):
+    for architecture, asked in itertools.product(("qwen35", "llama"), (None, True, False)):
+        with llamaroll.load(support.tiny_model(architecture), same_bits=asked) as model:
+            expected = architecture == "qwen35" if asked is None else asked
+            assert model.context().same_bits is model.context(unified=True).same_bits is expected
+            assert model.context(precise=True).same_bits is (asked is not False)
+    with pytest.raises(llamaroll.ArgumentError, match="same_bits"):
+        llamaroll.load(support.tiny_model("llama"), same_bits="no")
