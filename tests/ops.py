@@ -48,7 +48,11 @@ class Graph(ExitStack):
 
     def repacked(self, rows, kind):
         """The first tensor of a graph may be stored in the layout that llama.cpp prefers on this CPU."""
-        c, tensor, types = self.c, self._new(rows, kind), self._function("ggml_backend_dev_get_extra_bufts")(self._device)
+        c, tensor, types = (
+            self.c,
+            self._new(rows, kind),
+            self._function("ggml_backend_dev_get_extra_bufts")(self._device),
+        )
         while self.ffi.string(c.ggml_backend_buft_name(types[0])) != b"CPU_REPACK":
             types += 1
         self.callback(c.ggml_backend_buffer_free, c.ggml_backend_alloc_ctx_tensors_from_buft(self.context, types[0]))
@@ -95,3 +99,10 @@ def top_k(library, scores, count, order):
         node = graph.c.ggml_top_k(graph.context, graph.tensor(scores), count)
         node.src[ORDER] = graph.tensor(order)
         return graph.compute(node, threads=2, same_bits=True)[0, 0]
+
+
+def convolve(library, inputs, weights, *, threads=1):
+    """`inputs` has a row for each channel of each sequence, and the result has one for each token."""
+    with Graph(library) as graph:
+        node = graph.c.ggml_ssm_conv(graph.context, graph.tensor(inputs), graph.tensor(weights))
+        return graph.compute(node, threads=threads, same_bits=True)[0]

@@ -61,7 +61,9 @@ def _routed(build: Build, architectures: Iterable[str]) -> dict[str, Path]:
         for name in architectures:
             if changes := choosing(name):
                 with suppress(NativeError):  # The library lacks the architecture, as its plain model will show.
-                    found[name] = sized.model(name, changes, lambda keys: worker().call(lab.shapes, keys), base=build.base)
+                    found[name] = sized.model(
+                        name, changes, lambda keys: worker().call(lab.shapes, keys), base=build.base
+                    )
     return found
 
 

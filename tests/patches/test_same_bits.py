@@ -9,7 +9,7 @@ import support
 import llamaroll
 from llamaroll.checks.driver import jobs
 from llamaroll.harness import pool, tested
-from llamaroll.models import sized
+from llamaroll.models import sized, tiny
 from llamaroll.models.architectures import CONTROLS, RECURRENT, choosing
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.model import Model, tensors_wanted
@@ -38,14 +38,19 @@ def logits(model, size, threads, unified, beside, *, replay=False, same_bits=Non
     mine, other = np.random.default_rng(0).integers(model.vocabulary, size=(2, LENGTH)).tolist()
     settings = {"threads": threads, "unified": unified, "replay": replay, "same_bits": same_bits}
     found = []
-    with Context(model, Settings(sequences=2, length=768, ubatch=512, swa_full=False, flash=True, **settings)) as context:
-        context.decode({0: other[:50]})  # These cells are given up half-way, so that later tokens lie before earlier ones.
+    with Context(
+        model, Settings(sequences=2, length=768, ubatch=512, swa_full=False, flash=True, **settings)
+    ) as context:
+        context.decode(
+            {0: other[:50]}
+        )  # These cells are given up half-way, so that later tokens lie before earlier ones.
         for start in range(0, LENGTH, size):
             if start - size < LENGTH // 2 <= start:
                 context.truncate(0, length=0)
             tokens = {0: other[start : start + size - start % 3]} if beside and start % 3 < size else {}
             found.append(context.decode(tokens | {1: mine[start : start + size]})[1])
-    assert np.isfinite(found := np.concatenate(found)).all()
+    found = np.concatenate(found)
+    assert np.isfinite(found).all()
     return found
 
 
@@ -62,7 +67,9 @@ def differing_tokens(library, path, **options):
 )
 def test_no_bit_depends_on_batches_threads_or_cells(library, architecture, quant, tmp_path):
     path = tested.models(library.build, [architecture])[0].subjects[0].path
-    if quant != "F32":
+    if quant != "F32" and "rwkv" in architecture:  # llama.cpp's quantizer narrows a tensor that these add as it is.
+        tiny.write(path := tmp_path / "narrow.gguf", architecture, library.build.base, quantized=True)
+    elif quant != "F32":
         quantize(library, path, path := tmp_path / "narrow.gguf", quant)
     assert not any(differing_tokens(library, path, same_bits=architecture in CONTROLS or None))
 
@@ -125,3 +132,55 @@ def test_python_says_which_arithmetic_a_context_has(library):
             assert model.context(precise=True).same_bits is (asked is not False)
     with pytest.raises(llamaroll.ArgumentError, match="same_bits"):
         llamaroll.load(support.tiny_model("llama"), same_bits="no")
+
+
+@pytest.mark.slow
+def test_python_gives_the_plain_text_with_drafts_forks_and_batches(library, talking):
+    prompt = "The cat sat on the mat. The cat saw a bird. The bird saw the cat. The cat"
+    samplers = [{"max_tokens": 24, "logprobs": 0, "temperature": 0.9 * (seed > 0), "seed": seed} for seed in range(4)]
+
+    def outcome(generation):
+        generation.read()
+        return [(each.token, each.logprob) for each in generation.logprobs]
+
+    with llamaroll.load(talking("talking-hybrid", quantized=True)) as model:
+        plain = [outcome(model.generate(prompt, **options)) for options in samplers]
+        assert len({tuple(each) for each in plain}) == len(samplers)
+        for depth, unified in zip((1, 3, 8, 20, None), itertools.cycle((False, True))):
+            with model.context(sequences=5, unified=unified, length=256) as context:
+                first = context.sequence()
+                first.extend(model.tokenize(prompt + " will be taken back"))
+                first.move_to(model.tokenize(prompt))
+                draft = {"draft": llamaroll.PromptLookup()} | ({"depth": depth} if depth else {})
+                tries = [first.fork().generate(**options, **draft) for options in samplers]
+                llamaroll.Batch(tries).read()
+                assert [outcome(each) for each in tries] == plain
+                assert (
+                    0 < sum(each.statistics.accepted for each in tries) < sum(each.statistics.drafted for each in tries)
+                )
+
+
+@pytest.mark.slow
+def test_a_real_model_is_as_accurate_as_with_stocks_arithmetic(library, talking, tmp_path):
+    """Prints SmolLM2's KL divergence from its F32 self in each format, with the same bits and without."""
+    with llamaroll.load(talking("smollm2")) as model:
+        tokens = model.tokenize((support.ROOT / "docs/python.md").read_text())[:4096]
+
+    def logprobs(path, same_bits):
+        with Model(library, path) as model:
+            settings = Settings(sequences=1, length=512, ubatch=512, flash=True, threads=2, same_bits=same_bits)
+            for start in range(0, len(tokens), 512):
+                with Context(model, settings) as context:
+                    found = context.decode({0: tokens[start : start + 512]})[0]
+                found -= found.max(axis=1, keepdims=True)
+                yield found - np.log(np.exp(found).sum(axis=1, keepdims=True))
+
+    right = list(logprobs(talking("smollm2"), same_bits=False))
+    for quant in ("Q8_0", "Q4_0", "Q4_K_M"):
+        quantize(library, talking("smollm2"), path := tmp_path / f"{quant}.gguf", quant)
+        ours, stocks = (
+            np.mean([(np.exp(p) * (p - q)).sum(axis=1) for p, q in zip(right, logprobs(path, same_bits), strict=True)])
+            for same_bits in (True, False)
+        )
+        print(f"{quant}: {ours:.5f} against {stocks:.5f}")
+        assert ours <= 1.02 * stocks

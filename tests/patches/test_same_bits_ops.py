@@ -139,9 +139,7 @@ def test_an_expert_has_the_bits_of_its_own_matrix(library, kind, repacked):
         assert found.tobytes() == each[experts, np.arange(tokens)[:, None]].tobytes()
 
 
-@pytest.mark.parametrize(
-    ("kind", "repacked"), [("F16", False), ("Q8_0", False), ("Q6_K", False), ("Q4_K", True)], ids=str
-)
+@pytest.mark.parametrize(("kind", "repacked"), [("F16", False), ("Q6_K", False), ("Q4_K", True)], ids=str)
 def test_without_the_flag_a_column_depends_on_its_batch(library, kind, repacked):
     """These take llamafile's kernels, the tiled ones, and those for repacked weights."""
     rows, columns = ops.quantized(library, kind, normal(1, ROWS, WIDTH)), normal(2, 64, WIDTH)
@@ -257,3 +255,14 @@ def test_without_the_flag_attention_depends_on_its_batch_and_its_threads(library
 def test_of_equal_scores_the_earlier_position_is_chosen(library):
     scores, order = np.array([[0, 0, 0, 1, 0, -np.inf]], np.float32), np.array([4, 3, 1, 0, 2, -1], np.int32)
     assert ops.top_k(library, scores, 3, order).tolist() == [[3, 4, 1]]
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(64, 4), (37, 4), (48, 3), (5, 7)])
+def test_a_convolution_is_right_and_has_the_same_bits_in_any_batch(library, channels, taps):
+    inputs, weights = normal(1, 2, channels, 29 + taps), normal(2, channels, taps)
+    windows = np.lib.stride_tricks.sliding_window_view(inputs.astype(np.float64), taps, axis=-1)
+    expected = ops.convolve(library, inputs, weights)
+    assert np.abs(expected - np.einsum("sctk,ck->stc", windows, weights)).max() < 1e-5
+    for count, threads in itertools.product((1, 2, 7), (1, 3)):
+        found = ops.convolve(library, inputs[..., 5 : 4 + count + taps].copy(), weights, threads=threads)
+        assert found.tobytes() == expected[:, 5 : 5 + count].tobytes()

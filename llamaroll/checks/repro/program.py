@@ -61,7 +61,9 @@ def program(scenario: Scenario, outcome: Outcome, *, tolerance: float, model: st
 
     With the `header` of an older llama.cpp, the program makes do without the names that it lacks.
     """
-    numbers = {name: value for name, value in vars(outcome.settings).items() if name not in ("flash_kernel", "same_bits")}
+    numbers = {
+        name: value for name, value in vars(outcome.settings).items() if name not in ("flash_kernel", "same_bits")
+    }
     settings = {name.upper(): -1 if value is None else int(value) for name, value in numbers.items()}
     settings["MODES"] = int(outcome.settings.replay or scenario.replays_later)
     settings["ADAPTER"] = int(needs_adapter(scenario))

@@ -65,7 +65,9 @@ def connected(
     if lora:
         both += ["--lora", server_models.adapter(path, invocation=invocation)]
     with (
-        llama_server.serving(build, *both, *arguments, env=llama_server.SAME_BITS | dict(env or {}), defaults=True) as server,
+        llama_server.serving(
+            build, *both, *arguments, env=llama_server.SAME_BITS | dict(env or {}), defaults=True
+        ) as server,
         llama_server.serving(build, *both, env=llama_server.SAME_BITS | llama_server.NO_REPLAY) as plain,
     ):
         yield Client(server, plain)

@@ -56,7 +56,12 @@ def _rollback_status(build: Build) -> bool:
 
 def _same_bits_flag(build: Build) -> bool:
     """A hybrid has the same bits unless a flag says no, and an attention model only if a flag says yes."""
-    cases = [("qwen35", [], True), ("qwen35", ["--no-same-bits"], False), ("llama", [], False), ("llama", ["--same-bits"], True)]
+    cases = [
+        ("qwen35", [], True),
+        ("qwen35", ["--no-same-bits"], False),
+        ("llama", [], False),
+        ("llama", ["--same-bits"], True),
+    ]
     for architecture, flags, wanted in cases:
         with llama_server.serving(build, "-m", server_models.model(build, architecture, "target"), *flags) as server:
             if server.same_bits != wanted:

@@ -23,9 +23,7 @@ _SWEEP = (1, 2, 3, 15, 31)
 
 @click.command()
 @click.option("--model", type=FILE, help="A GGUF of your own. The report then ends in advice.")
-@click.option(
-    "--shape", metavar="NAME", multiple=True, help="qwen3.5-0.8b, mamba2-hybrid or kda-hybrid.  [default: all]"
-)
+@click.option("--shape", metavar="NAME", multiple=True, help=f"One of {', '.join(sized.REAL)}.  [default: all]")
 @click.option(
     "--quant",
     type=click.Choice(["Q4_0", "Q8_0", "Q4_K_M"], case_sensitive=False),
@@ -35,7 +33,8 @@ _SWEEP = (1, 2, 3, 15, 31)
     "--work",
     metavar="NAME[:N]",
     multiple=True,
-    help="Time only this: round[:SEQUENCES], token[:SEQUENCES], verify[:TOKENS], rewind[:DEPTH] or prefill[:TOKENS].",
+    help="Time only this: round[:SEQUENCES], token[:SEQUENCES], after[:TOKENS], verify[:TOKENS], rewind[:DEPTH] "
+    "or prefill[:TOKENS].",
 )
 @click.option(
     "--way",

@@ -24,7 +24,9 @@ _MIN_CELLS, _MAX_CELLS = 256, 2**30
 class Weights:
     """The weights are freed when nothing refers to this object any more."""
 
-    def __init__(self, native: Model, path: Path, threads: int, *, on_cpu: bool, mtp: int, same_bits: bool | None) -> None:
+    def __init__(
+        self, native: Model, path: Path, threads: int, *, on_cpu: bool, mtp: int, same_bits: bool | None
+    ) -> None:
         self.native, self.vocabulary, self.fingerprint = native, Vocabulary(native), saved_file.fingerprint(path)
         self.trained_length = native.trained_length or DEFAULT_LENGTH
         self.mtp = mtp
@@ -45,7 +47,10 @@ class Weights:
     def same_bits(self) -> bool:
         """Whether a context with the usual attention cache has the same bits."""
         settings = native_context.Settings(window=0, sequences=1, flash=True, flash_kernel="AUTO")
-        with self.native.in_use(), native_context.Context(self.native, replace(settings, same_bits=self._same_bits)) as context:
+        with (
+            self.native.in_use(),
+            native_context.Context(self.native, replace(settings, same_bits=self._same_bits)) as context,
+        ):
             return context.same_bits
 
     def engine(

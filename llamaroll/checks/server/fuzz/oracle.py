@@ -66,7 +66,14 @@ def comparable(body: Mapping[str, Any], reply: Reply, settings: Settings) -> lis
     return contexts if settings.one_layer else contexts[: min(shifts.places(contexts), default=None)]
 
 
-def judge(body: Mapping[str, Any], reply: Reply, settings: Settings, plain: Callable[[dict[str, Any]], Reply], *, same_bits: bool = False) -> float:
+def judge(
+    body: Mapping[str, Any],
+    reply: Reply,
+    settings: Settings,
+    plain: Callable[[dict[str, Any]], Reply],
+    *,
+    same_bits: bool = False,
+) -> float:
     """Raises a Failure if the reply is wrong, and otherwise returns its largest distance from the plain server's.
 
     Where the two choose different tokens, and after a shift, the plain server is asked again, to go on from there.

@@ -63,7 +63,9 @@ class Session:
                 self._scale = request.body[0]["scale"]
             for index, reply in enumerate(outcome.replies):
                 plain = partial(self._ask_plain, request, index)
-                self.noise = max(self.noise, oracle.judge(request.body, reply, self._settings, plain, same_bits=same_bits))
+                self.noise = max(
+                    self.noise, oracle.judge(request.body, reply, self._settings, plain, same_bits=same_bits)
+                )
                 self.reached["replies compared bit for bit"] += same_bits
         return [outcome.replies[0] if outcome.replies else Reply() for outcome in outcomes]
 

@@ -67,7 +67,9 @@ class Stage:
     def _serving(self, fixed: tuple[object, ...], settings: Settings) -> Iterator[Server]:
         with ExitStack() as stack:
             try:
-                server = stack.enter_context(serving(self._build, *fixed, *settings.words(), env=SAME_BITS, defaults=True))
+                server = stack.enter_context(
+                    serving(self._build, *fixed, *settings.words(), env=SAME_BITS, defaults=True)
+                )
             except ServerError as error:
                 raise Failure("no start", str(error)) from None
             yield server
