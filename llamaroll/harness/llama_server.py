@@ -33,20 +33,29 @@ REPLAY = {"LLAMA_ARG_GDN_REPLAY": "1"}
 NO_REPLAY = {"LLAMA_ARG_GDN_REPLAY": "0"}
 """These environments stand for --gdn-replay and --no-gdn-replay. A server that lacks a flag ignores its variable."""
 
-_SPY = Path(__file__).with_name("spy.c")
 _LIMITS = httpx2.Limits(keepalive_expiry=1)
 """The server closes a connection that has been idle for 5 seconds, and a request sent at that moment is lost."""
 _MINIMAL = {"N_PARALLEL": 1, "CTX_SIZE": 2048, "CACHE_RAM": 0, "CTX_CHECKPOINTS": 0}
 
 
-def spy(build: Build) -> dict[str, str]:
-    """The environment in which a tool reports its checkpoints."""
+def preloading(source: Path, build: Build) -> dict[str, str]:
+    """The environment in which a tool has the functions of this C file in place of its own."""
     if sys.platform != "linux":
-        raise LlamarollError("the tools' checkpoints can be counted on Linux only. Run this there.")
-    library = _places.cache() / "declarations" / f"spy-{_files.sha256(_SPY)[:16]}.so"
-    shim.compile_once(_SPY, build, library, "-ldl")
+        raise LlamarollError("this preloads a library into llama.cpp's tools, which works on Linux only. Run it there.")
+    library = _places.cache() / "declarations" / f"{source.stem}-{_files.sha256(source)[:16]}.so"
+    shim.compile_once(source, build, library, "-ldl")
     # LD_PRELOAD cannot hold a path with a space.
     return {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
+
+
+def spy(build: Build) -> dict[str, str]:
+    """The environment in which a tool reports its checkpoints."""
+    return preloading(Path(__file__).with_name("spy.c"), build)
+
+
+def bad_disk(build: Build, folder: Path) -> dict[str, str]:
+    """The environment in which the disk cache is full or hangs, while `folder` has a file named "full" or "hang"."""
+    return preloading(Path(__file__).with_name("bad_disk.c"), build) | {"BAD_DISK": str(folder)}
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,15 @@ class Server:
         with suppress(subprocess.TimeoutExpired):
             self._listener.process.wait(5)
         return self._listener.process.returncode is not None
+
+    def stop(self) -> None:
+        """Ends the server as a service manager does, and waits for it."""
+        self.http.close()
+        if self._listener.end(signal.SIGTERM):
+            raise ServerError(f"llama-server did not end cleanly: {self.last_words}")
+
+    def kill(self) -> None:
+        self._listener.end(signal.SIGKILL)
 
     def limit(self, kind: int, value: int) -> None:
         """Lowers one of the process's resource limits. Only Linux can."""

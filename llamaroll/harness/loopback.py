@@ -1,5 +1,6 @@
 """Starts one of llama.cpp's servers on a free port of 127.0.0.1, and keeps what it prints."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -27,7 +28,7 @@ class Listener:
 
     def __init__(self, name: str, command: Sequence[object], env: Mapping[str, str], *, sigpipe: bool = True) -> None:
         """`name` is for messages. Without `sigpipe`, the server inherits Python's ignoring of that signal."""
-        self._name = name
+        self._name, self._ended = name, False
         self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115 (it lives as long as the server)
         with socket.socket() as reservation:
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -66,6 +67,8 @@ class Listener:
 
     def status(self, *, wait: float = 0) -> int | None:
         """Returns the exit status if the server ends within `wait` seconds. Raises if it was killed from outside."""
+        if self._ended:
+            return self.process.returncode
         with suppress(subprocess.TimeoutExpired):
             raise_if_killed(self._name, self.process.wait(wait))
         if self.process.returncode == 0:  # A server ends in this way only on SIGTERM and SIGINT.
@@ -82,6 +85,12 @@ class Listener:
     def last_words(self) -> str:
         """The end of the output, for an error message. It asks nothing of the server, which may be stuck."""
         return self.output()[-500:].decode(errors="replace").strip()
+
+    def end(self, how: signal.Signals) -> int:
+        """Sends the signal, and returns the exit status."""
+        self._ended = True
+        self.process.send_signal(how)
+        return self.process.wait(PATIENCE)
 
     def stop(self) -> None:
         self.process.kill()

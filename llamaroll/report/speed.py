@@ -51,12 +51,14 @@ def end_to_end(speeds: Sequence[Speed]) -> Iterator[str]:
 def reuse(rows: Sequence[Row], kind: str = "workload") -> Iterator[str]:
     total = totals(rows)
     twins = {OUR_CONTROL: CONTROL, REPLAY: OURS}
-    same = [way for way, twin in twins.items() if all(row.decoded.get(way) == row.decoded[twin] for row in rows)]
+    same = [
+        way for way, twin in twins.items() if all(row.decoded.get(way) == row.decoded.get(twin, []) for row in rows)
+    ]
     ways = [way for way in total if way not in (CONTROL, *same)]
     width = max(22, *(len(printable(row.workload)) + 1 for row in rows))
 
     def line(title: str, control: object, cells: Iterable[str]) -> str:
-        return f"{printable(title):{width}}{control:>8}" + "".join(f"{cell:>17}" for cell in cells)
+        return f"{printable(title):{width}}{control:>8}" + "".join(f"{cell:>20}" for cell in cells)
 
     yield "prompt tokens decoded; in brackets, those decoded again (beyond the attention control's on stock)"
     yield line(kind, CONTROL, ways)

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +25,12 @@ class Way:
     hybrid: bool
     flags: tuple[str, ...] = ()
     env: Mapping[str, str] | None = None
+    disk: bool = False
+    """Whether the servers of a trace share a disk cache."""
+    restart_every: int = 0
+    """The server of a trace is started again after this many requests."""
+    servers: int = 1
+    """More than one take a trace's requests in turn, through nginx."""
 
     def model(self, family: models.Family) -> Path:
         return family.hybrid if self.hybrid else family.control
@@ -40,6 +46,8 @@ class Row:
     """The length of each request's prompt."""
     decoded: dict[str, list[int]]
     """For each way, how many of those tokens the server decoded."""
+    written: dict[str, float] = field(default_factory=dict)
+    """For each way that has a disk cache, the bytes written over those of all cells and of one state for each turn."""
 
     def again(self, way: str) -> int:
         """The tokens that this way decoded beyond the control's. It is negative if the way decoded fewer."""
@@ -67,6 +75,14 @@ def ways(stock: Build, patched: Build) -> dict[str, Way]:
         REPLAY: Way(patched, hybrid=True, env=llama_server.REPLAY),
         "ours, no replay": Way(patched, hybrid=True, env=llama_server.NO_REPLAY),
     }
+
+
+def interrupted_ways(stock: Build, patched: Build) -> dict[str, Way]:
+    found = {name: way for name, way in ways(stock, patched).items() if name in (CONTROL, OUR_CONTROL)}
+    for name, build, disk in (("stock", stock, False), ("disk", patched, True)):
+        found[f"{name}, restarts"] = Way(build, hybrid=True, disk=disk, restart_every=5)
+        found[f"{name}, two servers"] = Way(build, hybrid=True, disk=disk, servers=2)
+    return found
 
 
 def count(ways: Mapping[str, Way], workloads: Sequence[str], *, seed: int = 0, threads: int = 1) -> Iterator[Row]:

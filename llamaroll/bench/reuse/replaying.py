@@ -1,18 +1,22 @@
 """Replays traces on each server, and compares the prompt tokens that they decode."""
 
+import itertools
 import random
+import struct
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from llamaroll import _files, _places
 from llamaroll.bench.reuse import models
 from llamaroll.bench.reuse.counting import Row, Way
 from llamaroll.bench.reuse.trace import Trace
-from llamaroll.build import shim
+from llamaroll.harness import proxy
+from llamaroll.harness.llama_server import Server, preloading
 from llamaroll.harness.loopback import ServerError
 
 _NO_ATTENTION = Path(__file__).with_name("no_attention.c")
@@ -41,10 +45,37 @@ def _without_attention(way: Way) -> Way:
     """The same way, several times as fast, where a library can be preloaded."""
     if sys.platform != "linux" or way.build.manifest["options"]["sanitize"]:
         return way
-    library = _places.cache() / "declarations" / f"no-attention-{_files.sha256(_NO_ATTENTION)[:16]}.so"
-    shim.compile_once(_NO_ATTENTION, way.build, library)
-    # LD_PRELOAD cannot hold a path with a space.
-    return replace(way, env={**(way.env or {}), "LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)})
+    # The kernels that have the same bits would not call the function that this replaces.
+    return replace(way, env={**(way.env or {}), **preloading(_NO_ATTENTION, way.build), "LLAMA_SAME_BITS": "0"})
+
+
+@contextmanager
+def _serving(way: Way, model: Path, folder: str) -> Iterator[Server]:
+    flags = ("--cache-disk", folder) if way.disk else ()
+    with ExitStack() as stack:
+        servers = [stack.enter_context(way.serving(model, *flags)) for _ in range(way.servers)]
+        with proxy.round_robin(servers) if way.servers > 1 else nullcontext(servers[0]) as server:
+            yield server
+        for server in servers:
+            server.stop()
+
+
+def _written(folder: Path, trace: Trace, seed: int) -> float:
+    """Divides what the servers wrote by what the trace's distinct tokens and one state for each request hold."""
+    prefixes: set[tuple[int, int]] = set()
+    for prompt in prompts(trace, seed):
+        prefixes.update(enumerate(itertools.accumulate(prompt, lambda before, token: hash((before, token)))))
+    cell = min(_cell_bytes(path) for path in folder.glob("*/*/*.cells"))
+    state = min(path.stat().st_size for path in folder.glob("*/*/*.state"))
+    tokens = len(prefixes) + sum(request.reply for request in trace.requests)
+    written = sum(int(path.stem.split("-")[1]) for path in folder.glob("*/servers/*.written"))
+    return written / (tokens * cell + len(trace.requests) * state)
+
+
+def _cell_bytes(path: Path) -> float:
+    with path.open("rb") as file:
+        first, end, size = struct.unpack("<40xii8xQ", file.read(64))
+    return float(size / (end - first))
 
 
 def count(
@@ -58,23 +89,32 @@ def count(
     """Each trace gets a new server in each way. `threads` servers run at once, and `advance` counts their requests."""
     build = next(iter(ways.values())).build
     families = [models.bare(build, max(_CONTEXT, 1 << each.context.bit_length())) for each in traces]
-    decoded: list[dict[str, list[int]]] = [{name: [] for name in ways} for _ in traces]
+    rows = [Row(trace.name, [each.prompt for each in trace.requests], {name: [] for name in ways}) for trace in traces]
     total, ended = len(ways) * sum(len(each.requests) for each in traces), threading.Event()
 
-    def replay(way: Way, model: Path, trace: Trace, counts: list[int]) -> None:
-        with way.serving(model) as server:
-            for request, prompt in zip(trace.requests, prompts(trace, seed), strict=True):
-                timings = server.complete(prompt, max(1, request.reply), **_REPLY)["timings"]
-                if timings["cache_n"] + timings["prompt_n"] != len(prompt) or timings["predicted_n"] < request.reply:
-                    raise ServerError(f"llama-server cut a request of {trace.name} short: {server.last_words}")
-                counts.append(timings["prompt_n"])
-                advance(sum(len(own) for each in decoded for own in each.values()), total)
-                if ended.is_set():
-                    return
+    def replay(name: str, way: Way, model: Path, trace: Trace, row: Row) -> None:
+        turns = list(zip(trace.requests, prompts(trace, seed), strict=True))
+        step = way.restart_every or len(turns)
+        with tempfile.TemporaryDirectory() as folder:
+            for start in range(0, len(turns), step):
+                with _serving(way, model, folder) as server:
+                    for request, prompt in turns[start : start + step]:
+                        timings = server.complete(prompt, max(1, request.reply), **_REPLY)["timings"]
+                        if (
+                            timings["cache_n"] + timings["prompt_n"] != len(prompt)
+                            or timings["predicted_n"] < request.reply
+                        ):
+                            raise ServerError(f"llama-server cut a request of {trace.name} short: {server.last_words}")
+                        row.decoded[name].append(timings["prompt_n"])
+                        advance(sum(len(own) for each in rows for own in each.decoded.values()), total)
+                        if ended.is_set():
+                            return
+            if way.disk:
+                row.written[name] = _written(Path(folder), trace, seed)
 
     jobs = [
-        (_without_attention(way), way.model(family), trace, counts[name])
-        for trace, family, counts in zip(traces, families, decoded, strict=True)
+        (name, _without_attention(way), way.model(family), trace, row)
+        for trace, family, row in zip(traces, families, rows, strict=True)
         for name, way in ways.items()
     ]
     with ThreadPoolExecutor(threads) as pool:
@@ -82,7 +122,4 @@ def count(
             list(pool.map(lambda job: replay(*job), jobs))
         finally:
             ended.set()
-    return [
-        Row(trace.name, [each.prompt for each in trace.requests], counts)
-        for trace, counts in zip(traces, decoded, strict=True)
-    ]
+    return rows

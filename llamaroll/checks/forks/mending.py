@@ -11,6 +11,7 @@ from llamaroll._errors import unknown
 from llamaroll.build.workshop import BuildError
 from llamaroll.checks.forks import baseline
 from llamaroll.checks.forks.baseline import Verdicts
+from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.scenario import parse
 from llamaroll.source import apply, merge, series
 from llamaroll.source.apply import Applied
@@ -27,7 +28,7 @@ class Status(enum.StrEnum):
     MENDS = "applied, and shown to mend"
     TAKEN = "applied without being shown to mend"
     NOT_NEEDED = "not needed"
-    NOT_TRIED = "not tried, since no scenario on the CPU shows their bugs"
+    NOT_TRIED = "not tried, since no scenario that ran shows their bugs"
     NO_HELP = "left out, since they do not help"
     CONFLICTING = "conflicting"
     HARMFUL = "left out, since they make a cell worse"
@@ -65,10 +66,12 @@ class Mender:
         self._taken = {name for name in self._patches if loaded.group_of(name) in groups}
         self._fixes = [name for name in self._patches if loaded.group_of(name) == "fixes"]
         self._left_out: dict[str, Fate] = {}
+        self._checked: set[tuple[str, str]] = set()
 
     def mend(self) -> Mended:
         before = self._check(self._commit, None)
         failing = _failing(before)
+        self._checked = failing | {cell for cell, verdict in before.items() if verdict is Verdict.EXACT}
         while True:
             applied = self._carry({name for name in self._fixes if self._cells(name, failing)} | self._taken, failing)
             log.info("Trying %d patches", len(applied.patches))
@@ -164,7 +167,7 @@ class Mender:
         if left_out and left_out.status is Status.HARMFUL:
             return left_out
         if name not in self._taken and self._checkable(name) and not self._cells(name, failing - mended):
-            return Fate(name, Status.NOT_NEEDED)
+            return Fate(name, Status.NOT_NEEDED if self._cells(name, self._checked) else Status.NOT_TRIED)
         if where := applied.conflicts.get(name) or (
             left_out and left_out.status is Status.CONFLICTING and left_out.detail
         ):

@@ -25,6 +25,7 @@ from llamaroll.report import speed
 @click.option(
     "--trace", "files", type=FILE, multiple=True, help="Instead, or after --reuse, count them on an agent's trace."
 )
+@click.option("--interrupted", is_flag=True, help="For --trace: restart the server, or share the requests between two.")
 @click.option(
     "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the texts of --reuse and --trace."
 )
@@ -35,15 +36,18 @@ def program(
     reuse: bool,
     workload: tuple[str, ...],
     files: tuple[Path, ...],
+    interrupted: bool,
     seed: int,
 ) -> None:
     if workload and not reuse:
         raise LlamarollError("--workload belongs to --reuse, not to --trace. Leave it out.")
+    if interrupted and reuse:
+        raise LlamarollError("--interrupted belongs to --trace, not to --reuse. Leave one out.")
     names = list(dict.fromkeys(map(str.lower, workload or WORKLOADS))) if reuse else []
     if strange := [name for name in names if name not in WORKLOADS]:
         raise unknown("workload", strange[0], WORKLOADS)
     traces = [trace.read(path) for path in dict.fromkeys(files)]
-    ways = counting.ways(*shared.for_counting(choice, TOOLS))
+    ways = (counting.interrupted_ways if interrupted else counting.ways)(*shared.for_counting(choice, TOOLS))
     report: dict[str, object] = {"format": 1, "seed": seed}
     tables = []
     if names:
@@ -59,6 +63,11 @@ def program(
             rows = replaying.count(ways, traces, seed=seed, threads=threads, advance=advance)
         report |= {"traces": _entries(rows, "trace"), "trace_totals": _totals(rows)}
         tables.append("\n".join(speed.reuse(rows, "trace")))
+        if written := [ratio for row in rows for ratio in row.written.values()]:
+            tables.append(
+                f"The disk cache wrote {min(written):.2f} to {max(written):.2f} times what a trace's cells and one "
+                "state for each turn hold."
+            )
     click.echo(json.dumps(report, indent=2) if as_json else "\n\n".join(tables))
 
 
@@ -68,6 +77,7 @@ def _entries(rows: Sequence[Row], kind: str) -> list[dict[str, object]]:
             kind: row.workload,
             "prompt_tokens": row.prompt_tokens,
             "decoded": row.decoded,
+            "written": row.written,
             "again": {way: row.again(way) for way in row.decoded},
             "ratio": {way: total.ratio for way, total in counting.totals([row]).items()},
         }

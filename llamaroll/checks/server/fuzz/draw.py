@@ -13,6 +13,7 @@ FEATURES = {
     "cancel": 0.7,
     "context-shift": 0.4,
     "damage": 0.5,
+    "disk": 0.3,
     "drafts": 0.6,
     "lora": 0.35,
     "n-cmpl": 0.6,
@@ -50,6 +51,8 @@ def settings(generator: random.Random, architecture: str, features: set[str], of
         flags["-b"] = pick([32, 32, 64, 64, 256])
     if "cache-reuse" in features:
         flags["--cache-reuse"] = pick([1, 4, 8, 32])
+    if "disk" in features:
+        flags |= _some(generator, {"--cache-disk-size": [0.3, 1, 4, 100]}, 1, offered)
     if "sleep" in features:
         flags["--sleep-idle-seconds"] = 1
     if "--spec-pace" in offered:

@@ -7,9 +7,10 @@ from typing import Any
 
 from llamaroll._errors import LlamarollError
 from llamaroll.checks.server.fuzz.damage import Damage
+from llamaroll.checks.server.fuzz.disk import EVENTS
 from llamaroll.models.architectures import KEYS
 
-FORMAT = 2
+FORMAT = 3
 COMPLETION, ADAPTERS = "/completion", "/lora-adapters"
 _ROLLBACK_FLAGS = ("--gdn-replay", "--no-gdn-replay", "--rs-window")
 
@@ -65,6 +66,8 @@ class Request:
     """Whether the request's wave waits until the server has gone to sleep."""
     restart: dict[str, Any] | None = None
     """If given, the server is started again before the request's wave, with these options for rollback."""
+    disk: str | None = None
+    """What happens to the disk cache or to its servers before the request's wave."""
 
     def __str__(self) -> str:
         remarks = {
@@ -72,6 +75,7 @@ class Request:
             f"from a file with {self.damage}": self.damage is not None,
             "to a sleeping server": self.asleep,
             f"after a restart with {json.dumps(self.restart)}": self.restart is not None,
+            f"after the disk cache's event {self.disk!r}": self.disk is not None,
         }
         sent = f"POST {self.path} {json.dumps(self.body, separators=(',', ':'))}"
         return ", ".join([sent, *(remark for remark, applies in remarks.items() if applies)])
@@ -109,4 +113,6 @@ def _request(data: dict[str, Any]) -> Request:
         raise ValueError("a request has an unknown path")
     if request.damage and not request.body["filename"].isalnum():
         raise ValueError("a request damages a file that is not a slot's")
+    if request.disk not in (None, *EVENTS):
+        raise ValueError("a request has an unknown event")
     return request

@@ -2,17 +2,18 @@
 
 import json
 import math
+import random
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import httpx2
 
-from llamaroll.checks.server.fuzz import oracle
+from llamaroll.checks.server.fuzz import disk, oracle
 from llamaroll.checks.server.fuzz.damage import damaged
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Failure, Reply
@@ -32,13 +33,15 @@ class Session:
         plain: Server,
         files: Path,
     ) -> None:
-        """`start` runs a server that keeps its slot files in `files`."""
+        """`start` runs a server that keeps its slot files and its disk cache in `files`."""
         self._tally = Tally(settings)
         self.reached = self._tally.reached
         self.noise = 0.0
         """The largest difference in log-probability among the answers that passed."""
         self._settings, self._start, self._plain, self._files = settings, start, plain, files
         self._running, self._clients = ExitStack(), ThreadPoolExecutor(MOST_CLIENTS)
+        self._other: tuple[ExitStack, Server, float] | None = None
+        """The second server on the disk cache, which gets no requests now, and its adapter's scale."""
 
     def __enter__(self) -> Self:
         self._launch(self._settings)
@@ -46,7 +49,8 @@ class Session:
 
     def __exit__(self, *error: Any) -> None:
         self._clients.shutdown()
-        self._running.__exit__(*error)
+        with self._other[0] if self._other else ExitStack():
+            self._running.__exit__(*error)
 
     def play(self, wave: Wave) -> list[Reply]:
         """Returns each request's first reply, or raises a Failure."""
@@ -74,12 +78,38 @@ class Session:
         with self._watching():
             self._await_idle()
             self._tally.server(self._server)
+        limit = self._settings.flags.get("--cache-disk-size", math.inf) * 2**20
+        _await(lambda: disk.size(self._files) <= limit, "the disk cache is still over its limit")
 
     def _launch(self, settings: Settings) -> None:
         self._running.close()
         self._server, self._scale = self._running.enter_context(self._start(settings)), 1.0
 
+    def _befall(self, request: Request) -> None:
+        self.reached[f"disk cache events: {request.disk}"] += 1
+        if request.disk == "switch":
+            mine, self._running = (self._running, self._server, self._scale), ExitStack()
+            if self._other:
+                self._running, self._server, self._scale = self._other
+            else:
+                self._launch(self._settings)
+            self._other = mine
+        elif request.disk == "kill":  # The server is then at work on a request, or on writing it.
+            with suppress(httpx2.TimeoutException):
+                if request.path == COMPLETION:
+                    self._server.http.post(COMPLETION, json=request.body, timeout=0.002 + request.delay_ms / 1000)
+            self._server.kill()
+            self._launch(self._settings)
+        elif request.disk == "stop":
+            self.finish()
+            self._server.stop()
+            self._launch(self._settings)
+        elif request.disk:
+            disk.befall(self._files, request.disk, random.Random(json.dumps(request.body)))
+
     def _prepare(self, wave: Wave) -> None:
+        for request in [request for request in wave if request.disk]:
+            self._befall(request)
         for flags in [request.restart for request in wave if request.restart is not None]:
             self.finish()
             self._launch(self._settings.with_rollback(flags))

@@ -55,6 +55,7 @@ def _simpler_requests(episode: Episode) -> Iterator[Episode]:
 
 def _simpler(request: Request) -> list[Request]:
     found = [replace(request, asleep=False), replace(request, restart=None), replace(request, damage=None)]
+    found.append(replace(request, disk=None))
     for name in _OPTIONAL_FIELDS if request.path == COMPLETION else ():
         found.append(replace(request, body={key: value for key, value in request.body.items() if key != name}))
     return [each for each in found if each != request]

@@ -14,7 +14,7 @@ from llamaroll.checks.server.fuzz.episode import Settings
 from llamaroll.checks.server.fuzz.oracle import Failure
 from llamaroll.checks.server.fuzz.session import MOST_CLIENTS, Session
 from llamaroll.harness import server_models
-from llamaroll.harness.llama_server import EXACT, SAME_BITS, Server, serving
+from llamaroll.harness.llama_server import EXACT, SAME_BITS, Server, bad_disk, serving
 from llamaroll.harness.loopback import ServerError
 
 _COMMON = ("-t", 1, "--threads-http", MOST_CLIENTS + 4, "--no-warmup", *EXACT)
@@ -59,17 +59,18 @@ class Stage:
                 plain = serving(self._build, *model, *_COMMON, "-c", 1024, env=SAME_BITS)
                 self._plain[model] = self._running.enter_context(plain)
         with tempfile.TemporaryDirectory() as folder:
-            start = partial(self._serving, (*model, *drafter, *_COMMON, "--metrics", "--slot-save-path", folder))
+            fixed, env = (*model, *drafter, *_COMMON, "--metrics", "--slot-save-path", folder), SAME_BITS
+            if "--cache-disk-size" in settings.flags:
+                fixed, env = (*fixed, "--cache-disk", folder), env | bad_disk(self._build, Path(folder))
+            start = partial(self._serving, fixed, env)
             with Session(settings, start, self._plain[model], Path(folder)) as session:
                 yield session
 
     @contextmanager
-    def _serving(self, fixed: tuple[object, ...], settings: Settings) -> Iterator[Server]:
+    def _serving(self, fixed: tuple[object, ...], env: dict[str, str], settings: Settings) -> Iterator[Server]:
         with ExitStack() as stack:
             try:
-                server = stack.enter_context(
-                    serving(self._build, *fixed, *settings.words(), env=SAME_BITS, defaults=True)
-                )
+                server = stack.enter_context(serving(self._build, *fixed, *settings.words(), env=env, defaults=True))
             except ServerError as error:
                 raise Failure("no start", str(error)) from None
             yield server

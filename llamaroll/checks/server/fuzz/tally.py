@@ -45,7 +45,7 @@ class Tally:
     def server(self, server: Server) -> None:
         """Adds a server's own counts, before it is stopped."""
         for name, value in counters(server).items():
-            if name.startswith(("rewinds_total", "tokens_decoded_again_total")):
+            if name.startswith(("rewinds_total", "tokens_decoded_again_total", "cache_disk_")) and "_total" in name:
                 self.reached[name] += int(value)
         self.reached["evictions from the prompt cache"] += server.log.count("removing oldest entry")
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llamaroll.checks.server.fuzz import damage, draw, shifts
+from llamaroll.checks.server.fuzz import damage, disk, draw, shifts
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Reply
 from llamaroll.harness.server_models import WORDS
@@ -62,6 +62,8 @@ class Walk:
         if self._sleeps < _MOST_SLEEPS and self._uses("sleep", 0.3 if first.path.endswith("restore") else 0.05):
             self._sleeps += 1
             first = replace(first, asleep=True)
+        if "--cache-disk-size" in self._settings.flags and self._chance(0.6):
+            first = replace(first, disk=self._random.choices(list(disk.EVENTS), list(disk.EVENTS.values()))[0])
         return [first, *others]
 
     def heard(self, wave: Wave, replies: Sequence[Reply]) -> None:
