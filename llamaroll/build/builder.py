@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import shutil
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from llamaroll import _files, _places
+from llamaroll._cpus import cores
 from llamaroll.build.options import NoCompilerError, Options
 from llamaroll.build.result import FORMAT, MANIFEST, Build, count_of
 from llamaroll.build.workshop import Progress, Workshop
@@ -60,6 +62,14 @@ def _ready_made(recipe: Recipe, options: Options) -> Build | None:
     return next((build for build in fitting if usable(build.folder)), None)
 
 
+def _minutes(workshop: Workshop, options: Options) -> int:
+    """Returns how long a fast machine with these cores takes for the parts that a workshop has never compiled."""
+    parts = {"libllama": 4 + 30 * (options.backend == "cuda")}
+    parts |= {"libllama-common": 4 * bool(options.programs), "llama-server": 5 * ("llama-server" in options.programs)}
+    work = sum(minutes for name, minutes in parts.items() if not any(workshop.objects.glob(f"bin/{name}*")))
+    return math.ceil(work / cores())
+
+
 def build(
     recipe: Recipe,
     options: Options,
@@ -102,6 +112,8 @@ def build(
                 if notice:
                     print(notice, file=sys.stderr)
                 workshop = Workshop(place, lock, manifest["cpu_features"])
+                if minutes := _minutes(workshop, options):
+                    print(f"This compiles llama.cpp once, which takes {minutes} to {3 * minutes} minutes.", file=sys.stderr)
                 stamp = {"LLAMA_BUILD_COMMIT": str(manifest["commit"])[:9], "LLAMA_BUILD_NUMBER": "0"}
                 stamp["LLAMA_BUILD_SERIES"] = f"llamaroll's series for {recipe.name} (source tree {tree.id[:12]})"
                 workshop.compile(tree, stamp | options.all_defines(), targets, progress)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll._progress import progress
-from llamaroll.build import builder
+from llamaroll.build import builder, bundled
 from llamaroll.build.options import BACKENDS, RPC_SERVER, Options
 from llamaroll.build.placement import ALL_LAYERS, Placement
 from llamaroll.build.result import Build
@@ -74,6 +74,15 @@ class Choice:
         programs += (RPC_SERVER,) * (self.backend == "rpc")
         return Options(self.backend or "cpu", defines, self.sanitize, programs, self.quick_build)
 
+    def _bundled(self, programs: tuple[str, ...]) -> Build | None:
+        """Returns the wheel's build, unless this choice asks for something that it lacks."""
+        if not (ready := bundled.build()):
+            return None
+        fits = self.base in (None, ready.base) and self.backend in (None, "cpu", ready.backend)
+        plain = replace(self.without_offload(), base=None, backend=None, no_edits=False) == Choice()
+        has_programs = set(programs) <= {*ready.manifest["options"]["targets"], "mtmd", "llama-common"}
+        return replace(ready, backend=self.backend or "cpu") if fits and plain and has_programs else None
+
     def build(self, programs: tuple[str, ...] = (), *, notice: str = "") -> Build:
         """Returns the chosen library, and compiles it if need be, after printing the `notice`.
 
@@ -90,6 +99,8 @@ class Choice:
                 raise LlamarollError("--lib takes a library as it is. Leave out the options that shape a build.")
             return Build.foreign(self.lib, list(self.include), self.backend or "cpu")
         options = self.options(programs)
+        if ready := self._bundled(programs):
+            return ready
         if not any(builder.cached()):
             options.machine()  # This reports a missing compiler before any download starts.
         source = recipe.choose(

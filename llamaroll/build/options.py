@@ -12,12 +12,19 @@ from typing import Any
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
-from llamaroll._process import run
+from llamaroll._process import CommandError, run
 from llamaroll.build import cuda
 
 BACKENDS = ("cpu", "cuda", "vulkan", "metal", "rpc")
 RPC_SERVER = "ggml-rpc-server"
 TOOLS = ("llama-server", "llama-speculative-simple", "llama-quantize", "llama-bench")
+"""The tools that the checks run."""
+USUAL_TOOLS = (
+    *TOOLS,
+    *(f"llama-{name}" for name in ("cli", "completion", "gguf-split", "imatrix", "mtmd-cli", "perplexity", "tokenize")),
+)
+ORIGIN = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
+"""In a library's search path, this stands for its own folder."""
 _QUICK = Path(__file__).with_name("quick.cmake")
 _OLDEST_NODE = (22, 17)
 """The web UI's lock file names a SvelteKit that refuses an older Node.js."""
@@ -46,19 +53,20 @@ class Options:
         """Returns the settings that shape libllama. Builds that agree on these share their object files."""
         if self.backend == "metal" and sys.platform != "darwin":
             raise LlamarollError("the metal backend needs macOS. Choose another --backend.")
-        origin = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
         defines = {
             "CMAKE_BUILD_TYPE": "Release",
             "BUILD_SHARED_LIBS": "ON",
             "GGML_NATIVE": "ON",
             # Otherwise a copied libllama goes on loading ggml from the folder that it was built in.
             "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
-            "CMAKE_INSTALL_RPATH": f"{origin};{origin}/../lib",
+            "CMAKE_INSTALL_RPATH": f"{ORIGIN};{ORIGIN}/../lib",
             # Otherwise the server's build downloads a web UI that nothing pins.
             "LLAMA_USE_PREBUILT_UI": "OFF",
             "LLAMA_BUILD_APP": "OFF",
-            "LLAMA_OPENSSL": "OFF",
+            "LLAMA_OPENSSL": _on(not self.quick),
         }
+        if sys.platform == "darwin" and self.backend == "cpu":  # Accelerate would count as a second backend.
+            defines["GGML_BLAS"] = "OFF"
         defines |= {f"GGML_{name.upper()}": _on(name == self.backend) for name in BACKENDS[1:]}
         if self.quick:  # RPC is small, and with it the CPU's build and RPC's share all their object files.
             defines |= {"CMAKE_PROJECT_INCLUDE": str(_quick_script()), "GGML_RPC": "ON"}
@@ -78,7 +86,7 @@ class Options:
         tests = any(name.startswith("test-") for name in self.programs)
         tools = any(not name.startswith("test-") for name in self.programs)
         parts = {"COMMON": tests or tools, "TESTS": tests, "TOOLS": tools, "EXAMPLES": tools, "SERVER": tools}
-        if "llama-server" in self.programs and not self.quick:
+        if {"llama-server", "llama-cli"} & set(self.programs) and not self.quick:
             parts["UI"] = can_build_ui()
         return {f"LLAMA_BUILD_{part}": _on(wanted) for part, wanted in parts.items()} | self.library_defines()
 
@@ -86,7 +94,11 @@ class Options:
         """Returns the facts about this machine that a build depends on."""
         c, cxx = self.defines.get("CMAKE_C_COMPILER"), self.defines.get("CMAKE_CXX_COMPILER")
         commands = {"c": [c] if c else compiler("CC"), "c++": [cxx] if cxx else compiler("CXX")}
-        versions = {name: run(*words, "--version").partition("\n")[0] for name, words in commands.items()}
+        try:
+            versions = {name: run(*words, "--version").partition("\n")[0] for name, words in commands.items()}
+        except CommandError as error:  # On macOS, `cc` is only a stub until the Command Line Tools are installed.
+            advice = "Run `xcode-select --install`" if sys.platform == "darwin" else "Install one that does"
+            raise NoCompilerError(f"the compiler does not run ({error.output.strip()[:200]}). {advice}.") from None
         if self._has_cuda:
             if not (nvcc := cuda.compiler(self.defines)):
                 raise NoCompilerError("nvcc was not found. Install the CUDA toolkit, or name nvcc in CUDACXX.")
@@ -165,7 +177,7 @@ def _platform() -> str:
 
 def _cpu_features() -> list[str]:
     if sys.platform == "darwin":
-        return [run("sysctl", "-n", "machdep.cpu.brand_string").strip()]
+        return [run("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string").strip()]
     info = Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else []:
         name, _, value = line.partition(":")

@@ -12,9 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import cmake
-import ninja
-
 from llamaroll._cpus import cores
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
@@ -23,13 +20,19 @@ from llamaroll.source.git import Tree
 Progress = Callable[[int, int], None]
 """A function that is told how many steps are done, and how many there are in all."""
 
-_CMAKE = Path(cmake.CMAKE_BIN_DIR) / "cmake"
-_NINJA = Path(ninja.BIN_DIR or "") / "ninja"
-_OWN_SETTINGS = {"CMAKE_MAKE_PROGRAM": _NINJA, "CMAKE_PROJECT_ggml_INCLUDE": Path(__file__).with_name("amx.cmake")}
+_AMX = Path(__file__).with_name("amx.cmake")
 _STEP = re.compile(r"\[(\d+)/(\d+)\] ")
 _ERROR = re.compile(
     r"No space left.*|^CMake Error.*(\n+  .*)?|^.*(\berror:|undefined reference|Killed).*", re.MULTILINE
 )
+
+
+def _tool(name: str) -> Path:
+    """Returns cmake or ninja. Their packages are imported only when something is compiled."""
+    import cmake
+    import ninja
+
+    return Path(cmake.CMAKE_BIN_DIR if name == "cmake" else ninja.BIN_DIR or "") / name
 
 
 class BuildError(LlamarollError):
@@ -65,11 +68,12 @@ class Workshop:
         # A first configuration that failed or was killed leaves wrong answers in CMake's cache.
         fresh = [] if configured.exists() else ["--fresh"]
         configured.unlink(missing_ok=True)
-        settings = [f"-D{name}={value}" for name, value in (_OWN_SETTINGS | defines).items()]
-        self._run([_CMAKE, *fresh, "-S", self.source, "-B", self.objects, "-G", "Ninja", *settings], progress)
+        own = {"CMAKE_MAKE_PROGRAM": _tool("ninja"), "CMAKE_PROJECT_ggml_INCLUDE": _AMX}
+        settings = [f"-D{name}={value}" for name, value in (own | defines).items()]
+        self._run([_tool("cmake"), *fresh, "-S", self.source, "-B", self.objects, "-G", "Ninja", *settings], progress)
         configured.touch()
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(cores())
-        self._run([_NINJA, "-C", self.objects, "-j", jobs, *targets], progress)
+        self._run([_tool("ninja"), "-C", self.objects, "-j", jobs, *targets], progress)
 
     def _run(self, command: list[str | Path], progress: Progress) -> None:
         # CCACHE_BASEDIR lets workshops share objects, and CCACHE_SLOPPINESS lets ccache serve precompiled headers.
@@ -115,7 +119,7 @@ class Workshop:
         lib, bin_, include = into / "lib", into / "bin", into / "include"
         for folder in (lib, bin_, include):
             folder.mkdir(parents=True)
-        inputs = run(_NINJA, "-C", self.objects, "-t", "inputs", *targets).split()
+        inputs = run(_tool("ninja"), "-C", self.objects, "-t", "inputs", *targets).split()
         for name in sorted({Path(path).name.partition(".")[0] for path in inputs if path.startswith("bin/")}):
             for file in [*(self.objects / "bin").glob(name), *(self.objects / "bin").glob(f"{name}.*")]:
                 shutil.copy2(file, lib if name.startswith("lib") else bin_, follow_symlinks=False)
@@ -123,5 +127,16 @@ class Workshop:
             raise LlamarollError("the build made no shared libllama. Leave BUILD_SHARED_LIBS on.")
         for header in [*self.source.glob("include/*.h"), *self.source.glob("ggml/include/*.h")]:
             shutil.copy2(header, include)
+        if "llama-server" in targets and (self.objects / "ui/apps/chat/dist/index.html").exists():
+            (into / "UI-LICENSES").write_text(self._licences_of_ui())
         if (self.source / "LICENSE").exists():
             shutil.copy2(self.source / "LICENSE", into)
+
+    def _licences_of_ui(self) -> str:
+        """Returns the licence of each package that npm installed, since any of them may have gone into the web UI."""
+        packages: dict[str, set[str]] = {}
+        for path in (self.objects / "ui").rglob("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*"):
+            if path.is_file() and path.suffix.lower() in ("", ".md", ".txt"):
+                name = str(path.parent.relative_to(self.objects)).rpartition("node_modules/")[2]
+                packages.setdefault(path.read_text(errors="replace"), set()).add(name)
+        return "\n\n".join(sorted(f"==== {', '.join(sorted(names))}\n\n{text}" for text, names in packages.items()))

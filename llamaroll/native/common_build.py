@@ -4,6 +4,8 @@ A check leaves libllama-common out, because it takes minutes to compile. Any bui
 copy: that binds to the libllama which the process has already loaded.
 """
 
+import os
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,7 +15,7 @@ from llamaroll._errors import LlamarollError
 from llamaroll._process import run
 from llamaroll.build import builder
 from llamaroll.build.choice import compile_
-from llamaroll.build.options import Options, compiler
+from llamaroll.build.options import ORIGIN, Options, compiler
 from llamaroll.build.result import Build
 from llamaroll.source import recipe
 from llamaroll.source.git import Tree
@@ -38,7 +40,7 @@ def _key(build: Build) -> str:
 
 
 def _bundled(build: Build) -> tuple[Path, Path]:
-    return build.folder / "python" / "libllama-common.so", build.folder / "python" / f"common-{_key(build)}.so"
+    return _library_in(build) or build.folder / "python" / "libllama-common.so", build.folder / "python" / f"common-{_key(build)}.so"
 
 
 def bundle(build: Build) -> None:
@@ -101,5 +103,6 @@ def _compile_shim(tree: Tree, lender: Build, shim: Path) -> None:
         tree.repo("archive", f"--output={folder}/headers.zip", tree.id, "common/*.h", *_MORE_HEADERS)
         shutil.unpack_archive(f"{folder}/headers.zip", folder)
         includes = [f"-I{each}" for each in (folder, f"{folder}/common", f"{folder}/vendor", *lender.include_dirs)]
-        libraries = f"-L{lender.lib_dir}", "-lllama-common", "-lllama"
+        libraries = [f"-L{lender.lib_dir}", "-lllama-common", "-lllama", f"-Wl,-rpath,{ORIGIN}/../lib"]
+        libraries += shlex.split(os.environ.get("LDFLAGS", ""))
         run(*compiler("CXX"), "-std=c++17", "-shared", "-fPIC", *includes, _source(lender), *libraries, "-o", partial)

@@ -70,7 +70,8 @@ class Library:
         self.ffi: Any = declarations.load(build)
         try:
             # A library built elsewhere may have no runpath. Its siblings are found if they are loaded already.
-            self._siblings = [self._open_sibling(path) for path in sorted(build.lib_dir.glob("libggml-*.so"))]
+            siblings = set(build.lib_dir.glob("libggml-*.so")) - set(build.lib_dir.glob("libggml-cpu-*.so"))
+            self._siblings = [self._open_sibling(path) for path in sorted(siblings)]
             self._siblings += [self._open_sibling(path) for path in build.lib_dir.glob("libggml.so")]
             self.c: Any = _Names(self.ffi.dlopen(str(build.library())))
         except OSError as error:

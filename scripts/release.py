@@ -1,0 +1,172 @@
+"""Builds the wheel and the plain archive, or only the folder that a container image holds."""
+
+import json
+import os
+import platform
+import re
+import shutil
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from llamaroll import _files, _places
+from llamaroll._errors import LlamarollError
+from llamaroll._process import run
+from llamaroll.build import bundled
+from llamaroll.build.choice import Choice
+from llamaroll.build.options import BACKENDS, USUAL_TOOLS, can_build_ui, compiler
+from llamaroll.build.result import MANIFEST, Build
+from llamaroll.cli import run_command
+from llamaroll.cli.common import NEW_FOLDER, define_option
+from llamaroll.native import common_build, declarations
+from llamaroll.source import recipe
+
+ROOT = Path(__file__).resolve().parent.parent
+GLIBC = "2.17"
+_SUBDIR = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+_LINKED_BY_VERSION = ("llama", "ggml", "ggml-base", "mtmd")
+"""A program that was built against an ordinary llama.cpp asks for these as libNAME.so.1."""
+
+
+def _environment(name: str, *packages: str, options: tuple[str, ...] = ()) -> Path:
+    prefix = _places.cache() / "release" / f"{name}-{_files.digest([packages, options])[:8]}"
+    if not (prefix / "ready").exists():
+        click.echo(f"Installing {', '.join(packages)}", err=True)
+        run("micromamba", "create", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge", *options, *packages)
+        (prefix / "ready").touch()
+    return prefix
+
+
+def use_toolchain() -> tuple[list[str], list[Path]]:
+    """Makes conda-forge's tools the ones that build. Returns CMake settings, and the prefixes that get bundled from."""
+    node = _environment("node", "nodejs=22")
+    # OpenSSL then trusts the certificates in /etc/ssl, and has no path of this machine.
+    openssl = _environment("openssl", "openssl=3", options=("--relocate-prefix", "/etc"))
+    os.environ["PATH"] = os.pathsep.join([str(node / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    defines = [f"OPENSSL_ROOT_DIR={openssl}"]
+    if sys.platform == "darwin":
+        return defines, [openssl]
+    subdir, triple = _SUBDIR[platform.machine()], f"{platform.machine()}-conda-linux-gnu"
+    gcc = _environment("gcc", f"gxx_{subdir}=14", f"sysroot_{subdir}={GLIBC}")
+    os.environ["CC"], os.environ["CXX"] = (str(gcc / "bin" / f"{triple}-{name}") for name in ("gcc", "g++"))
+    # An old system's libstdc++ is too old, so each library has a private copy.
+    os.environ["LDFLAGS"] = "-static-libstdc++ -Wl,--exclude-libs,libstdc++.a -Wl,-Bsymbolic-functions -s"
+    os.environ["LDFLAGS"] += f" -Wl,-rpath-link,{openssl / 'lib'}"
+    return defines, [openssl, gcc]
+
+
+def stage(backend: str, defines: list[str], into: Path) -> Build:
+    """Makes a folder that has all that Python and the tools need, and no links."""
+    if not can_build_ui():
+        raise LlamarollError("the web UI needs npm and Node.js 22.17 or newer. Install them.")
+    settings = tuple(f"{name}={value}" for name, value in bundled.portable_defines().items())
+    made = Choice(backend=backend, define=(*settings, *defines), no_edits=True).build(USUAL_TOOLS)
+    shutil.copytree(made.folder, into)
+    build = Build.at(into)
+    if not (into / "UI-LICENSES").exists():
+        raise LlamarollError(f"npm did not build the web UI. Remove {made.folder}, and see the build's log.")
+    declarations.bundle(build)
+    common_build.bundle(build)
+    for name in _LINKED_BY_VERSION if sys.platform == "linux" else ():
+        needs = f"-L{build.lib_dir}", "-Wl,--no-as-needed,-rpath,$ORIGIN", f"-l{name}"
+        run(*compiler("CC"), "-shared", "-xc", os.devnull, "-xnone", *needs, "-o", build.lib_dir / f"lib{name}.so.1")
+    (into / "VENDOR-LICENSES").write_text("\n\n".join(_vendored_licences()))
+    # Repairing the wheel changes the sizes of the files.
+    (into / MANIFEST).write_text(json.dumps(build.manifest | {"files": {}}, indent=2) + "\n")
+    return build
+
+
+def _vendored_licences() -> Iterator[str]:
+    """Some libraries in llama.cpp's tree have a file for their licence, and the others end or begin with it."""
+    tree = recipe.choose(edits=False).tree()
+    for path in tree.repo("ls-tree", "-r", "--name-only", tree.id, "vendor", "licenses").splitlines():
+        text = tree.repo("show", f"{tree.id}:{path}")
+        if "LICENSE" in path:
+            yield f"==== {path}\n\n{text}"
+        elif found := re.findall(r"/\*(?:(?!\*/).)*?(?:Permission is hereby|public domain).*?\*/", text, re.S | re.I):
+            yield f"==== {path}\n\n{max(found, key=len)}"
+
+
+def _conda_licences(prefixes: list[Path]) -> Iterator[str]:
+    """The packages whose code ends up in the wheel."""
+    for record in (path for prefix in prefixes for path in sorted(prefix.glob("conda-meta/*.json"))):
+        package = json.loads(record.read_text())
+        if package["name"] in ("openssl", "libgomp", "libstdcxx", "libgcc"):
+            folder = Path(package["extracted_package_dir"])
+            for path in sorted([*folder.glob("info/licenses/**/*"), *folder.glob("share/licenses/**/*")]):
+                if path.is_file():
+                    yield f"==== {package['name']} {package['version']} ({package['license']})\n\n{path.read_text()}"
+
+
+def _wheel(*arguments: str | Path) -> None:
+    run(sys.executable, "-m", "wheel", *arguments)
+
+
+def _only(folder: Path, pattern: str) -> Path:
+    [path] = folder.glob(pattern)
+    return path
+
+
+def make_wheel(backend: str, defines: list[str], work: Path, out: Path) -> None:
+    more, prefixes = use_toolchain()
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", work / "pure", ROOT)
+    _wheel("unpack", "-d", work / "open", _only(work / "pure", "*.whl"))
+    top = _only(work / "open", "*")
+    folder = stage(backend, more + defines, top / "llamaroll" / bundled.FOLDER.name).folder
+    (folder / "RUNTIME-LICENSES").write_text("\n\n".join(_conda_licences(prefixes)))
+    about = _only(top, "*.dist-info/WHEEL")
+    tag = "macosx_14_0_arm64" if sys.platform == "darwin" else f"linux_{platform.machine()}"
+    about.write_text(about.read_text().replace("Purelib: true", "Purelib: false").replace("none-any", f"none-{tag}"))
+    _wheel("pack", "-d", work, top)
+    libraries = os.pathsep.join(str(prefix / "lib") for prefix in prefixes)
+    if sys.platform == "darwin":
+        repair = ["env", f"DYLD_LIBRARY_PATH={libraries}", "delocate-wheel"]
+    else:
+        oldest = f"manylinux_{GLIBC.replace('.', '_')}_{platform.machine()}"
+        repair = ["env", f"LD_LIBRARY_PATH={libraries}", "auditwheel", "repair", "--only-plat", "--plat", oldest]
+    run(*repair, "-w", work / "repaired", _only(work, "*.whl"))
+    _wheel("unpack", "-d", work / "final", wheel := _only(work / "repaired", "*.whl"))
+    top = _only(work / "final", "*")
+    for path in top.rglob("libcrypto*"):  # The system's settings are for the system's OpenSSL, and can stop this one.
+        path.write_bytes(path.read_bytes().replace(b"openssl.cnf\0", b"bundled.cnf\0"))
+        if sys.platform == "darwin":
+            run("codesign", "--force", "--sign", "-", path)
+    out.mkdir(parents=True, exist_ok=True)
+    _wheel("pack", "-d", out, top)
+    click.echo(out / wheel.name)
+    click.echo(_archive(top, out / f"{top.name}-{sys.platform}-{platform.machine()}.tar.gz"))
+
+
+def _archive(top: Path, path: Path) -> Path:
+    """The libraries keep their places, since they find each other by relative paths."""
+    name, folder = path.name.removesuffix(".tar.gz"), Path("llamaroll", bundled.FOLDER.name)
+    (top / "bin").symlink_to(folder / "bin")
+    shutil.rmtree(top / folder / "python")
+    with tarfile.open(path, "w:gz") as archive:
+        for part in (top / "bin", top / folder, *top.glob("llamaroll.libs"), *top.glob("llamaroll/.dylibs")):
+            archive.add(part, Path(name, part.relative_to(top)))
+        archive.add(ROOT / "LICENSE", Path(name, "LICENSE"))
+    return path
+
+
+@click.command()
+@click.option("--out", type=NEW_FOLDER, required=True, help="The folder to write to.")
+@click.option("--backend", type=click.Choice(BACKENDS), help="[default: metal on macOS, and otherwise cpu]")
+@click.option("--folder-only", is_flag=True, help="Make OUT the build's folder, with this system's tools and libraries.")
+@define_option
+def release(out: Path, backend: str | None, folder_only: bool, define: tuple[str, ...]) -> None:
+    """Build a wheel that carries the patched llama.cpp and its tools, and a plain archive of those."""
+    backend = backend or ("metal" if sys.platform == "darwin" else "cpu")
+    if folder_only:
+        stage(backend, list(define), out.resolve())
+        return
+    with tempfile.TemporaryDirectory() as work:
+        make_wheel(backend, list(define), Path(work), out.resolve())
+
+
+if __name__ == "__main__":
+    run_command(release, "scripts/wheel")
