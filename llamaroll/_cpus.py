@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -30,10 +31,13 @@ def _allowed() -> set[int]:
 
 
 def _physical() -> int:
+    """Efficiency cores do not count, unless the process has no others."""
     if sys.platform == "darwin":
-        return int(run("/usr/sbin/sysctl", "-n", "hw.physicalcpu"))
-    folder = _ROOT / "sys/devices/system/cpu"
-    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in _allowed()})
+        return int(run("/usr/sbin/sysctl", "-i", "-n", "hw.perflevel0.physicalcpu", "hw.physicalcpu").split()[0])
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", _read(_ROOT / "sys/devices/cpu_atom/cpus"))
+    efficient = {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+    folder, fast = _ROOT / "sys/devices/system/cpu", _allowed() - efficient or _allowed()
+    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in fast})
 
 
 def _quota() -> float:

@@ -1,6 +1,8 @@
 """The folders in which llamaroll keeps its cache and finds its patches."""
 
+import functools
 import os
+import tempfile
 from pathlib import Path
 
 import platformdirs
@@ -13,7 +15,18 @@ def cache() -> Path:
 
 
 def cache_is_writable() -> bool:
-    return os.access(next(folder for folder in (cache(), *cache().parents) if folder.exists()), os.W_OK)
+    return os.access(next(folder for folder in (cache(), *cache().parents) if os.access(folder, os.F_OK)), os.W_OK)
+
+
+def model(name: str) -> Path:
+    """Returns the path for a model that llamaroll writes. Without a cache to write to, it lasts for this process."""
+    path = cache() / "models" / name
+    return path if cache_is_writable() or os.access(path, os.R_OK) else Path(_scratch().name, name)
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="llamaroll-")
 
 
 def checkout() -> Path | None:

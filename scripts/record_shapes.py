@@ -12,13 +12,10 @@ from llamaroll.build.options import Options
 from llamaroll.build.result import Build
 from llamaroll.models import tiny, writer
 from llamaroll.models.architectures import KEYS
-from llamaroll.models.sized import REQUIRED, STRAY
+from llamaroll.models.sized import REQUIRED, STRAY, UNWANTED
 from llamaroll.native.library import Library, NativeError
 from llamaroll.native.model import tensors_wanted
 from llamaroll.source import bases, recipe
-
-# The loader takes this one as optional, and the graph then expects it to be absent.
-UNWANTED = {"rwkv6qwen2": "time_mix_first"}
 
 
 def record(build: Build) -> dict[str, list[str]]:

@@ -156,7 +156,9 @@ def _archive(top: Path, path: Path) -> Path:
 @click.command()
 @click.option("--out", type=NEW_FOLDER, required=True, help="The folder to write to.")
 @click.option("--backend", type=click.Choice(BACKENDS), help="[default: metal on macOS, and otherwise cpu]")
-@click.option("--folder-only", is_flag=True, help="Make OUT the build's folder, with this system's tools and libraries.")
+@click.option(
+    "--folder-only", is_flag=True, help="Make OUT the build's folder, with this system's tools and libraries."
+)
 @define_option
 def release(out: Path, backend: str | None, folder_only: bool, define: tuple[str, ...]) -> None:
     """Build a wheel that carries the patched llama.cpp and its tools, and a plain archive of those."""

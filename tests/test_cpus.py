@@ -11,6 +11,8 @@ V1 = "sys/fs/cgroup/cpu"
     ("files", "cores", "threads"),
     [
         ({}, 6, 4),
+        ({"sys/devices/cpu_atom/cpus": "2-3,6-7"}, 6, 2),
+        ({"sys/devices/cpu_atom/cpus": "0-7"}, 6, 4),
         ({"sys/fs/cgroup/cpu.max": "max 100000"}, 6, 4),
         ({"sys/fs/cgroup/cpu.max": "250000 100000"}, 3, 2),
         ({"sys/fs/cgroup/cpu.max": "50000 100000"}, 1, 1),
@@ -29,3 +31,11 @@ def test_the_counts_follow_affinity_siblings_and_quota(tmp_path, monkeypatch, fi
     monkeypatch.setattr(_cpus, "_ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
     assert (_cpus.cores(), _cpus.threads()) == (cores, threads)
+
+
+@pytest.mark.parametrize(("answer", "threads"), [("8\n12\n", 8), ("6\n", 6)], ids=["Apple silicon", "Intel"])
+def test_a_mac_counts_its_performance_cores(monkeypatch, tmp_path, answer, threads):
+    monkeypatch.setattr(_cpus.sys, "platform", "darwin")
+    monkeypatch.setattr(_cpus, "_ROOT", tmp_path)
+    monkeypatch.setattr(_cpus, "run", lambda *words: answer)
+    assert _cpus.threads() == threads

@@ -113,7 +113,10 @@ def build(
                     print(notice, file=sys.stderr)
                 workshop = Workshop(place, lock, manifest["cpu_features"])
                 if minutes := _minutes(workshop, options):
-                    print(f"This compiles llama.cpp once, which takes {minutes} to {3 * minutes} minutes.", file=sys.stderr)
+                    print(
+                        f"This compiles llama.cpp once, which takes {minutes} to {3 * minutes} minutes.",
+                        file=sys.stderr,
+                    )
                 stamp = {"LLAMA_BUILD_COMMIT": str(manifest["commit"])[:9], "LLAMA_BUILD_NUMBER": "0"}
                 stamp["LLAMA_BUILD_SERIES"] = f"llamaroll's series for {recipe.name} (source tree {tree.id[:12]})"
                 workshop.compile(tree, stamp | options.all_defines(), targets, progress)

@@ -103,7 +103,10 @@ class Choice:
             return ready
         if not any(builder.cached()):
             options.machine()  # This reports a missing compiler before any download starts.
-        source = recipe.choose(
+        return compile_(self.recipe(), options, notice=notice)
+
+    def recipe(self) -> Recipe:
+        return recipe.choose(
             base=self.base,
             stock=self.stock,
             sdist=self.sdist,
@@ -113,4 +116,3 @@ class Choice:
             up_to=self.up_to,
             edits=not self.no_edits,
         )
-        return compile_(source, options, notice=notice)

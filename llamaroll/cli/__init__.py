@@ -13,6 +13,7 @@ from llamaroll._errors import LlamarollError, unknown
 
 _COMMANDS = {
     "Commands": {
+        "serve": "Serve a model from a file or from Hugging Face.",
         "doctor": "Tell whether a model rolls back exactly, and how to serve it.",
         "run": "Run llama-server, another tool, or any program on the patched library.",
         "generate": "Generate text with a model.",

@@ -7,19 +7,19 @@ import click
 
 from llamaroll._errors import LlamarollError
 from llamaroll.build.choice import Choice
-from llamaroll.build.options import TOOLS
+from llamaroll.build.options import USUAL_TOOLS
 from llamaroll.build.result import Build
 from llamaroll.cli.common import chooses_library, json_option
 
 
 @click.command()
 @chooses_library(foreign=False)
-@click.option("--tools", is_flag=True, help=f"Also build {', '.join(TOOLS)}.")
+@click.option("--tools", is_flag=True, help=f"Also build {', '.join(USUAL_TOOLS)}.")
 @click.option("--no-chat", is_flag=True, help="Leave out the part with which Python renders chat templates.")
 @json_option
 def build(choice: Choice, tools: bool, no_chat: bool, as_json: bool) -> None:
     """Build libllama, tuned for this CPU, into a relocatable folder."""
-    made = choice.build(TOOLS if tools else ())
+    made = choice.build(USUAL_TOOLS if tools else ())
     _bundle_binding(made, chat=not no_chat and bool(made.base))
     if as_json:
         folders = {"lib_dir": made.lib_dir, "include_dir": made.include_dirs[0], "bin_dir": made.bin_dir}

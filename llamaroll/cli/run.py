@@ -1,13 +1,16 @@
 """The run command."""
 
 import os
+import re
+import shutil
 import signal
 
 import click
 
 from llamaroll._errors import LlamarollError
+from llamaroll.build import bundled
 from llamaroll.build.choice import Choice
-from llamaroll.build.options import TOOLS
+from llamaroll.build.options import TOOLS, USUAL_TOOLS
 from llamaroll.build.result import Build
 from llamaroll.cli.common import chooses_library
 
@@ -22,16 +25,33 @@ def settings_of(build: Build) -> dict[str, str]:
     return {"PATH": path, **build.search_path(), "LLAMA_CPP_LIB_PATH": str(build.lib_dir)}
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
-@chooses_library(foreign=False)
-@click.argument("command", metavar="-- PROGRAM [ARGUMENT]...", nargs=-1, required=True)
-def run(choice: Choice, command: tuple[str, ...]) -> None:
-    """Run a patched tool, such as llama-server, or any program with the patched library first in its path."""
-    settings = settings_of(choice.build(TOOLS if command[0] in TOOLS else ()))
+def start(build: Build, command: tuple[str, ...]) -> None:
+    """Replaces this process with the program."""
+    settings = settings_of(build)
     # Python ignores these signals, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, os.environ | settings)
     except OSError as error:
-        raise LlamarollError(f"cannot run {command[0]}: {error.strerror}. The tools are {', '.join(TOOLS)}.") from None
+        tools = ", ".join(USUAL_TOOLS)
+        raise LlamarollError(f"cannot run {command[0]}: {error.strerror}. The usual tools are {tools}.") from None
+
+
+def _targets(choice: Choice, name: str) -> tuple[str, ...]:
+    """A name such as llama-swap is no tool of llama.cpp's, so the tree is asked about those that are not usual."""
+    if name in USUAL_TOOLS:
+        return TOOLS if name in TOOLS else (name,)
+    # A wheel may have no git to ask with, and a program on the path needs none.
+    if not re.fullmatch(r"(llama|ggml)-[\w-]+", name) or (bundled.build() and shutil.which(name)):
+        return ()
+    tree, pattern = choice.recipe().tree(), rf"(set\(TARGET|add_executable\() *{name}[ )]"
+    return (name,) if tree.repo.ask("grep", "-lE", pattern, tree.id, "--", "*/CMakeLists.txt") else ()
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@chooses_library(foreign=False)
+@click.argument("command", metavar="-- PROGRAM [ARGUMENT]...", nargs=-1, required=True)
+def run(choice: Choice, command: tuple[str, ...]) -> None:
+    """Run any of llama.cpp's tools, such as llama-cli, or another program with the patched library in its path."""
+    start(choice.build(_targets(choice, command[0])), command)

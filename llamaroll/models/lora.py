@@ -19,7 +19,7 @@ def adapter(path: Path, seed: int = 1, invocation: Sequence[int] = ()) -> Path:
     it is an activated LoRA, which applies from the last place where a prompt has those tokens.
     """
     key = _files.digest([_files.sha256(Path(__file__)), seed, invocation, str(path), path.stat().st_mtime_ns])
-    result = _places.cache() / "models" / "adapters" / f"{key}.gguf"
+    result = _places.model(f"adapters/{key}.gguf")
     if not result.exists():
         import gguf  # a warm check does without it
 

@@ -54,6 +54,8 @@ REAL: dict[str, tuple[str, Keys]] = {
 
 STRAY = re.compile(r"\.\w*scale$|rope_f")
 """Matches optional tensors that ordinary models lack. We leave them out, since random scales would drown the state."""
+UNWANTED = {"rwkv6qwen2": "time_mix_first"}
+"""The loader takes this tensor as optional, and the graph then expects it to be absent."""
 REQUIRED = {"lfm3": "rope_freqs.weight"}
 """Tensors that STRAY matches, but without which an architecture does not load."""
 
@@ -108,13 +110,14 @@ def _cached(
     variant: list[object],
 ) -> Path:
     key = _files.digest([tiny.fingerprint(), changes, *variant])
-    path = _places.cache() / "models" / f"sized-{architecture}-{key}.gguf"
+    path = _places.model(f"sized-{architecture}-{key}.gguf")
     if not path.exists():
         keys = _keys(architecture, changes)
         with _files.staged(path) as partial:
             writer.write(partial, architecture, keys, [])
             needed = REQUIRED.get(architecture)
             shapes = {name: dims for name, dims in wanted(partial).items() if name == needed or not STRAY.search(name)}
+            shapes = {name: dims for name, dims in shapes.items() if UNWANTED.get(architecture) not in name.split(".")}
             # Small real models reuse the embedding as their output matrix, where the architecture allows it.
             if choose_types and architecture != "kimi-linear":
                 del shapes["output.weight"]

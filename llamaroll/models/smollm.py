@@ -150,7 +150,7 @@ def write(path: Path, name: str, *, quantized: bool = False) -> None:
 
 
 def cached(name: str, *, quantized: bool = False) -> Path:
-    path = _places.cache() / "models" / f"{name}-{'q8_0' if quantized else 'f32'}-{tiny.fingerprint()}.gguf"
+    path = _places.model(f"{name}-{'q8_0' if quantized else 'f32'}-{tiny.fingerprint()}.gguf")
     if not path.exists():
         write(path, name, quantized=quantized)
     return path

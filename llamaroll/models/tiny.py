@@ -88,9 +88,7 @@ def candidates(architecture: str, base: str | None) -> tuple[Path, ...]:
     """
     paths = []
     for tensors in _variants(architecture, base):
-        path = (
-            _places.cache() / "models" / f"tiny-{fingerprint()}" / f"{architecture}-{_files.digest(tensors)[:6]}.gguf"
-        )
+        path = _places.model(f"tiny-{fingerprint()}/{architecture}-{_files.digest(tensors)[:6]}.gguf")
         if not path.exists():
             _write(path, architecture, tensors, SEED, quantized=False)
         paths.append(path)

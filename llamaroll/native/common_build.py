@@ -40,7 +40,9 @@ def _key(build: Build) -> str:
 
 
 def _bundled(build: Build) -> tuple[Path, Path]:
-    return _library_in(build) or build.folder / "python" / "libllama-common.so", build.folder / "python" / f"common-{_key(build)}.so"
+    return _library_in(
+        build
+    ) or build.folder / "python" / "libllama-common.so", build.folder / "python" / f"common-{_key(build)}.so"
 
 
 def bundle(build: Build) -> None:

@@ -2,8 +2,13 @@
 
 import re
 import subprocess
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
+from llamaroll import _files
+from llamaroll._process import run
+from llamaroll.build import shim
 from llamaroll.build.result import Build
 from llamaroll.checks.server.client import connected, text
 from llamaroll.harness import llama_server, server_models
@@ -69,10 +74,25 @@ def _same_bits_flag(build: Build) -> bool:
     return True
 
 
+def _backends_beside(build: Build) -> bool:
+    """A file that is named like a backend is loaded from the library's folder, and not from the current one."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, source = Path(name), Path(name, "probe.c")
+        source.write_text("#include <stdio.h>\n__attribute__((constructor)) static void say(void) { puts(PLACE); }\n")
+        for library in build.lib_dir.glob("libggml.*"):
+            _files.write(folder / "lib" / library.name, library.read_bytes())
+        for place in ("lib", "downloads"):
+            shim.compile_once(source, build, folder / place / "libggml-blas-probe.so", f'-DPLACE="loaded from {place}"')
+        env = {"LD_LIBRARY_PATH": str(folder / "lib"), "DYLD_LIBRARY_PATH": str(folder / "lib")}
+        said = run(build.bin_dir / "llama-server", "--list-devices", cwd=folder / "downloads", env=env)
+    return "loaded from lib" in said and "loaded from downloads" not in said
+
+
 CHECKS: dict[str, Callable[[Build], bool]] = {
     "no-tokenizer": _no_tokenizer,
     "ui-missing": _ui_missing,
     "version": _version,
     "rollback-status": _rollback_status,
+    "backends-beside": _backends_beside,
     "same-bits-flag": _same_bits_flag,
 }

@@ -19,7 +19,7 @@ _PIXELS_PER_VECTOR = 2 * _PATCH
 
 def projector() -> Path:
     """The path of a cached projector for the tiny models. It has Qwen2-VL's layout, and so gives M-RoPE positions."""
-    path = _places.cache() / "models" / f"projector-{_files.sha256(Path(__file__))[:16]}.gguf"
+    path = _places.model(f"projector-{_files.sha256(Path(__file__))[:16]}.gguf")
     if path.exists():
         return path
     keys = {

@@ -1,0 +1,97 @@
+"""The serve command."""
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from llamaroll import _cpus
+from llamaroll._errors import LlamarollError
+from llamaroll.build import bundled
+from llamaroll.build.choice import Choice
+from llamaroll.build.options import TOOLS
+from llamaroll.build.result import Build
+from llamaroll.checks.driver import diagnosis
+from llamaroll.cli.common import chooses_library
+from llamaroll.cli.run import start
+from llamaroll.harness import pool, tested
+from llamaroll.models import header
+from llamaroll.report import doctor
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
+_DOWNLOAD_FLAGS = {"-hff": 1, "--hf-file": 1, "-hft": 1, "--hf-token": 1, "--offline": 0}
+"""llama-server's flags that bear on a download, and how many values each takes."""
+_DRAFT_FLAGS = re.compile(
+    r"--(spec-|draft|(no-)?gdn-replay|rs-window|model-draft|hf-repo-draft|embedding|rerank)|-(md|hfd|hfrd)$"
+    r"|LLAMA_ARG_(SPEC_|DRAFT|GDN_REPLAY|RS_WINDOW|MODEL_DRAFT|EMBEDDING|RERANK)"
+)
+"""With one of these flags or variables, the user has decided about drafts and rollback."""
+
+
+def _download(build: Build, repository: str, flags: tuple[str, ...]) -> Path:
+    """llama.cpp fetches the file, so that the server finds it in its cache. Only its log gives the path."""
+    own = [word for i, flag in enumerate(flags) for word in flags[i : i + 1 + _DOWNLOAD_FLAGS.get(flag, -1)]]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        command = [
+            build.bin_dir / "llama-tokenize",
+            "-hf",
+            repository,
+            *own,
+            "-p",
+            " ",
+            "--ids",
+            "-v",
+            "--log-file",
+            log,
+        ]
+        errors = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace", check=False).stderr
+        text = log.read_text(errors="replace") if log.exists() else ""
+    if found := re.search(r"loaded meta data with .* tensors from (.*) \(version ", text):
+        return Path(found[1])
+    cause = "; ".join(re.findall(r"^(?:\S+ E |error: )(.*)", errors, re.MULTILINE)[:2])
+    raise LlamarollError(
+        f"{repository} is no file, and cannot be downloaded ({cause}). Check the name and the network."
+    )
+
+
+def _advice(choice: Choice, build: Build, path: Path) -> list[str]:
+    [model] = tested.models(build, files=[path], placement=choice.placement)
+    with closing(pool.Worker(build, tested.limits([model])[1])) as worker:
+        try:
+            modes = diagnosis.modes(worker, model)
+        except LlamarollError:  # It may put out embeddings. If it is broken, the server says how.
+            return []
+    return doctor.server_flags(build, modes, offloaded=choice.placement.gpu_layers > 0)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@chooses_library(foreign=False)
+@click.argument("model")
+@click.argument("flags", metavar="[LLAMA-SERVER'S FLAGS]...", nargs=-1)
+def serve(choice: Choice, model: str, flags: tuple[str, ...]) -> None:
+    """Start llama-server on MODEL, with the flags that `doctor` would advise.
+
+    MODEL is a GGUF, or USER/REPOSITORY[:QUANT] on Hugging Face. llamaroll's own options go before it.
+    """
+    path = Path(model).expanduser()
+    is_remote = bool(_REPOSITORY.fullmatch(model)) and not (path.exists() or model.lower().endswith(".gguf"))
+    if not is_remote:
+        header.architecture_of(path)
+    if choice == Choice() and (ready := bundled.build()):
+        choice = replace(choice, backend=ready.backend)
+    build = choice.build((*TOOLS, *["llama-tokenize"] * is_remote))
+    path = _download(build, model, flags) if is_remote else header.files_of(path)[0]
+    decided = any(_DRAFT_FLAGS.match(word) for word in (*flags, *os.environ))
+    words = ["-hf", model] if is_remote else ["-m", str(path)]
+    if not ({"-t", "--threads"} & set(flags) or "LLAMA_ARG_THREADS" in os.environ):
+        words += ["-t", str(_cpus.threads())]  # llama.cpp's own count ignores a container's quota.
+    words += [] if decided else _advice(choice, build, path)
+    click.echo(shlex.join(["llama-server", *words]) + " ..." * bool(flags), err=True)  # The flags may hold a key.
+    start(build, ("llama-server", *words, *flags))
