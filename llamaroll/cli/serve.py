@@ -39,18 +39,8 @@ def _download(build: Build, repository: str, flags: tuple[str, ...]) -> Path:
     own = [word for i, flag in enumerate(flags) for word in flags[i : i + 1 + _DOWNLOAD_FLAGS.get(flag, -1)]]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        command = [
-            build.bin_dir / "llama-tokenize",
-            "-hf",
-            repository,
-            *own,
-            "-p",
-            " ",
-            "--ids",
-            "-v",
-            "--log-file",
-            log,
-        ]
+        command = [f"{build.bin_dir}/llama-tokenize", "-hf", repository, *own]
+        command += ["-p", "", "-v", "--log-file", str(log)]
         errors = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace", check=False).stderr
         text = log.read_text(errors="replace") if log.exists() else ""
     if found := re.search(r"loaded meta data with .* tensors from (.*) \(version ", text):

@@ -1,6 +1,7 @@
 """Loads a model, which then tokenizes, opens contexts and generates."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as List
 from contextlib import ExitStack
@@ -67,6 +68,8 @@ def load(
     path = hub.download_model(os.fspath(model), file, revision) if file else Path(model)
     header.architecture_of(path)
     path = header.files_of(path)[0]
+    if gpu_layers and sys.platform == "darwin" and not (build or backend or build_choice.given()):
+        backend = "metal"
     library = Library.load(build_choice.choose(folder=build, base=base, backend=backend))
     with ExitStack() as unless_returned:
         native = unless_returned.enter_context(native_model.Model(library, path, Placement(gpu_layers), mtp=mtp > 0))
