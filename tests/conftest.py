@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 import toy
 
 from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS
+from llamaroll.build.result import Build
 from llamaroll.models import smollm, tiny
 from llamaroll.native.library import Library
 from llamaroll.native.model import Model
@@ -10,6 +13,7 @@ from llamaroll.native.model import Model
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow proofs")
+    parser.addoption("--build", type=Path, help="a build's folder, to take the place of the default library")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -24,8 +28,8 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def patched():
-    return Choice().build()
+def patched(request):
+    return Build.at(folder) if (folder := request.config.getoption("--build")) else Choice().build()
 
 
 @pytest.fixture(scope="session")

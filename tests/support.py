@@ -93,9 +93,10 @@ def error(*arguments, **options):
 
 
 @contextlib.contextmanager
-def serving(handler):
+def serving(handler, tls=None):
     """Runs an HTTP server on this machine, and yields its host and port."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield f"127.0.0.1:{server.server_port}"
@@ -113,3 +114,7 @@ def contents(folder):
     """Every file's bytes, outside .git."""
     files = [path for path in folder.rglob("*") if path.is_file() and ".git" not in path.relative_to(folder).parts]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def has_avx2(library):
+    return b"AVX2 = 1" in library.ffi.string(library.c.llama_print_system_info())

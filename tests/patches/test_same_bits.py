@@ -30,7 +30,7 @@ WAYS = [  # the size of a batch, the threads, whether the cache is unified, and 
 
 @pytest.fixture(autouse=True)
 def _needs_avx2(library):
-    if not library.c.ggml_cpu_has_avx2():
+    if not support.has_avx2(library):
         pytest.skip("the same bits are the default only with AVX2")
 
 

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import ops
 import pytest
+import support
 
 ROWS, WIDTH = 72, 768
 """These rows end in part of a tile, and two threads get uneven shares of the three blocks of a K-quant."""
@@ -28,7 +29,7 @@ each_format = pytest.mark.parametrize(("kind", "repacked"), TUNED + OTHERS)
 
 @pytest.fixture(autouse=True)
 def _needs_avx2(library, request):
-    if "kind" in request.fixturenames and not library.c.ggml_cpu_has_avx2():
+    if "kind" in request.fixturenames and not support.has_avx2(library):
         pytest.skip("the tuned kernels and these layouts need AVX2")
 
 
