@@ -121,6 +121,8 @@ def check(
             verdict, cause = (
                 (Verdict.CRASHED, error.detail) if isinstance(error, CrashError) else (Verdict.REFUSED, error)
             )
+            if subject != model.subjects[0]:  # An older tree, which may ignore a key that this shape depends on.
+                return Row(model, not_checked=f"it does not decode a test model of this shape ({cause})")
             outcome = Outcome(verdict, Settings(), detail=f"plain decoding fails: {cause}")
             return Row(model, cells={scenario.name: Cell([outcome]) for scenario in mine})
         result = Row(model, facts)
