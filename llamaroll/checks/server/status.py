@@ -79,7 +79,7 @@ def _backends_beside(build: Build) -> bool:
     with tempfile.TemporaryDirectory() as name:
         folder, source = Path(name), Path(name, "probe.c")
         source.write_text("#include <stdio.h>\n__attribute__((constructor)) static void say(void) { puts(PLACE); }\n")
-        for library in build.lib_dir.glob("libggml.*"):
+        for library in build.lib_dir.glob("libggml*"):
             _files.write(folder / "lib" / library.name, library.read_bytes())
         for place in ("lib", "downloads"):
             shim.compile_once(source, build, folder / place / "libggml-blas-probe.so", f'-DPLACE="loaded from {place}"')
