@@ -2,7 +2,7 @@
 ARG BUILDER=ubuntu:24.04
 ARG RUNTIME=ubuntu:24.04
 
-FROM node:22-bookworm-slim AS node
+FROM node:24-bookworm-slim AS node
 
 FROM ${BUILDER} AS build
 ARG BACKEND=cpu

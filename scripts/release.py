@@ -43,7 +43,7 @@ def _environment(name: str, *packages: str, options: tuple[str, ...] = ()) -> Pa
 
 def use_toolchain() -> tuple[list[str], list[Path]]:
     """Makes conda-forge's tools the ones that build. Returns CMake settings, and the prefixes that get bundled from."""
-    node = _environment("node", "nodejs=22")
+    node = _environment("node", "nodejs=24")
     # OpenSSL then trusts the certificates in /etc/ssl, and has no path of this machine.
     openssl = _environment("openssl", "openssl=3", options=("--relocate-prefix", "/etc"))
     os.environ["PATH"] = os.pathsep.join([str(node / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -62,7 +62,7 @@ def use_toolchain() -> tuple[list[str], list[Path]]:
 def stage(backend: str, defines: list[str], into: Path) -> Build:
     """Makes a folder that has all that Python and the tools need, and no links."""
     if not can_build_ui():
-        raise LlamarollError("the web UI needs npm and Node.js 22.17 or newer. Install them.")
+        raise LlamarollError("the web UI needs Node.js 22.17 and npm 11, or newer. Install them.")
     settings = tuple(f"{name}={value}" for name, value in bundled.portable_defines().items())
     made = Choice(backend=backend, define=(*settings, *defines), no_edits=True).build(USUAL_TOOLS)
     shutil.copytree(made.folder, into)

@@ -26,8 +26,8 @@ USUAL_TOOLS = (
 ORIGIN = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
 """In a library's search path, this stands for its own folder."""
 _QUICK = Path(__file__).with_name("quick.cmake")
-_OLDEST_NODE = (22, 17)
-"""The web UI's lock file names a SvelteKit that refuses an older Node.js."""
+_OLDEST = {"node": (22, 17), "npm": (11,)}
+"""The web UI's lock file names a SvelteKit that refuses an older Node.js, and an older npm refuses that file."""
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDACXX", "CUDAFLAGS")
 _PARTS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "UI")
 
@@ -147,9 +147,10 @@ def gpu_backend() -> str | None:
 
 def can_build_ui() -> bool:
     """Returns whether this machine has a Node.js that can build the server's web UI from its pinned source."""
-    if not (shutil.which("node") and shutil.which("npm")):
-        return False
-    return tuple(map(int, re.findall(r"\d+", run("node", "--version")))) >= _OLDEST_NODE
+    return all(
+        shutil.which(name) and tuple(map(int, re.findall(r"\d+", run(name, "--version")))) >= oldest
+        for name, oldest in _OLDEST.items()
+    )
 
 
 def _on(wanted: bool) -> str:

@@ -27,12 +27,12 @@ def _negative(build: Build) -> bool:
 
 def _media(build: Build) -> bool:
     """A prompt goes on with an image, just after another slot has decoded without the adapter."""
-    model = server_models.model(build, "qwen35", "target")
+    model = server_models.model(build, "llama", "target")
     flags = ("-m", model, "--lora", server_models.adapter(model), "--mmproj", vision.projector(), "-np", 2)
     prompt = vision.prompt(f"look:{vision.MARKER}what?", vision.image(1, 2, 2))
     env = vision.ENVIRONMENT | llama_server.SAME_BITS
     with llama_server.serving(build, *flags, "--image-min-tokens", 1, env=env) as server:
-        server.complete("look:", 1, id_slot=0)
+        server.complete(vision.prompt(f"look:{vision.MARKER}", vision.image(2, 2, 2)), 1, id_slot=0)
         server.complete("other", 1, id_slot=1, lora=_scaled(0))
         got, fresh = (server.complete(prompt, 3, n_probs=3, id_slot=0, cache_prompt=on) for on in (True, False))
     return bool(got["timings"]["cache_n"]) and got["completion_probabilities"] == fresh["completion_probabilities"]
