@@ -1,5 +1,6 @@
 """Builds the wheel and the plain archive, or only the folder that a container image holds."""
 
+import io
 import json
 import os
 import platform
@@ -28,6 +29,7 @@ from llamaroll.source import recipe
 ROOT = Path(__file__).resolve().parent.parent
 GLIBC = "2.17"
 _SUBDIR = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+_STB_GLOBAL, _STB_GNU_UNIQUE = 1, 10
 _LINKED_BY_VERSION = ("llama", "ggml", "ggml-base", "mtmd")
 """A program that was built against an ordinary llama.cpp asks for these as libNAME.so.1."""
 
@@ -53,9 +55,7 @@ def use_toolchain() -> tuple[list[str], list[Path]]:
     subdir, triple = _SUBDIR[platform.machine()], f"{platform.machine()}-conda-linux-gnu"
     gcc = _environment("gcc", f"gxx_{subdir}=14", f"sysroot_{subdir}={GLIBC}")
     os.environ["CC"], os.environ["CXX"] = (str(gcc / "bin" / f"{triple}-{name}") for name in ("gcc", "g++"))
-    # An old system's libstdc++ is too old, so each library has a private copy.
-    os.environ["LDFLAGS"] = "-static-libstdc++ -Wl,--exclude-libs,libstdc++.a -Wl,-Bsymbolic-functions -s"
-    os.environ["LDFLAGS"] += f" -Wl,-rpath-link,{openssl / 'lib'}"
+    os.environ["LDFLAGS"] = f"-s -Wl,-rpath-link,{openssl / 'lib'}"
     return defines, [openssl, gcc]
 
 
@@ -78,6 +78,25 @@ def stage(backend: str, defines: list[str], into: Path) -> Build:
     # Repairing the wheel changes the sizes of the files.
     (into / MANIFEST).write_text(json.dumps(build.manifest | {"files": {}}, indent=2) + "\n")
     return build
+
+
+def _add_cxx_library(folder: Path, gcc: Path) -> None:
+    """An old system's libstdc++ is too old, so the build gets one of its own, under another name."""
+    from elftools.elf.elffile import ELFFile
+
+    own = folder / "lib" / "libstdc++-llamaroll.so"
+    run(_only(gcc, "bin/*-linux-gnu-strip"), "-o", own, gcc / "lib" / "libstdc++.so.6")
+    # The loader would share its "unique" symbols with the system's libstdc++, which numpy loads into the same process.
+    data = bytearray(own.read_bytes())
+    table = ELFFile(io.BytesIO(data)).get_section_by_name(".dynsym")
+    for info in range(table["sh_offset"] + 4, table["sh_offset"] + table["sh_size"], table["sh_entsize"]):
+        if data[info] >> 4 == _STB_GNU_UNIQUE:
+            data[info] = _STB_GLOBAL << 4 | data[info] & 15
+    own.write_bytes(data)
+    run("patchelf", "--set-soname", own.name, own)
+    for path in [*folder.glob("bin/*"), *folder.glob("*/*.so*")]:
+        run("patchelf", "--replace-needed", "libstdc++.so.6", own.name, path)
+        run("patchelf", "--set-rpath", "$ORIGIN/../lib", path)
 
 
 def _vendored_licences() -> Iterator[str]:
@@ -117,6 +136,8 @@ def make_wheel(backend: str, defines: list[str], work: Path, out: Path) -> None:
     _wheel("unpack", "-d", work / "open", _only(work / "pure", "*.whl"))
     top = _only(work / "open", "*")
     folder = stage(backend, more + defines, top / "llamaroll" / bundled.FOLDER.name).folder
+    if sys.platform == "linux":
+        _add_cxx_library(folder, prefixes[-1])
     (folder / "RUNTIME-LICENSES").write_text("\n\n".join(_conda_licences(prefixes)))
     about = _only(top, "*.dist-info/WHEEL")
     tag = "macosx_14_0_arm64" if sys.platform == "darwin" else f"linux_{platform.machine()}"

@@ -147,10 +147,13 @@ def test_a_build_with_more_programs_serves_for_one_with_fewer(project, monkeypat
     assert [compiles("one"), compiles("one", "two"), compiles("two")] == [True, True, False]
 
 
-@pytest.mark.parametrize(("node", "wanted"), [(None, "OFF"), ("v22.9.0", "OFF"), ("v22.17.0", "ON"), ("v26.1.0", "ON")])
-def test_the_web_ui_is_built_where_node_can_build_it(tmp_path, monkeypatch, node, wanted):
-    for name in ("node", "npm") if node else ():
-        (tmp_path / name).write_text(f"#!/bin/sh\necho {node}\n")
+@pytest.mark.parametrize(
+    ("node", "npm", "wanted"),
+    [(None, None, "OFF"), ("v22.9.0", "11.0.0", "OFF"), ("v22.17.0", "10.9.2", "OFF"), ("v22.17.0", "11.0.0", "ON")],
+)
+def test_the_web_ui_is_built_where_node_can_build_it(tmp_path, monkeypatch, node, npm, wanted):
+    for name, version in (("node", node), ("npm", npm)) if node else ():
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {version}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert Options(programs=TOOLS).all_defines()["LLAMA_BUILD_UI"] == wanted

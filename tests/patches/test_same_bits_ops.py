@@ -150,8 +150,9 @@ def test_without_the_flag_a_column_depends_on_its_batch(library, kind, repacked)
     assert alone.tobytes() != together.tobytes()
 
 
-def test_without_the_flag_an_expert_depends_on_other_tokens(library):
-    alone, together = (routed(library, "Q6_K", False, tokens, same_bits=False)[0][0] for tokens in (1, 150))
+@pytest.mark.parametrize("kind", ["Q6_K"])
+def test_without_the_flag_an_expert_depends_on_other_tokens(library, kind):
+    alone, together = (routed(library, kind, False, tokens, same_bits=False)[0][0] for tokens in (1, 150))
     assert alone.tobytes() != together.tobytes()
 
 
