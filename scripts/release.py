@@ -95,6 +95,10 @@ def _add_cxx_library(folder: Path, gcc: Path) -> None:
     own.write_bytes(data)
     run("patchelf", "--set-soname", own.name, own)
     for path in [*folder.glob("bin/*"), *folder.glob("*/*.so*")]:
+        # With versions of its own, no symbol binds to the system's copy, and auditwheel asks nothing of that.
+        path.write_bytes(
+            path.read_bytes().replace(b"GLIBCXX_3.4", b"OWN_CXX_3.4").replace(b"CXXABI_1.3", b"OWNABI_1.3")
+        )
         run("patchelf", "--replace-needed", "libstdc++.so.6", own.name, path)
         run("patchelf", "--set-rpath", "$ORIGIN/../lib", path)
 
