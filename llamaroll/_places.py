@@ -15,7 +15,8 @@ def cache() -> Path:
 
 
 def cache_is_writable() -> bool:
-    return os.access(next(folder for folder in (cache(), *cache().parents) if os.access(folder, os.F_OK)), os.W_OK)
+    nearest = next(folder for folder in (cache(), *cache().parents) if os.access(folder, os.F_OK))
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def model(name: str) -> Path:

@@ -66,8 +66,8 @@ def bundle(installed):
 @pytest.fixture
 def bare(tmp_path):
     """An environment with no programs, whose home is a file, so that not even root can make a cache in it."""
-    (tmp_path / "home").touch(0o400)
-    return {"PATH": "/nowhere", "HOME": str(tmp_path / "home"), "LLAMAROLL_CACHE": "/proc/self/environ/cache"}
+    (tmp_path / "home").touch()
+    return {"PATH": "/nowhere", "HOME": str(tmp_path / "home")}
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +138,7 @@ def test_anything_else_is_built_from_source(installed, bare):
 
 def test_a_program_that_was_linked_elsewhere_gets_the_bundled_library(installed, bundle, bare, server_build, model):
     command = [installed / "llamaroll", "run", "--", "/lib64/ld-linux-x86-64.so.2", "--list"]
-    listing = call(*command, server_build.bin_dir / "llama-bench", env=bare)
+    listing = call(*command, server_build.lib_dir / "libllama-bench-impl.so", env=bare)
     assert f"libllama.so.1 => {bundle}/lib/" in listing
 
 

@@ -40,7 +40,7 @@ def _download(build: Build, repository: str, flags: tuple[str, ...]) -> Path:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         command = [f"{build.bin_dir}/llama-tokenize", "-hf", repository, *own]
-        command += ["-p", "", "-v", "--log-file", str(log)]
+        command += ["-p", " ", "--ids", "-v", "--log-file", str(log)]
         errors = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace", check=False).stderr
         text = log.read_text(errors="replace") if log.exists() else ""
     if found := re.search(r"loaded meta data with .* tensors from (.*) \(version ", text):
