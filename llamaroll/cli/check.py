@@ -74,21 +74,21 @@ def check(
     with progress("Checking") as report:
         results = suite.check(build, chosen, scenarios, report, thorough=thorough or bool(known or write_baseline))
     summary = Summary(results, [program(), "check", *choice.words()])
+    if write_baseline:
+        baseline.write(write_baseline, kept | baseline.of(results))
+    if before is not None and not before.keys() & baseline.of(results).keys():
+        raise LlamarollError(f"{known} has none of this run's cells. Record them with --write-baseline.")
+    changed = None if before is None else baseline.compare(before, baseline.of(results))
+    if changed is None:
+        click.echo(files.as_json(summary) if as_json else "\n".join(terminal.check(summary, grid=grid)))
+    else:
+        text = "\n".join(changes.as_text(summary, changed))
+        click.echo(files.as_json(summary, baseline=asdict(changed)) if as_json else text)
     for path, render in ((junit, files.as_junit), (html, files.as_html)):
         if path:
             _files.write(path, render(summary))
-    if write_baseline:
-        baseline.write(write_baseline, kept | baseline.of(results))
-    if before is None:
-        click.echo(files.as_json(summary) if as_json else "\n".join(terminal.check(summary, grid=grid)))
-        if markdown:
-            _files.write(markdown, files.as_markdown(summary))
-        return 0 if write_baseline else results.exit_status
-    if not before.keys() & baseline.of(results).keys():
-        raise LlamarollError(f"{known} has none of this run's cells. Record them with --write-baseline.")
-    changed = baseline.compare(before, baseline.of(results))
-    text = "\n".join(changes.as_text(summary, changed))
-    click.echo(files.as_json(summary, baseline=asdict(changed)) if as_json else text)
     if markdown:
-        _files.write(markdown, changes.as_markdown(summary, changed))
+        _files.write(markdown, files.as_markdown(summary) if changed is None else changes.as_markdown(summary, changed))
+    if changed is None:
+        return 0 if write_baseline else results.exit_status
     return int(bool(changed.worse))

@@ -32,9 +32,11 @@ def test_each_kind_of_state_shows_in_the_logits(open_model, architecture):
         assert reference.planted(kind) > 1e-2, kind
 
 
-def test_a_model_that_hides_its_state_is_inconclusive(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("same_bits", "scale"), [("0", 1e-7), ("1", 0)], ids=["in the noise", "in every bit"])
+def test_a_model_that_hides_its_state_is_inconclusive(tmp_path, monkeypatch, same_bits, scale):
+    monkeypatch.setenv("LLAMA_SAME_BITS", same_bits)
     draw = weights.draw
-    monkeypatch.setattr(weights, "draw", lambda name, *rest: draw(name, *rest) * (1e-7 if "ssm_out" in name else 1))
+    monkeypatch.setattr(weights, "draw", lambda name, *rest: draw(name, *rest) * (scale if "ssm_out" in name else 1))
     tiny.write(tmp_path / "weak.gguf", "qwen35", "0.3.38")
     found = support.verdicts("--model", tmp_path / "weak.gguf", "--scenario", "rewind-depths", status=2)
     assert list(found.values()) == ["inconclusive"]

@@ -26,6 +26,11 @@ PLAIN = ("GGML_NATIVE=OFF", "GGML_AVX512=OFF")
 SCALAR = (*PLAIN, *(f"GGML_{name}=OFF" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")))
 
 
+@pytest.fixture
+def stocks_arithmetic(monkeypatch):
+    monkeypatch.setenv("LLAMA_SAME_BITS", "0")
+
+
 def speculate(build, paths, runs):
     """For each model, the result of each run. A graph that outgrows its reservation aborts."""
 
@@ -82,7 +87,7 @@ def test_short_drafts_in_a_wide_window_have_the_bits_of_snapshots(patched, names
     assert min(run["rejections"] for runs in results.values() for run in runs) >= tokens // 10
 
 
-def test_with_no_window_the_bits_are_stock(patched, stock):
+def test_with_no_window_the_bits_are_stock(patched, stock, stocks_arithmetic):
     # These are left to the test below: with two sequences in a batch, stock is wrong.
     mended = {"plamo2", "arwkv7", "rwkv6qwen2"}
     paths, run = models([name for name in REPLAYS if name not in mended]), {"draft": 3, "window": 0, "tokens": 20}
@@ -98,7 +103,7 @@ def test_with_no_window_the_bits_are_stock(patched, stock):
     ],
     ids=lambda value: f"{len(value)} models" if isinstance(value, list) else None,
 )
-def test_rejected_tokens_leave_no_bit_behind(patched, stock, names, window, tokens):
+def test_rejected_tokens_leave_no_bit_behind(patched, stock, names, window, tokens, stocks_arithmetic):
     """Each token is a batch of its own, so in a wide window a rewind passes the near state."""
     run = {"draft": 5, "tokens": tokens, "stepwise": True, "with_logits": True}
     ours = speculate(patched, models(names), [{**run, "window": window, **mode} for mode in MODES[1:]])
@@ -188,7 +193,7 @@ def unlike_the_stock_ops(build, stock, library):
     return {kinds[path] for path in paths if ours[path.name][0]["digest"] != theirs[path.name][0]["digest"]}
 
 
-def test_the_kernels_give_the_bits_of_the_stock_ops(patched, stock, library):
+def test_the_kernels_give_the_bits_of_the_stock_ops(patched, stock, library, stocks_arithmetic):
     assert unlike_the_stock_ops(patched, stock, library) == set()
 
 

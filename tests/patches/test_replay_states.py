@@ -117,8 +117,9 @@ def test_a_log_that_has_outgrown_a_wide_window_loads_in_the_portable_form(open_m
             assert [context.decode({0: [token]})[0].tobytes() for token in TEXT[length:50]] == expected[length:]
 
 
-def test_states_cross_between_stock_and_ours(stock, open_model, tmp_path):
+def test_states_cross_between_stock_and_ours(stock, open_model, tmp_path, monkeypatch):
     """Stock's loads into replay mode, snapshot mode's is stock's to the byte, and stock refuses replay mode's."""
+    monkeypatch.setenv("LLAMA_SAME_BITS", "0")
     models, ours = [open_model(name) for name in CROSSING], {}
     for model in models:
         with Context(model, Settings(replay=True)) as replay, Context(model, Settings()) as snapshots:

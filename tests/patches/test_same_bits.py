@@ -67,7 +67,8 @@ def differing_tokens(library, path, **options):
 )
 def test_no_bit_depends_on_batches_threads_or_cells(library, architecture, quant, tmp_path):
     path = tested.models(library.build, [architecture])[0].subjects[0].path
-    if quant != "F32" and "rwkv" in architecture:  # llama.cpp's quantizer narrows a tensor that these add as it is.
+    # llama.cpp's quantizer would narrow a tensor that these do not multiply as a matrix.
+    if quant != "F32" and ("rwkv" in architecture or architecture == "qwen4exp"):
         tiny.write(path := tmp_path / "narrow.gguf", architecture, library.build.base, quantized=True)
     elif quant != "F32":
         quantize(library, path, path := tmp_path / "narrow.gguf", quant)

@@ -31,12 +31,16 @@ def test_best_of_8_decodes_the_prompt_once_and_shares_every_batch(load, decoded,
     assert len(set(texts)) == 8
 
 
-def test_a_unified_cache_is_exact_and_holds_every_sequence_at_its_full_length(load, caplog):
+@pytest.mark.parametrize(("same_bits", "flash"), [("0", "disabled"), ("1", "auto")])
+def test_a_unified_cache_is_exact_and_holds_every_sequence_at_its_full_length(
+    load, caplog, monkeypatch, same_bits, flash
+):
+    monkeypatch.setenv("LLAMA_SAME_BITS", same_bits)
     model = load("qwen35", text=True)
     with caplog.at_level(logging.INFO, "llamaroll.llama"):
         root = model.context(sequences=4, length=256, unified=True).sequence()
     said = [line.split()[1:] for line in caplog.messages]
-    assert ["kv_unified", "=", "true"] in said and ["flash_attn", "=", "disabled"] in said
+    assert said[said.index(["kv_unified", "=", "true"]) - 1] == ["flash_attn", "=", flash]
     root.extend(TEXT[:100])
     forks = [root.fork() for _ in range(3)]
     for i, fork in enumerate(forks):

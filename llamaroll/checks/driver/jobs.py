@@ -100,10 +100,10 @@ def replay_copies(lab: Lab, subject: Subject) -> int | None:
 
 
 def batch_variants(lab: Lab, subject: Subject) -> int:
-    """Count the bit patterns that a text's logits get in batches of several sizes, as the model is and in Q8_0."""
+    """Count the bit patterns that a text's logits get in batches of several sizes, as the model is and in Q4_0."""
     settings, found = Settings(sequences=1, ubatch=128, flash=True), set()
     with tempfile.TemporaryDirectory() as folder:
-        quantize(lab.library, subject.path, narrow := Path(folder, "Q8_0.gguf"), "Q8_0")
+        quantize(lab.library, subject.path, narrow := Path(folder, "Q4_0.gguf"), "Q4_0")
         for path in (subject.path, narrow):
             with lab.open(replace(subject, path=path)) as model:
                 for size in (1, 2, 9, 72):

@@ -32,6 +32,8 @@ class Client:
     server: Server
     plain: Server
     """The same model on a server without drafts or a window, which is only asked with `cache_prompt` off."""
+    shifts: bool = False
+    """Whether the server may shift cells, which rounds them a second time."""
 
     def ask(self, prompt: Sequence[int], count: int = 3, **options: Any) -> Any:
         """Returns the server's reply, or raises WrongAnswerError."""
@@ -40,7 +42,9 @@ class Client:
         right = self.plain.complete(prompt, count, n_probs=3, **options | {"cache_prompt": False})
         got, wanted = reply["completion_probabilities"], right["completion_probabilities"]
         gap = max(map(distance, got, wanted), default=0.0) if len(got) == len(wanted) else math.inf
-        if reply["tokens"] != right["tokens"] or not gap <= (0 if self.server.same_bits else TOLERANCE):
+        if reply["tokens"] != right["tokens"] or not gap <= (
+            0 if self.server.same_bits and not self.shifts else TOLERANCE
+        ):
             raise WrongAnswerError(f"got {reply['tokens']} for {right['tokens']}, with log-probabilities off by {gap}")
         return reply
 
@@ -70,4 +74,8 @@ def connected(
         ) as server,
         llama_server.serving(build, *both, env=llama_server.SAME_BITS | llama_server.NO_REPLAY) as plain,
     ):
-        yield Client(server, plain)
+        yield Client(
+            server,
+            plain,
+            shifts=architecture == "llama" and bool({"--cache-reuse", "--context-shift"} & set(arguments)),
+        )

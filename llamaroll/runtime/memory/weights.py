@@ -75,7 +75,7 @@ class Weights:
             flash=not precise,
             unified=unified,
             # Stock's flash attention on a CPU reads a shared prefix again for each token. Matrix products read it once.
-            flash_kernel="DISABLED" if unified and self._on_cpu and not self.same_bits else "AUTO",
+            flash_kernel="DISABLED" if unified and self._on_cpu and not precise and not self.same_bits else "AUTO",
             same_bits=precise or None if self._same_bits is None else self._same_bits,
             threads=self._threads,
         )

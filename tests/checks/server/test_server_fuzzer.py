@@ -235,7 +235,7 @@ def test_stocks_bug_in_cache_reuse_is_found_and_shrunk(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [({"format": 3}, "too new"), ([], "not an episode"), ({"format": 1, "settings": {}}, "not an episode")],
+    [({"format": 4}, "too new"), ([], "not an episode"), ({"format": 1, "settings": {}}, "not an episode")],
 )
 def test_a_file_that_is_no_episode_is_refused(tmp_path, content, words):
     (path := tmp_path / "episode.json").write_text(json.dumps(content))
