@@ -9,8 +9,9 @@ from llamaroll.checks.driver import runner
 from llamaroll.checks.oracle.reference import Calibration, Reference
 from llamaroll.checks.oracle.verdict import Outcome, Verdict
 from llamaroll.checks.scenario.steps import Step
-from llamaroll.harness.lab import Lab, Subject
+from llamaroll.harness.lab import Lab, Subject, shapes
 from llamaroll.harness.pool import CrashError, Worker
+from llamaroll.models import sized
 from llamaroll.native.context import Context, Settings
 from llamaroll.native.library import LackError
 from llamaroll.native.quantize import quantize
@@ -100,10 +101,11 @@ def replay_copies(lab: Lab, subject: Subject) -> int | None:
 
 
 def batch_variants(lab: Lab, subject: Subject) -> int:
-    """Count the bit patterns that a text's logits get in batches of several sizes, as the model is and in Q4_0."""
+    """Count the bit patterns that a text's logits get in batches of several sizes, on this model and on one in Q6_K."""
     settings, found = Settings(sequences=1, ubatch=128, flash=True), set()
+    wide = sized.model("qwen35", {"embedding_length": 256}, lambda keys: shapes(lab, keys), base=lab.library.build.base)
     with tempfile.TemporaryDirectory() as folder:
-        quantize(lab.library, subject.path, narrow := Path(folder, "Q4_0.gguf"), "Q4_0")
+        quantize(lab.library, wide, narrow := Path(folder, "Q6_K.gguf"), "Q6_K")
         for path in (subject.path, narrow):
             with lab.open(replace(subject, path=path)) as model:
                 for size in (1, 2, 9, 72):
