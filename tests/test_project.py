@@ -120,3 +120,17 @@ def test_set_up_keeps_the_environment_that_it_runs_in(tmp_path):
     script = support.ROOT / "scripts/environment.py"
     subprocess.run([venv / "bin/python", script, venv, f"{tmp_path}[hub]", stamp, "new"], check=True)
     assert stamp.read_text() == "new"
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "vulkan"])
+def test_the_containers_script_builds_a_folder_for_its_backend(tmp_path, backend):
+    """Stand-ins print what the package manager and scripts/wheel are asked for."""
+    for name in ("apt-get", "wheel"):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\n')
+        (tmp_path / name).chmod(0o755)
+    script, env = shutil.copy(support.ROOT / "scripts/container", tmp_path), {"PATH": f"{tmp_path}:/usr/bin:/bin"}
+    build, runtime = (
+        subprocess.check_output([script, step, backend, "/out"], env=env, text=True) for step in ("build", "runtime")
+    )
+    assert f"wheel --folder-only --backend {backend} --out /out" in build
+    assert ("glslc" in build, "libvulkan1" in runtime, "g++" in runtime) == (backend == "vulkan",) * 2 + (False,)
