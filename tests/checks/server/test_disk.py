@@ -179,9 +179,24 @@ def test_a_request_without_cache_prompt_neither_reads_nor_writes(start, tmp_path
 def test_adapters_and_their_scales_are_part_of_the_key(start):
     with start(lora=True) as client:
         client.ask(PROMPT, lora=[{"id": 0, "scale": 0.5}])
-    for scale, decoded in ((1, len(PROMPT)), (0, len(PROMPT)), (0.5, 0)):
+    for scale, decoded in ((-1, len(PROMPT)), (1, len(PROMPT)), (0, len(PROMPT)), (0.5, 0)):
         with start(lora=True) as client:
             assert client.again(PROMPT, NEW, lora=[{"id": 0, "scale": scale}]) == decoded
+
+
+def test_a_corrected_window_is_part_of_the_key(start):
+    """The two models have the same tensors, and a short text gives them the same logits."""
+    for window in (200, 100):
+        with start(architecture="gemma3", keys={"attention.sliding_window": window}) as client:
+            assert client.again(PROMPT, []) == len(PROMPT)
+
+
+def test_an_idle_slot_makes_room_for_what_the_disk_has(start):
+    with start(architecture="llama") as client:
+        client.ask(text(2500, 1))
+    with start(architecture="llama") as client:
+        client.ask(text(2500, 2))
+        assert client.again(text(2500, 1), NEW) == 0
 
 
 def test_an_image_is_part_of_the_key(server_build, tmp_path):
