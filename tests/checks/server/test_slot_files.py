@@ -30,7 +30,7 @@ def test_a_file_of_stock_loads_with_its_checkpoints(server_build, stock_server_b
     with connected(stock_server_build, *flags) as client:
         client.ask(prompt, 20)
         assert slots.act(client.server, "save") == ""
-    with connected(server_build, *flags) as client:
+    with connected(server_build, *flags, "--no-same-bits") as client:  # Stock's state has stock's rounding.
         assert slots.act(client.server, "restore") == ""
         assert client.again(prompt, [5]) == 4
 
