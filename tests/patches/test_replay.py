@@ -198,7 +198,7 @@ def test_the_kernels_give_the_bits_of_the_stock_ops(patched, stock, library, sto
 
 
 @pytest.mark.slow
-def test_wrong_arithmetic_in_a_kernel_shows_against_the_stock_ops(stock, library):
+def test_wrong_arithmetic_in_a_kernel_shows_against_the_stock_ops(stock, library, stocks_arithmetic):
     faulty = Choice(patch=(support.ROOT / "patches/faults/kernel-misplaced-beta.patch",), no_edits=True).build()
     expected = {(kind, size) for kind in ("scalar gate", "KDA") for size in (24, 64, 128)}
     assert unlike_the_stock_ops(faulty, stock, library) == expected
