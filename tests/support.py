@@ -116,5 +116,5 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def has_avx2(library):
-    return b"AVX2 = 1" in library.ffi.string(library.c.llama_print_system_info())
+def cpu_has(library, feature):
+    return f"{feature} = 1".encode() in library.ffi.string(library.c.llama_print_system_info())

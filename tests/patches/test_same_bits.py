@@ -30,7 +30,7 @@ WAYS = [  # the size of a batch, the threads, whether the cache is unified, and 
 
 @pytest.fixture(autouse=True)
 def _needs_avx2(library):
-    if not support.has_avx2(library):
+    if not support.cpu_has(library, "AVX2"):
         pytest.skip("the same bits are the default only with AVX2")
 
 
@@ -72,7 +72,8 @@ def test_no_bit_depends_on_batches_threads_or_cells(library, architecture, quant
         tiny.write(path := tmp_path / "narrow.gguf", architecture, library.build.base, quantized=True)
     elif quant != "F32":
         quantize(library, path, path := tmp_path / "narrow.gguf", quant)
-    assert not any(differing_tokens(library, path, same_bits=architecture in CONTROLS or None))
+    must_ask = architecture in CONTROLS or support.cpu_has(library, "AMX_INT8")
+    assert not any(differing_tokens(library, path, same_bits=must_ask or None))
 
 
 def mixture(library, quant):
@@ -110,6 +111,8 @@ def test_they_are_the_default_for_every_recurrent_model_and_the_check_compares_b
     ],
 )
 def test_they_are_the_default_only_where_they_cost_no_time(library, quant, settings, default, tmp_path):
+    if default and support.cpu_has(library, "AMX_INT8"):
+        pytest.skip("AMX takes these weights, if the system lets it")
     quantize(library, support.tiny_model("qwen35"), tmp_path / "model.gguf", quant)
     with Model(library, tmp_path / "model.gguf") as model:
         for asked in (None, True, False):

@@ -29,7 +29,7 @@ each_format = pytest.mark.parametrize(("kind", "repacked"), TUNED + OTHERS)
 
 @pytest.fixture(autouse=True)
 def _needs_avx2(library, request):
-    if "kind" in request.fixturenames and not support.has_avx2(library):
+    if "kind" in request.fixturenames and not support.cpu_has(library, "AVX2"):
         pytest.skip("the tuned kernels and these layouts need AVX2")
 
 

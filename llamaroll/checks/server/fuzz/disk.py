@@ -36,7 +36,7 @@ def befall(folder: Path, event: str, generator: random.Random) -> None:
             with suppress(FileNotFoundError):
                 if (chance := generator.random()) < 0.25:
                     path.write_bytes(damage.draw(generator).applied(path.read_bytes() or b"0"))
-                elif chance < 0.3:
-                    path.write_bytes(generator.choice(found).read_bytes())
+                elif chance < 0.3:  # A larger one could take the folder over its limit.
+                    path.write_bytes(generator.choice(found).read_bytes()[: path.stat().st_size])
                 elif chance < 0.35:
                     path.unlink()
