@@ -93,12 +93,12 @@ def count(
     total, ended = len(ways) * sum(len(each.requests) for each in traces), threading.Event()
 
     def replay(name: str, way: Way, model: Path, trace: Trace, row: Row) -> None:
-        turns = list(zip(trace.requests, prompts(trace, seed), strict=True))
-        step = way.restart_every or len(turns)
+        turns = zip(trace.requests, prompts(trace, seed), strict=True)
+        step = way.restart_every or len(trace.requests)
         with tempfile.TemporaryDirectory() as folder:
-            for start in range(0, len(turns), step):
+            for _ in range(0, len(trace.requests), step):
                 with _serving(way, model, folder) as server:
-                    for request, prompt in turns[start : start + step]:
+                    for request, prompt in itertools.islice(turns, step):
                         timings = server.complete(prompt, max(1, request.reply), **_REPLY)["timings"]
                         if (
                             timings["cache_n"] + timings["prompt_n"] != len(prompt)

@@ -42,9 +42,8 @@ class Client:
         right = self.plain.complete(prompt, count, n_probs=3, **options | {"cache_prompt": False})
         got, wanted = reply["completion_probabilities"], right["completion_probabilities"]
         gap = max(map(distance, got, wanted), default=0.0) if len(got) == len(wanted) else math.inf
-        if reply["tokens"] != right["tokens"] or not gap <= (
-            0 if self.server.same_bits and not self.shifts else TOLERANCE
-        ):
+        allowed = 0 if self.server.same_bits and not self.shifts else TOLERANCE
+        if reply["tokens"] != right["tokens"] or not gap <= allowed:
             raise WrongAnswerError(f"got {reply['tokens']} for {right['tokens']}, with log-probabilities off by {gap}")
         return reply
 

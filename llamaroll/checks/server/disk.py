@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.client import connected, text
@@ -11,27 +10,20 @@ from llamaroll.harness import llama_server, server_models
 PROMPT = text(600, 1)
 
 
-def flags(folder: Path) -> dict[str, str]:
+def _disk_in(folder: str) -> dict[str, str]:
     """The environment that stands for --cache-disk. A server that lacks the flag ignores it."""
-    return {"LLAMA_ARG_CACHE_DISK": str(folder)}
-
-
-def converse(build: Build, folder: Path, *arguments: object, architecture: str = "qwen35") -> list[int]:
-    """Has a server answer PROMPT and end. Returns the prompt and the reply."""
-    with connected(build, *arguments, architecture=architecture, env=flags(folder)) as client:
-        reply: list[int] = client.ask(PROMPT, 30)["tokens"]
-        client.server.stop()
-    return PROMPT + reply
+    return {"LLAMA_ARG_CACHE_DISK": folder}
 
 
 def _restart(build: Build) -> bool:
     """The second server has another mode and another number of caches."""
     for architecture in ("qwen35", "llama", "gemma3", "deepseek4"):
         with tempfile.TemporaryDirectory() as folder:
-            said = converse(build, Path(folder), architecture=architecture)
-            with connected(
-                build, "-np", 3, "--no-gdn-replay", architecture=architecture, env=flags(Path(folder))
-            ) as client:
+            env = _disk_in(folder)
+            with connected(build, architecture=architecture, env=env) as client:
+                said = PROMPT + client.ask(PROMPT, 30)["tokens"]
+                client.server.stop()
+            with connected(build, "-np", 3, "--no-gdn-replay", architecture=architecture, env=env) as client:
                 if client.again(said, text(9, 2)) != 1:  # The last token of a reply is not decoded.
                     return False
     return True
@@ -44,7 +36,7 @@ def _foreign(build: Build) -> bool:
     found = []
     with tempfile.TemporaryDirectory() as folder:
         for change in changes:
-            with llama_server.serving(build, "-m", model, *change, env=flags(Path(folder))) as server:
+            with llama_server.serving(build, "-m", model, *change, env=_disk_in(folder)) as server:
                 found.append(server.complete(PROMPT, 1)["timings"]["cache_n"])
                 server.stop()
     return found == [0] * (len(changes) - 1) + [len(PROMPT) - 1]

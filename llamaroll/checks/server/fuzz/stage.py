@@ -1,6 +1,7 @@
 """Starts the servers of a run."""
 
 import re
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -61,7 +62,9 @@ class Stage:
         with tempfile.TemporaryDirectory() as folder:
             fixed, env = (*model, *drafter, *_COMMON, "--metrics", "--slot-save-path", folder), SAME_BITS
             if "--cache-disk-size" in settings.flags:
-                fixed, env = (*fixed, "--cache-disk", folder), env | bad_disk(self._build, Path(folder))
+                fixed = (*fixed, "--cache-disk", folder)
+                if sys.platform == "linux":  # Elsewhere the disk does not fill.
+                    env = env | bad_disk(self._build, Path(folder))
             start = partial(self._serving, fixed, env)
             with Session(settings, start, self._plain[model], Path(folder)) as session:
                 yield session
