@@ -1,5 +1,7 @@
+import os
 from pathlib import Path
 
+import fake_nvidia
 import pytest
 import toy
 
@@ -16,6 +18,12 @@ def pytest_addoption(parser):
     parser.addoption("--build", type=Path, help="a build's folder, to take the place of the default library")
 
 
+def pytest_configure():
+    os.environ.setdefault(
+        "CUDA_VISIBLE_DEVICES", ""
+    )  # Otherwise `serve` and others would build for this machine's GPU.
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
@@ -25,6 +33,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def project(tmp_path):
     return toy.Project(tmp_path / "ça va")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    yield fake_nvidia.Machine(tmp_path / "machine", monkeypatch)
+    fake_nvidia.forget()
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from typing import Any
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
 from llamaroll._process import CommandError, run
-from llamaroll.build import cuda
+from llamaroll.build import cuda, nvidia
 
 BACKENDS = ("cpu", "cuda", "vulkan", "metal", "rpc")
 RPC_SERVER = "ggml-rpc-server"
@@ -26,6 +26,7 @@ USUAL_TOOLS = (
 ORIGIN = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
 """In a library's search path, this stands for its own folder."""
 _QUICK = Path(__file__).with_name("quick.cmake")
+_CUDA_WHEELS = Path(__file__).with_name("cuda-wheels.cmake")
 _OLDEST = {"node": (22, 17), "npm": (11,)}
 """The web UI's lock file names a SvelteKit that refuses an older Node.js, and an older npm refuses that file."""
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDACXX", "CUDAFLAGS")
@@ -69,14 +70,25 @@ class Options:
             defines["GGML_BLAS"] = "OFF"
         defines |= {f"GGML_{name.upper()}": _on(name == self.backend) for name in BACKENDS[1:]}
         if self.quick:  # RPC is small, and with it the CPU's build and RPC's share all their object files.
-            defines |= {"CMAKE_PROJECT_INCLUDE": str(_quick_script()), "GGML_RPC": "ON"}
+            defines |= {"CMAKE_PROJECT_INCLUDE": str(_in_cache(_QUICK)), "GGML_RPC": "ON"}
         if self.sanitize:
             flags = "-O1 -g1 -DNDEBUG -fsanitize=address,undefined -fno-sanitize-recover=all"
             # ggml sizes its graphs by adding offsets to a null pointer, on purpose.
             flags += " -fno-sanitize=pointer-overflow"
             defines |= {"CMAKE_C_FLAGS_RELEASE": flags, "CMAKE_CXX_FLAGS_RELEASE": flags}
         defines |= self.defines
-        return defines | cuda.architectures(defines) if self._has_cuda else defines
+        return defines | self._cuda_defines(defines) if self._has_cuda else defines
+
+    def _cuda_defines(self, defines: dict[str, str]) -> dict[str, str]:
+        made, nvcc = cuda.settings(defines), cuda.compiler(defines)
+        if not (nvcc and (wheels := nvcc.wheels)):
+            return made
+        own = {
+            "CMAKE_PROJECT_ggml_INCLUDE_BEFORE": str(_in_cache(_CUDA_WHEELS)),
+            "LLAMAROLL_CUDA_WHEELS": str(wheels),
+            "CMAKE_INSTALL_RPATH": f"{defines['CMAKE_INSTALL_RPATH']};{wheels / 'lib'}",
+        }
+        return own | self.defines | made
 
     @property
     def _has_cuda(self) -> bool:
@@ -101,8 +113,8 @@ class Options:
             raise NoCompilerError(f"the compiler does not run ({error.output.strip()[:200]}). {advice}.") from None
         if self._has_cuda:
             if not (nvcc := cuda.compiler(self.defines)):
-                raise NoCompilerError("nvcc was not found. Install the CUDA toolkit, or name nvcc in CUDACXX.")
-            versions["cuda"] = cuda.version(nvcc)
+                raise NoCompilerError(f"nvcc was not found. Run `{cuda.INSTALL}`, or name a toolkit's nvcc in CUDACXX.")
+            versions["cuda"] = nvcc.version
         hashes = self._script_hashes()
         return ({"cmake_scripts": hashes} if hashes else {}) | {
             "compiler": versions,
@@ -130,11 +142,11 @@ class Options:
         return {str(path): _files.sha256(path) for path in scripts if path.is_file()}
 
 
-def _quick_script() -> Path:
+def _in_cache(source: Path) -> Path:
     """The script is copied into the cache, so that every checkout names the same file and shares the same builds."""
-    script = _places.cache() / "declarations" / f"quick-{_files.sha256(_QUICK)[:16]}.cmake"
+    script = _places.cache() / "declarations" / f"{source.stem}-{_files.sha256(source)[:16]}.cmake"
     if not script.exists():
-        _files.write(script, _QUICK.read_bytes())
+        _files.write(script, source.read_bytes())
     return script
 
 
@@ -142,7 +154,7 @@ def gpu_backend() -> str | None:
     """Returns the GPU backend that this machine is sure to be able to build and use, if there is one."""
     if sys.platform == "darwin":
         return "metal"
-    return "cuda" if cuda.compiler({}) and cuda.gpus() else None
+    return "cuda" if cuda.compiler({}) and nvidia.cards() else None
 
 
 def can_build_ui() -> bool:
