@@ -23,6 +23,8 @@ from llamaroll._errors import LlamarollError
 from llamaroll._process import run
 from llamaroll.build import options
 from llamaroll.build.choice import Choice
+from llamaroll.build.gpu import with_gpu
+from llamaroll.build.placement import ALL_LAYERS
 from llamaroll.cli import run_command
 from llamaroll.cli.common import FILE, FOLDER, chooses_library, program
 from llamaroll.models import header, tiny
@@ -208,7 +210,7 @@ def gpu_check(
     architectures = tiny.named([name for names in arch for name in names.split(",") if name])
     if model:
         header.architecture_of(model)
-    choice = replace(choice, backend=choice.backend or options.gpu_backend() or "vulkan")
+    choice = replace(choice, backend=with_gpu(replace(choice, gpu_layers=ALL_LAYERS)).backend or "vulkan")
     if options.can_build_ui() and not choice.lib:  # The web UI would need the network.
         choice = replace(choice, define=(*choice.define, "LLAMA_BUILD_UI=OFF"))
     code = _code.digest([*_code.files_in(_places.PACKAGE), *_code.files_in(_places.patches())])

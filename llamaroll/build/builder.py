@@ -55,7 +55,7 @@ def _twin(wanted: dict[str, Any], fields: list[str]) -> Build | None:
     return None
 
 
-def _ready_made(recipe: Recipe, options: Options) -> Build | None:
+def ready_made(recipe: Recipe, options: Options) -> Build | None:
     """Finds a build of a recipe that can run here, although another compiler or another machine may have made it."""
     wanted = recipe.describe().items()
     fitting = (build for build in cached() if wanted <= build.manifest.items() and options.served_by(build.manifest))
@@ -84,7 +84,7 @@ def build(
     try:
         machine = options.machine()
     except NoCompilerError:
-        if found := _ready_made(recipe, options):
+        if found := ready_made(recipe, options):
             return found
         raise
     targets = ["llama", *options.programs]
@@ -94,7 +94,7 @@ def build(
     folder = _places.cache() / "builds" / f"{recipe.name}-{_files.digest(manifest)}"
     if found := usable(folder):
         return found
-    if not _places.cache_is_writable() and (found := _ready_made(recipe, options)):
+    if not _places.cache_is_writable() and (found := ready_made(recipe, options)):
         return found
 
     place = _places.cache() / "work" / f"{recipe.name}-{_files.digest([machine, options.library_defines()])}"

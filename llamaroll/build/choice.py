@@ -74,10 +74,12 @@ class Choice:
         programs += (RPC_SERVER,) * (self.backend == "rpc")
         return Options(self.backend or "cpu", defines, self.sanitize, programs, self.quick_build)
 
-    def _bundled(self, programs: tuple[str, ...]) -> Build | None:
+    def prebuilt(self, programs: tuple[str, ...] = ()) -> Build | None:
         """Returns the wheel's build, unless this choice asks for something that it lacks."""
         if not (ready := bundled.build()):
             return None
+        if self.backend == "cuda":
+            ready = bundled.with_cuda(ready) or ready
         fits = self.base in (None, ready.base) and self.backend in (None, "cpu", ready.backend)
         plain = replace(self.without_offload(), base=None, backend=None, no_edits=False) == Choice()
         has_programs = set(programs) <= {*ready.manifest["options"]["targets"], "mtmd", "llama-common"}
@@ -99,7 +101,7 @@ class Choice:
                 raise LlamarollError("--lib takes a library as it is. Leave out the options that shape a build.")
             return Build.foreign(self.lib, list(self.include), self.backend or "cpu")
         options = self.options(programs)
-        if ready := self._bundled(programs):
+        if ready := self.prebuilt(programs):
             return ready
         if not any(builder.cached()):
             options.machine()  # This reports a missing compiler before any download starts.

@@ -15,8 +15,11 @@ from llamaroll._process import CommandError, run
 from llamaroll.build import nvidia
 
 INSTALL = 'pip install ".[cuda]"'
-WHEELS = "nvidia/cu13"
+WHEELS_RELEASE = 13
+WHEELS = f"nvidia/cu{WHEELS_RELEASE}"
 """Where NVIDIA's wheels put their files, in a folder of packages."""
+WHEELS_ARCHITECTURES = range(75, 1000)
+"""That release serves Turing and all later cards."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,9 @@ def compiler(defines: Mapping[str, str]) -> Compiler | None:
     """Returns the nvcc that is named, or else the first that serves the cards: a toolkit's, and then the wheels'."""
     named = [defines["CMAKE_CUDA_COMPILER"]] if "CMAKE_CUDA_COMPILER" in defines else []
     named = named or shlex.split(os.environ.get("CUDACXX", ""))
-    homes = [*filter(None, [os.environ.get("CUDA_PATH")]), *(Path(folder, WHEELS).absolute() for folder in sys.path)]
-    usual = [["nvcc"], *([str(Path(home, "bin/nvcc"))] for home in homes)]
+    homes = [Path(home)] if (home := os.environ.get("CUDA_PATH")) else []
+    homes += [Path(folder, WHEELS).absolute() for folder in sys.path]
+    usual = [["nvcc"], *([str(home / "bin/nvcc")] for home in homes)]
     found = [Compiler(tuple(words)) for words in ([named] if named else usual) if shutil.which(words[0])]
     if len(found) > 1:
         found = [each for each in found if not each.obstacle()] or found
@@ -86,7 +90,8 @@ def settings(defines: Mapping[str, str]) -> dict[str, str]:
     """Returns the CMake settings that name this machine's GPUs, and the compiler where CMake would not find it."""
     nvcc = compiler(defines)
     made = _architectures(defines, nvcc.architectures if nvcc else [])
-    if nvcc and nvcc.command != ("nvcc",) and not os.environ.get("CUDACXX"):
+    passed_over = nvcc and nvcc.command != ("nvcc",) and (nvcc.wheels or shutil.which("nvcc"))
+    if nvcc and passed_over and not os.environ.get("CUDACXX"):
         made["CMAKE_CUDA_COMPILER"] = nvcc.command[0]
     return made
 

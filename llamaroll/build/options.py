@@ -13,7 +13,7 @@ from typing import Any
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
 from llamaroll._process import CommandError, run
-from llamaroll.build import cuda, nvidia
+from llamaroll.build import cuda
 
 BACKENDS = ("cpu", "cuda", "vulkan", "metal", "rpc")
 RPC_SERVER = "ggml-rpc-server"
@@ -148,13 +148,6 @@ def _in_cache(source: Path) -> Path:
     if not script.exists():
         _files.write(script, source.read_bytes())
     return script
-
-
-def gpu_backend() -> str | None:
-    """Returns the GPU backend that this machine is sure to be able to build and use, if there is one."""
-    if sys.platform == "darwin":
-        return "metal"
-    return "cuda" if cuda.compiler({}) and nvidia.cards() else None
 
 
 def can_build_ui() -> bool:

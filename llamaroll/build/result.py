@@ -13,6 +13,8 @@ from llamaroll._errors import LlamarollError
 
 MANIFEST = "manifest.json"
 FORMAT = 1
+BACKEND_VARIABLE = "GGML_BACKEND_PATH"
+"""ggml loads the backend's library that this names."""
 
 
 def count_of(patches: Sized) -> str:
@@ -27,6 +29,8 @@ class Build:
     """The manifest is empty for a library that was built elsewhere."""
     backend: str = field(default="cpu", compare=False)
     """The backend that layers are offloaded to. For a library that was built elsewhere, the user names it."""
+    backend_library: Path | None = None
+    """That backend's library, if it lies outside `lib_dir`."""
 
     @classmethod
     def at(cls, folder: Path) -> "Build":
@@ -82,9 +86,13 @@ class Build:
         raise LlamarollError(f"{self.lib_dir} has no libllama. Name the folder that holds the shared library.")
 
     def search_path(self) -> dict[str, str]:
-        """Returns the environment variable that makes a program load this build's libraries before any others."""
+        """Returns the environment variables that make a program load this build's libraries before any others."""
         name = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
-        return {name: os.pathsep.join(filter(None, [str(self.lib_dir), os.environ.get(name)]))}
+        return {name: os.pathsep.join(filter(None, [str(self.lib_dir), os.environ.get(name)]))} | self.backend_path()
+
+    def backend_path(self) -> dict[str, str]:
+        """Returns the environment that even this build's own programs need to find its backend."""
+        return {BACKEND_VARIABLE: str(self.backend_library)} if self.backend_library else {}
 
     def fingerprint(self) -> str:
         """Returns a digest of the libraries' machine code."""

@@ -7,6 +7,7 @@ import click
 
 from llamaroll._errors import LlamarollError
 from llamaroll.build.choice import Choice
+from llamaroll.build.gpu import with_gpu
 from llamaroll.build.options import USUAL_TOOLS
 from llamaroll.build.result import Build
 from llamaroll.cli.common import chooses_library, json_option
@@ -18,8 +19,9 @@ from llamaroll.cli.common import chooses_library, json_option
 @click.option("--no-chat", is_flag=True, help="Leave out the part with which Python renders chat templates.")
 @json_option
 def build(choice: Choice, tools: bool, no_chat: bool, as_json: bool) -> None:
-    """Build libllama, tuned for this CPU, into a relocatable folder."""
-    made = choice.build(USUAL_TOOLS if tools else ())
+    """Build libllama, tuned for this CPU and GPU, into a relocatable folder."""
+    programs = USUAL_TOOLS if tools else ()
+    made = with_gpu(choice, programs).build(programs)
     _bundle_binding(made, chat=not no_chat and bool(made.base))
     if as_json:
         folders = {"lib_dir": made.lib_dir, "include_dir": made.include_dirs[0], "bin_dir": made.bin_dir}

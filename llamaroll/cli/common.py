@@ -19,7 +19,11 @@ OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
 
 base_option = click.option("--base", metavar="VERSION", help="The pinned llama.cpp, by its llama-cpp-python release.")
 sdist_option = click.option("--sdist", type=FILE, help="That release's sdist, instead of a download.")
-backend_option = click.option("--backend", type=click.Choice(BACKENDS, case_sensitive=False), help="[default: cpu]")
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(BACKENDS, case_sensitive=False),
+    help="[default: this machine's GPU's for serve, doctor, run, generate, build and env, and otherwise cpu]",
+)
 define_option = click.option("-D", "define", metavar="NAME=VALUE", multiple=True, help="A CMake setting.")
 quick_option = click.option("--quick-build", is_flag=True, help="Compile sooner, for a build that is only tested.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")

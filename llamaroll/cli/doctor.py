@@ -10,8 +10,10 @@ import click
 from llamaroll._errors import LlamarollError
 from llamaroll._progress import progress
 from llamaroll.build.choice import Choice
+from llamaroll.build.gpu import with_gpu
 from llamaroll.checks.driver import diagnosis
 from llamaroll.cli.common import chooses_library, json_option, program
+from llamaroll.cli.fitting import within_memory
 from llamaroll.harness import pool, tested
 from llamaroll.models import header, hub
 from llamaroll.report import doctor as page
@@ -54,22 +56,24 @@ def doctor(choice: Choice, model: str, file: str | None, revision: str | None, q
     path = hub.download_model(model, file, revision) if file else Path(model).expanduser()
     architecture, paths = header.architecture_of(path), header.files_of(path)
     say([printable(f"{path.name}: {architecture}" + f", in {len(paths)} files" * (len(paths) > 1))])
-    build = choice.build()
-    [mine] = tested.models(build, files=[path], placement=choice.placement)
+    served = with_gpu(choice)
+    checked = served if choice.backend else within_memory(served, path)
+    build = checked.build()
+    [mine] = tested.models(build, files=[path], placement=checked.placement)
     with closing(pool.Worker(build, tested.limits([mine])[1])) as worker:
         modes = diagnosis.modes(worker, mine)
     say([printable(f"Library: {build.title}"), f"Modes: {', '.join(mode.name for mode in modes)}"])
     say(page.memory(modes))
 
     with progress("Checking") as report:
-        core = Summary(diagnosis.check_core(build, mine, modes, report), [program(), "check", *choice.words()])
+        core = Summary(diagnosis.check_core(build, mine, modes, report), [program(), "check", *checked.words()])
     say(page.verdict(core))
     stock = "--quick leaves it out." if quick else _check_stock(choice, architecture)
     if not quick:
         say(page.stock_bugs(stock))
 
     status = core.results.exit_status
-    command = None if status == 1 else page.server_command(program(), choice, build, paths[0], modes)
+    command = None if status == 1 else page.server_command(program(), served, build, paths[0], modes)
     say(["", "Serve it with:", printable(f"  {command}")] if command else ["", "Do not serve it with this library."])
     if as_json:
         click.echo(page.as_json(paths, modes, core, stock, command))

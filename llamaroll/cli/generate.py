@@ -12,6 +12,7 @@ import click
 from llamaroll._errors import LlamarollError
 from llamaroll._progress import progress
 from llamaroll.build.choice import Choice
+from llamaroll.build.gpu import with_gpu
 from llamaroll.cli.common import FILE, chooses_library, json_option
 
 if TYPE_CHECKING:
@@ -107,7 +108,8 @@ def generate(
 ) -> None:
     """Continue PROMPT with MODEL, a GGUF. A PROMPT of - is read from standard input."""
     import llamaroll
-    from llamaroll.models import header
+    from llamaroll.cli.fitting import within_memory
+    from llamaroll.models import header, hub
     from llamaroll.runtime.generate.options import CheckedOptions, Options
 
     CheckedOptions(Options(**options))  # type: ignore[typeddict-item]
@@ -124,6 +126,8 @@ def generate(
         header.architecture_of(Path(model))
     if choice.stock:
         raise LlamarollError("generating needs the patches, to be exact. Leave out --stock.")
+    path = hub.download_model(model, file, revision) if file else Path(model)
+    choice = choice if choice.backend else within_memory(with_gpu(choice), path)
     how: dict[str, Any] = {
         "build": choice.build().folder,
         "gpu_layers": choice.placement.gpu_layers,
@@ -132,7 +136,7 @@ def generate(
     prompt = sys.stdin.read() if prompt == "-" else prompt
     with ExitStack() as stack:
         mtp = (options["depth"] or _MTP_DEPTH) if kind == "mtp" else 0
-        target = stack.enter_context(llamaroll.load(model, file, revision=revision, mtp_depth=mtp, **how))
+        target = stack.enter_context(llamaroll.load(path, mtp_depth=mtp, **how))
         if kind == "mtp":
             options["draft"] = kind
         elif kind == "lookup":

@@ -10,6 +10,7 @@ import click
 from llamaroll._errors import LlamarollError
 from llamaroll.build import bundled
 from llamaroll.build.choice import Choice
+from llamaroll.build.gpu import with_gpu
 from llamaroll.build.options import TOOLS, USUAL_TOOLS
 from llamaroll.build.result import Build
 from llamaroll.cli.common import chooses_library
@@ -27,12 +28,12 @@ def settings_of(build: Build) -> dict[str, str]:
 
 def start(build: Build, command: tuple[str, ...]) -> None:
     """Replaces this process with the program."""
-    settings = settings_of(build)
+    settings = bundled.inherited_environment() | settings_of(build)
     # Python ignores these signals, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, os.environ | settings)
+        os.execvpe(command[0], command, settings)
     except OSError as error:
         tools = ", ".join(USUAL_TOOLS)
         raise LlamarollError(f"cannot run {command[0]}: {error.strerror}. The usual tools are {tools}.") from None
@@ -54,4 +55,5 @@ def _targets(choice: Choice, name: str) -> tuple[str, ...]:
 @click.argument("command", metavar="-- PROGRAM [ARGUMENT]...", nargs=-1, required=True)
 def run(choice: Choice, command: tuple[str, ...]) -> None:
     """Run any of llama.cpp's tools, such as llama-cli, or another program with the patched library in its path."""
-    start(choice.build(_targets(choice, command[0])), command)
+    programs = _targets(choice, command[0])
+    start(with_gpu(choice, programs).build(programs), command)

@@ -6,15 +6,14 @@ import shlex
 import subprocess
 import tempfile
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from llamaroll import _cpus
 from llamaroll._errors import LlamarollError
-from llamaroll.build import bundled
 from llamaroll.build.choice import Choice
+from llamaroll.build.gpu import with_gpu
 from llamaroll.build.options import TOOLS
 from llamaroll.build.result import Build
 from llamaroll.checks.driver import diagnosis
@@ -74,9 +73,9 @@ def serve(choice: Choice, model: str, flags: tuple[str, ...]) -> None:
     is_remote = bool(_REPOSITORY.fullmatch(model)) and not (path.exists() or model.lower().endswith(".gguf"))
     if not is_remote:
         header.architecture_of(path)
-    if choice == Choice() and (ready := bundled.build()):
-        choice = replace(choice, backend=ready.backend)
-    build = choice.build((*TOOLS, *["llama-tokenize"] * is_remote))
+    programs = (*TOOLS, *["llama-tokenize"] * is_remote)
+    choice = with_gpu(choice, programs)
+    build = choice.build(programs)
     path = _download(build, model, flags) if is_remote else header.files_of(path)[0]
     decided = any(_DRAFT_FLAGS.match(word) for word in (*flags, *os.environ))
     words = ["-hf", model] if is_remote else ["-m", str(path)]

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from llamaroll._errors import LlamarollError
 from llamaroll.build.choice import Choice
-from llamaroll.build.options import gpu_backend
+from llamaroll.build.gpu import with_gpu
+from llamaroll.build.placement import ALL_LAYERS
 from llamaroll.build.result import Build
 from llamaroll.runtime import build_choice
 from llamaroll.source import bases
 
 _CUDA_NOTICE = (
-    "llamaroll.compat is compiling llama.cpp for CUDA, because this machine has nvcc and an NVIDIA GPU. "
-    "That happens once, and can take half an hour or more.\n"
-    "To use the CPU instead, stop this program and start it as `llamaroll run -- python ...`. "
+    "llamaroll.compat is compiling llama.cpp for CUDA. That happens once, and can take half an hour or more.\n"
+    "To use the CPU instead, stop this program and start it as `llamaroll run --backend cpu -- python ...`. "
     "To compile beforehand, run `llamaroll build --backend cuda`."
 )
 
@@ -58,7 +58,8 @@ def prepare() -> None:
             "Import llamaroll.compat first, or start the program with `llamaroll run --`."
         )
     if not build:
-        backend = gpu_backend() or "cpu"
-        build = Choice(backend=backend).build(notice=_CUDA_NOTICE if backend == "cuda" else "")
+        choice = with_gpu(Choice(gpu_layers=ALL_LAYERS)).without_offload()  # A model may ask for layers later.
+        build = choice.build(notice=_CUDA_NOTICE if choice.backend == "cuda" else "")
+    os.environ.update(build.backend_path())
     os.environ["LLAMA_CPP_LIB_PATH"] = str(build.lib_dir)
     sys.meta_path.insert(0, _Vision(build))

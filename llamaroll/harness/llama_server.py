@@ -1,6 +1,5 @@
 """A llama-server on loopback, and what its log says about speculation."""
 
-import os
 import re
 import resource
 import signal
@@ -19,7 +18,7 @@ import httpx2
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
-from llamaroll.build import shim
+from llamaroll.build import bundled, shim
 from llamaroll.build.result import Build
 from llamaroll.harness.loopback import PATIENCE, Listener
 from llamaroll.harness.loopback import ServerError as ServerError
@@ -174,9 +173,11 @@ def serving(
     Unless `arguments` say otherwise, the server has one slot of 2,048 tokens, no checkpoints for prompts and no prompt
     cache. With `defaults`, it has llama-server's own defaults instead.
     """
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    variables = {
+        name: value for name, value in bundled.inherited_environment().items() if not name.startswith("LLAMA_")
+    }
     variables |= {f"LLAMA_ARG_{name}": str(value) for name, value in _MINIMAL.items() if not defaults}
-    variables |= {"LLAMA_TRACE": "1", "GGML_NO_BACKTRACE": "1", **(env or {})}
+    variables |= {"LLAMA_TRACE": "1", "GGML_NO_BACKTRACE": "1", **build.backend_path(), **(env or {})}
     with (
         Listener("llama-server", [build.bin_dir / "llama-server", *arguments], variables) as listener,
         httpx2.Client(

@@ -43,6 +43,12 @@ def has_mtp_head(path: Path) -> bool:
     return any(layers or b"")
 
 
+def layers_of(path: Path) -> int:
+    return int.from_bytes(
+        _read_key(files_of(path)[0], f"{architecture_of(path)}.block_count".encode()) or b"", "little"
+    )
+
+
 def files_of(path: Path) -> list[Path]:
     """Return the absolute paths of a model's files, given any one of them. llama.cpp must be given the first.
 

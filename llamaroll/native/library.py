@@ -95,6 +95,8 @@ class Library:
         self.c.llama_log_set(*self._listener)
         if not self.c.ggml_backend_reg_count():  # built with GGML_BACKEND_DL
             self.c.ggml_backend_load_all_from_path(bytes(build.lib_dir))
+        if build.backend_library and not self.c.ggml_backend_load(bytes(build.backend_library)):
+            raise NativeError(f"{self.failure('ggml cannot load its backend')}. Check the driver, or choose the CPU.")
         self.c.llama_backend_init()
         os.register_at_fork(before=self._end_thread_pool)
 

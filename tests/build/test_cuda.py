@@ -128,7 +128,9 @@ print(os.environ["LLAMA_CPP_LIB_PATH"])
         env = project.env | {"LLAMA_CPP_LIB_PATH": ""}
         done = support.python("-c", program, support.ROOT / "llamaroll/compat/_setup.py", env=env)
         manifest = json.loads((Path(done.stdout.strip()).parent / "manifest.json").read_text())
-        return manifest["options"]["backend"], "for CUDA" in done.stderr and "llamaroll run --" in done.stderr
+        return manifest["options"][
+            "backend"
+        ], "for CUDA" in done.stderr and "llamaroll run --backend cpu --" in done.stderr
 
     assert imported("13.0") == ("cpu", False)
     assert imported("13.0", "8.9") == ("cuda", True)

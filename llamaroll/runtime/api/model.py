@@ -1,7 +1,6 @@
 """Loads a model, which then tokenizes, opens contexts and generates."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as List
 from contextlib import ExitStack
@@ -50,9 +49,10 @@ def load(
 ) -> "Model":
     """Load a GGUF from a path, or `file` from a Hugging Face repository. The library is built on first use.
 
-    A `gpu_layers` of -1 offloads every layer. `build` names a folder that `llamaroll build` made, and replaces
-    `backend` and `base`. A process holds one build, so without those three a later call uses the loaded one,
-    and the first call uses the one that `llamaroll run` or `llamaroll env` chose, if that has patches.
+    A `gpu_layers` of -1 offloads every layer. With any layers to offload, `backend` defaults to this machine's GPU's.
+    `build` names a folder that `llamaroll build` made, and replaces `backend` and `base`. A process holds one build,
+    so without those three a later call uses the loaded one, and the first call uses the one that `llamaroll run` or
+    `llamaroll env` chose, if that has patches.
     With `mtp_depth`, the MTP head is loaded too, and `draft="mtp"` drafts that many tokens with it.
     `same_bits` chooses between logits that do not depend on batches, drafts or threads, and stock's arithmetic.
     """
@@ -68,9 +68,7 @@ def load(
     path = hub.download_model(os.fspath(model), file, revision) if file else Path(model)
     header.architecture_of(path)
     path = header.files_of(path)[0]
-    if gpu_layers and sys.platform == "darwin" and not (build or backend or build_choice.given()):
-        backend = "metal"
-    library = Library.load(build_choice.choose(folder=build, base=base, backend=backend))
+    library = Library.load(build_choice.choose(folder=build, base=base, backend=backend, offload=bool(gpu_layers)))
     with ExitStack() as unless_returned:
         native = unless_returned.enter_context(native_model.Model(library, path, Placement(gpu_layers), mtp=mtp > 0))
         if mtp and not library.c.llama_model_n_layer_nextn(native.pointer):
