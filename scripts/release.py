@@ -1,5 +1,6 @@
-"""Builds the wheel and the plain archive, or only the folder that a container image holds."""
+"""Builds the wheel, the plain archive and the CUDA backend's wheel, or only the folder that a container image holds."""
 
+import importlib.metadata
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import platform
 import re
 import shutil
 import sys
+import sysconfig
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -17,7 +19,7 @@ import click
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
-from llamaroll.build import bundled
+from llamaroll.build import bundled, cuda
 from llamaroll.build.choice import Choice
 from llamaroll.build.options import BACKENDS, USUAL_TOOLS, can_build_ui, compiler
 from llamaroll.build.result import MANIFEST, Build
@@ -30,8 +32,12 @@ ROOT = Path(__file__).resolve().parent.parent
 GLIBC = "2.17"
 _SUBDIR = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _STB_GLOBAL, _STB_GNU_UNIQUE = 1, 10
+_OWN_CXX = "libstdc++-llamaroll.so"
 _LINKED_BY_VERSION = ("llama", "ggml", "ggml-base", "mtmd")
 """A program that was built against an ordinary llama.cpp asks for these as libNAME.so.1."""
+_CUDA_ARCHITECTURES = "75-real;80-real;86-real;89-real;90;120-real;121-real"
+"""For any other card from Turing on, the driver takes one of these as it is, or compiles 90's PTX."""
+_CUDA_RUNTIME = ("nvidia-cuda-runtime", "nvidia-cublas")
 
 
 def _environment(name: str, *packages: str, options: tuple[str, ...] = ()) -> Path:
@@ -59,12 +65,16 @@ def use_toolchain() -> tuple[list[str], list[Path]]:
     return defines, [openssl, gcc]
 
 
+def _portable(backend: str, defines: list[str]) -> Choice:
+    settings = tuple(f"{name}={value}" for name, value in bundled.portable_defines().items())
+    return Choice(backend=backend, define=(*settings, *defines), no_edits=True)
+
+
 def stage(backend: str, defines: list[str], into: Path) -> Build:
     """Makes a folder that has all that Python and the tools need, and no links."""
     if not can_build_ui():
         raise LlamarollError("the web UI needs Node.js 22.17 and npm 11, or newer. Install them.")
-    settings = tuple(f"{name}={value}" for name, value in bundled.portable_defines().items())
-    made = Choice(backend=backend, define=(*settings, *defines), no_edits=True).build(USUAL_TOOLS)
+    made = _portable(backend, defines).build(USUAL_TOOLS)
     shutil.copytree(made.folder, into)
     build = Build.at(into)
     if not (into / "UI-LICENSES").exists():
@@ -84,7 +94,7 @@ def _add_cxx_library(folder: Path, gcc: Path) -> None:
     """An old system's libstdc++ is too old, so the build gets one of its own, under another name."""
     from elftools.elf.elffile import ELFFile
 
-    own = folder / "lib" / "libstdc++-llamaroll.so"
+    own = folder / "lib" / _OWN_CXX
     run(_only(gcc, "bin/*-linux-gnu-strip"), "-o", own, gcc / "lib" / "libstdc++.so.6")
     # The loader would share its "unique" symbols with the system's libstdc++, which numpy loads into the same process.
     data = bytearray(own.read_bytes())
@@ -95,12 +105,14 @@ def _add_cxx_library(folder: Path, gcc: Path) -> None:
     own.write_bytes(data)
     run("patchelf", "--set-soname", own.name, own)
     for path in [*folder.glob("bin/*"), *folder.glob("*/*.so*")]:
-        # With versions of its own, no symbol binds to the system's copy, and auditwheel asks nothing of that.
-        path.write_bytes(
-            path.read_bytes().replace(b"GLIBCXX_3.4", b"OWN_CXX_3.4").replace(b"CXXABI_1.3", b"OWNABI_1.3")
-        )
-        run("patchelf", "--replace-needed", "libstdc++.so.6", own.name, path)
-        run("patchelf", "--set-rpath", "$ORIGIN/../lib", path)
+        _use_own_cxx_library(path, "$ORIGIN/../lib")
+
+
+def _use_own_cxx_library(path: Path, search_path: str) -> None:
+    # With versions of its own, no symbol binds to the system's copy, and auditwheel asks nothing of that.
+    path.write_bytes(path.read_bytes().replace(b"GLIBCXX_3.4", b"OWN_CXX_3.4").replace(b"CXXABI_1.3", b"OWNABI_1.3"))
+    run("patchelf", "--replace-needed", "libstdc++.so.6", _OWN_CXX, path)
+    run("patchelf", "--set-rpath", search_path, path)
 
 
 def _vendored_licences() -> Iterator[str]:
@@ -134,12 +146,15 @@ def _only(folder: Path, pattern: str) -> Path:
     return path
 
 
-def make_wheel(backend: str, defines: list[str], work: Path, out: Path) -> None:
-    more, prefixes = use_toolchain()
+def _manylinux() -> str:
+    return f"manylinux_{GLIBC.replace('.', '_')}_{platform.machine()}"
+
+
+def make_wheel(backend: str, defines: list[str], prefixes: list[Path], work: Path, out: Path) -> None:
     run(sys.executable, "-m", "build", "--wheel", "--outdir", work / "pure", ROOT)
     _wheel("unpack", "-d", work / "open", _only(work / "pure", "*.whl"))
     top = _only(work / "open", "*")
-    folder = stage(backend, more + defines, top / "llamaroll" / bundled.FOLDER.name).folder
+    folder = stage(backend, defines, top / "llamaroll" / bundled.FOLDER.name).folder
     if sys.platform == "linux":
         _add_cxx_library(folder, prefixes[-1])
     (folder / "RUNTIME-LICENSES").write_text("\n\n".join(_conda_licences(prefixes)))
@@ -151,8 +166,7 @@ def make_wheel(backend: str, defines: list[str], work: Path, out: Path) -> None:
     if sys.platform == "darwin":
         repair = ["env", f"DYLD_LIBRARY_PATH={libraries}", "delocate-wheel"]
     else:
-        oldest = f"manylinux_{GLIBC.replace('.', '_')}_{platform.machine()}"
-        repair = ["env", f"LD_LIBRARY_PATH={libraries}", "auditwheel", "repair", "--only-plat", "--plat", oldest]
+        repair = ["env", f"LD_LIBRARY_PATH={libraries}", "auditwheel", "repair", "--only-plat", "--plat", _manylinux()]
     run(*repair, "-w", work / "repaired", _only(work, "*.whl"))
     _wheel("unpack", "-d", work / "final", wheel := _only(work / "repaired", "*.whl"))
     top = _only(work / "final", "*")
@@ -164,6 +178,34 @@ def make_wheel(backend: str, defines: list[str], work: Path, out: Path) -> None:
     _wheel("pack", "-d", out, top)
     click.echo(out / wheel.name)
     click.echo(_archive(top, out / f"{top.name}-{sys.platform}-{platform.machine()}.tar.gz"))
+
+
+def build_cuda(defines: list[str]) -> Build:
+    """Builds with the main wheel's compiler and settings, and with NVIDIA's wheels even where there is a toolkit."""
+    nvcc = Path(sysconfig.get_path("purelib"), cuda.WHEELS, "bin/nvcc")
+    own = [f"CMAKE_CUDA_COMPILER={nvcc}", f"CMAKE_CUDA_ARCHITECTURES={_CUDA_ARCHITECTURES}", "GGML_CUDA_NCCL=OFF"]
+    return _portable("cuda", own + defines).build()
+
+
+def make_cuda_wheel(made: Build, work: Path, out: Path) -> Path:
+    """Packs only the backend. It finds the main wheel's libraries and NVIDIA's in the same folder of packages."""
+    name, version = bundled.CUDA.name, importlib.metadata.version("llamaroll")
+    folder, about = work / "cuda" / name, work / "cuda" / f"{name}-{version}.dist-info"
+    folder.mkdir(parents=True)
+    shutil.copy(made.lib_dir / bundled.CUDA_LIBRARY, folder)
+    shutil.copy(made.folder / "LICENSE", folder)
+    places = (f"llamaroll/{bundled.FOLDER.name}", cuda.WHEELS)
+    _use_own_cxx_library(folder / bundled.CUDA_LIBRARY, ":".join(f"$ORIGIN/../{place}/lib" for place in places))
+    _files.write(folder / MANIFEST, json.dumps(made.manifest | {"files": {}}, indent=2) + "\n")
+    # Any later release of NVIDIA's libraries with the same major number will do.
+    needs = [f"{each}~={'.'.join(importlib.metadata.version(each).split('.')[:2])}" for each in _CUDA_RUNTIME]
+    fields = ["Metadata-Version: 2.4", f"Name: {name}", f"Version: {version}", "License-Expression: MIT"]
+    fields += ["Summary: The CUDA backend of llamaroll's wheel"]
+    fields += [f"Requires-Dist: {each}" for each in (f"llamaroll=={version}", *needs)]
+    _files.write(about / "METADATA", "\n".join(fields) + "\n")
+    _files.write(about / "WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: py3-none-{_manylinux()}\n")
+    _wheel("pack", "-d", out, folder.parent)
+    return out / f"{name}-{version}-py3-none-{_manylinux()}.whl"
 
 
 def _archive(top: Path, path: Path) -> Path:
@@ -184,15 +226,22 @@ def _archive(top: Path, path: Path) -> Path:
 @click.option(
     "--folder-only", is_flag=True, help="Make OUT the build's folder, with this system's tools and libraries."
 )
+@click.option("--cuda", "with_cuda", is_flag=True, help="Also build the CUDA backend, as a wheel of its own.")
 @define_option
-def release(out: Path, backend: str | None, folder_only: bool, define: tuple[str, ...]) -> None:
+def release(out: Path, backend: str | None, folder_only: bool, with_cuda: bool, define: tuple[str, ...]) -> None:
     """Build a wheel that carries the patched llama.cpp and its tools, and a plain archive of those."""
     backend = backend or ("metal" if sys.platform == "darwin" else "cpu")
+    if with_cuda and (folder_only or backend != "cpu" or sys.platform != "linux"):
+        raise LlamarollError("--cuda adds to the CPU's wheel, on Linux. Leave it out, or --backend and --folder-only.")
     if folder_only:
         stage(backend, list(define), out.resolve())
         return
+    defines, prefixes = use_toolchain()
+    defines += define
     with tempfile.TemporaryDirectory() as work:
-        make_wheel(backend, list(define), Path(work), out.resolve())
+        make_wheel(backend, defines, prefixes, Path(work), out.resolve())
+        if with_cuda:
+            click.echo(make_cuda_wheel(build_cuda(defines), Path(work), out.resolve()))
 
 
 if __name__ == "__main__":

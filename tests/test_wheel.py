@@ -43,7 +43,7 @@ def dist(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(dist):
-    [path] = dist.glob("*.whl")
+    [path] = dist.glob("llamaroll-*.whl")
     return path
 
 

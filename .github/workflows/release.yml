@@ -21,8 +21,11 @@ jobs:
         with:
           python-version: "3.12"
       - uses: mamba-org/setup-micromamba@v2
-      - run: scripts/wheel --out dist
-      - name: Install the wheel, and check every architecture with it
+      - if: ${{ runner.os == 'Linux' }}
+        run: scripts/wheel --out dist --cuda
+      - if: ${{ runner.os != 'Linux' }}
+        run: scripts/wheel --out dist
+      - name: Install the wheels, and check every architecture on the CPU
         run: |
           python -m venv "$RUNNER_TEMP/venv"
           "$RUNNER_TEMP/venv/bin/pip" install dist/*.whl
