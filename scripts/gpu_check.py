@@ -1,6 +1,7 @@
 """Runs the steps of scripts/gpu-check, keeps their results, and writes the report."""
 
 import json
+import math
 import os
 import platform
 import re
@@ -86,18 +87,17 @@ class Results:
         return "device" in self.by_name and bool(_SOFTWARE_DRIVER.search(self.by_name["device"].output))
 
 
-def perform(step: Step) -> Result:
+def perform(step: Step, limit: float) -> Result:
     started = time.monotonic()
     with subprocess.Popen(
         step.command,
-        env=os.environ | step.env,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         process_group=0,
     ) as child:
         try:
-            output = child.communicate(timeout=STEP_SECONDS)[0]
+            output = child.communicate(timeout=limit)[0]
             outcome = {0: PASSED, 1: FAILED}.get(child.returncode, ERROR)
         except subprocess.TimeoutExpired:
             outcome, output = STOPPED, _stop(child)
@@ -146,14 +146,13 @@ def report(choice: Choice, steps: list[Step], results: Results) -> str:
     if results.software:
         lines += ["The device is a software driver. Its times say nothing of a GPU's, and are left out.", ""]
     if reason := gpu_steps.why_no_mtp(choice):
-        lines += [f"MTP is not timed, because {reason}.", ""]
+        lines += [f"llama-server is not timed, because {reason}.", ""]
     for step in steps:
         if not (result := results.by_name.get(step.name)):
             lines += [f"## {_plain(step.name)}: not run", ""]
             continue
         words = step.command[len(gpu_steps.LLAMAROLL) :]
         command = (program(), *words) if step.command == (*gpu_steps.LLAMAROLL, *words) else step.command
-        command = (*(f"{name}={value}" for name, value in step.env.items()), *command)
         hidden = step.kind == "timing" and results.software and result.outcome == PASSED
         text = f"$ {shlex.join(command)}\n{'' if hidden else result.output}".replace(f"{Path.home()}/", "~/")
         lines += [f"## {_plain(step.name)}: {result.outcome} ({result.seconds:.0f} s)", ""]
@@ -169,7 +168,8 @@ def _plain(name: str) -> str:
 def prepare(folder: Path, choice: Choice) -> None:
     """Downloads all that a run needs: llama.cpp's source, and the Python packages for this platform and Python."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    wanted = [*project["project"]["dependencies"], *project["project"]["optional-dependencies"]["hub"]]
+    extras = project["project"]["optional-dependencies"]
+    wanted = [*project["project"]["dependencies"], *extras["hub"], *extras["cuda"] * (choice.backend == "cuda")]
     wanted += [*project["build-system"]["requires"], "editables~=0.3"]  # Hatchling needs this for an editable install.
     run(sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder, *wanted)
     version = bases.get(choice.base).version
@@ -182,7 +182,9 @@ def prepare(folder: Path, choice: Choice) -> None:
 @chooses_library(foreign=True)
 @click.option("--model", type=FILE, help="A GGUF of your own, to check and to time.")
 @click.option("--arch", metavar="NAME", multiple=True, help="A test model's architecture.  [default: all]")
-@click.option("--seconds", type=click.FloatRange(1, 300), default=120, show_default=True, help="For each fuzz.")
+@click.option("--seconds", type=click.FloatRange(1, 300), help="For each fuzz.  [default: 120, or 30 with --short]")
+@click.option("--short", is_flag=True, help="Check five architectures, and time only the full-size models.")
+@click.option("--minutes", type=click.FloatRange(0, min_open=True), help="Stop after this long.  [default: at the end]")
 @click.option("--one-step", is_flag=True, help="Run only the next step, which takes under ten minutes.")
 @click.option("--prepare", "to_prepare", type=click.Path(file_okay=False, path_type=Path), help="Only fill a folder.")
 @click.option("--offline", type=FOLDER, expose_value=False, help="Download nothing, and use a folder from --prepare.")
@@ -191,14 +193,16 @@ def gpu_check(
     choice: Choice,
     model: Path | None,
     arch: tuple[str, ...],
-    seconds: float,
+    seconds: float | None,
+    short: bool,
+    minutes: float | None,
     one_step: bool,
     to_prepare: Path | None,
     out: Path,
 ) -> int:
     """Build for this machine's GPU, check, fuzz and time it, and write report.md. Run it again to go on.
 
-    Without --backend it takes Metal on macOS, CUDA if there are nvcc and an NVIDIA GPU, and otherwise Vulkan.
+    Without --backend it takes Metal on macOS, CUDA if it can build for an NVIDIA GPU, and otherwise Vulkan.
 
     Exit status: 0 when all steps passed, 1 when one found a failure, 2 after an error, 3 when steps are left.
     """
@@ -207,6 +211,8 @@ def gpu_check(
         return 0
     if choice != choice.without_offload():
         raise LlamarollError("gpu-check tries each way of offloading. Leave out --gpu-layers and --no-kv-offload.")
+    deadline = time.monotonic() + 60 * (minutes or math.inf)
+    seconds = seconds or (30 if short else 120)
     architectures = tiny.named([name for names in arch for name in names.split(",") if name])
     if model:
         header.architecture_of(model)
@@ -214,22 +220,27 @@ def gpu_check(
     if options.can_build_ui() and not choice.lib:  # The web UI would need the network.
         choice = replace(choice, define=(*choice.define, "LLAMA_BUILD_UI=OFF"))
     code = _code.digest([*_code.files_in(_places.PACKAGE), *_code.files_in(_places.patches())])
-    results = Results(out, _files.digest([choice.words(), architectures, str(model), seconds, code]))
-    checks = gpu_steps.checks(choice, architectures, model, seconds, out)
+    results = Results(out, _files.digest([choice.words(), architectures, str(model), seconds, short, code]))
+    if short:
+        checks = gpu_steps.short_checks(choice, architectures, seconds, out)
+    else:
+        checks = gpu_steps.checks(choice, architectures, model, seconds, out)
 
     def plan() -> list[Step]:
-        timings = gpu_steps.timings(choice, model, software=results.software)
-        return gpu_steps.with_and_without_the_cuda_op(choice, checks + timings)
+        return checks + gpu_steps.timings(choice, model, software=results.software, short=short)
 
     # When every step has run, another call repeats those that ended in an error or at the time limit.
     again = [] if results.waiting(plan()) else [step for step in plan() if results.outcome(step) in (ERROR, STOPPED)]
     while queue := results.waiting(plan()) or again:
         step = queue.pop(0)
         click.echo(f"{plan().index(step) + 1} of {len(plan())}, {step.name}: ", nl=False)
-        results.add(step, result := perform(step))
+        result = perform(step, min(STEP_SECONDS, deadline - time.monotonic()))
+        late = time.monotonic() >= deadline
+        if not (late and result.outcome == STOPPED):  # A step that did not get its full time is left for the next run.
+            results.add(step, result)
         click.echo(result.outcome + f"\n{result.output}" * (result.outcome == ERROR))
         _files.write(out / "report.md", report(choice, plan(), results))
-        if one_step or _is_stuck(step, results):
+        if one_step or late or _is_stuck(step, results):
             break
     status, sentence = conclude(plan(), results)
     click.echo(f"{sentence} The report is {out / 'report.md'}.")

@@ -1,5 +1,6 @@
 """scripts/gpu-check: its steps, its limit and its report. tests/checks/driver/test_backends.py runs it on Vulkan."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -9,8 +10,12 @@ import pytest
 import support
 
 from llamaroll._errors import LlamarollError
+from llamaroll.bench import serving
 from llamaroll.build.choice import Choice
-from llamaroll.models import tiny
+from llamaroll.harness import server_models
+from llamaroll.models import sized, tiny
+from llamaroll.native import devices
+from llamaroll.native.model import tensors_wanted
 
 
 @pytest.fixture
@@ -71,11 +76,12 @@ def test_a_software_drivers_times_are_left_out(run, device, shown):
     assert ("42 ms" in run({"device": f"echo '{device}'", "timing": "echo $((6 * 7)) ms"})[1]) == shown
 
 
-def test_cuda_runs_with_its_replay_op_and_without(run, tmp_path, monkeypatch):
-    monkeypatch.setenv("GGML_CUDA_REPLAY", "1")
-    steps = {kind: f"echo {kind}$GGML_CUDA_REPLAY >>ran" for kind in ("build", "check", "timing")}
-    assert "$ GGML_CUDA_REPLAY=1 sh" in run(steps, "--backend", "cuda")[1]
-    assert (tmp_path / "ran").read_text().split() == ["build0", "check0", "check1", "timing0", "timing1"]
+def test_after_its_minutes_a_run_stops_and_leaves_the_step_that_it_cut_for_the_next(run, tmp_path):
+    steps = {"check a": "true", "check b": "test -e fast || sleep 600", "check c": "true"}
+    status, report = run(steps, "--minutes", "0.03")
+    assert (status, "check a: passed" in report, report.count(": not run")) == (3, True, 2)
+    (tmp_path / "fast").touch()
+    assert run(steps)[0] == 0
 
 
 def test_the_plan_has_every_architecture_and_every_way_of_offloading(script, tmp_path):
@@ -90,14 +96,63 @@ def test_the_plan_has_every_architecture_and_every_way_of_offloading(script, tmp
     for command in ("check", "fuzz"):
         for option in ("--gpu-layers 2", "--no-kv-offload"):
             assert any(f" {command} --backend cuda {option}" in line for line in lines)
-    assert [line.split()[-1] for line in lines if "time_mtp" in line] == ["1", "2", "3"]
+    tables = [(words[2], words[-1]) for step in steps if "time_full_size" in (words := step.command)[1]]
+    assert tables == [(table, shape) for shape in sized.FULL for table in ("rounds", "servers")]
+
+
+def test_a_short_run_keeps_a_check_and_the_full_size_tables(script, monkeypatch, tmp_path):
+    ran = []
+    monkeypatch.setattr(script, "perform", lambda step, _: ran.append(step.name) or script.Result("passed", 0, ""))
+    assert script.gpu_check.main(["--backend", "cuda", "--short", "-o", tmp_path], standalone_mode=False) == 0
+    assert ran[:6] == ["build", "device", "check", "fuzz", "build llama-server", "build stock"]
+    assert ran[6:] == [f"{table} of {shape}" for shape in sized.FULL for table in ("rounds", "servers")]
+
+
+@pytest.fixture
+def timing(script):
+    return __import__("time_full_size")
+
+
+def test_a_shape_keeps_as_many_layers_as_the_memory_holds(timing):
+    dense, mixture = sized.FULL.values()
+    fitting = [timing.layers_within(gib << 30, dense, copies=2) for gib in (0, 12, 24, 80)]
+    assert fitting == [4, 12, 40, 64]
+    assert timing.layers_within(24 << 30, mixture, copies=1, states=100 << 20) == 36
+
+
+def test_a_devices_memory_is_asked_of_ggml(timing, library):
+    cpu = library.c.ggml_backend_dev_by_type(library.c.GGML_BACKEND_DEVICE_TYPE_CPU)
+    assert devices.memory(library, cpu) == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert timing._memory(Choice(), library.build) == 0
+
+
+@pytest.mark.parametrize("name", sized.FULL)
+def test_a_full_shape_has_the_published_number_of_weights(library, name):
+    shape = sized.FULL[name]
+    keys = shape.keys_with(shape.layers)
+    shapes = sized.qwen35_shapes(shape.architecture, keys, lambda path: tensors_wanted(library, path))
+    sizes = {name: math.prod(dims) for name, dims in shapes.items() if not sized.STRAY.search(name)}
+    assert round(sum(sizes.values()) / 1e9, 1) == {"qwen3.5-27b": 27.3, "qwen3.5-35b-a3b": 35.5}[name]
+    assert f"blk.{shape.layers}.nextn.eh_proj.weight" in sizes
 
 
 @pytest.mark.slow
-def test_mtp_is_timed_with_snapshots_and_replay(server_build):
-    lines = support.python(support.ROOT / "scripts/time_mtp.py", "--quick-build", "--depth", 2, "--tiny").stdout
-    rounds = {line[:12].strip(): float(line.split()[-1]) for line in lines.splitlines()[-3:]}
-    assert rounds["no drafts"] == 1 < rounds["snapshots"] == rounds["replay"] < 3
+def test_acceptance_is_simulated_at_whatever_depth_a_server_has(timing, server_build):
+    model = server_models.model(server_build, "qwen35", "target", server_models.MTP)
+    flags = ["-m", model, "-t", 1, "--spec-type", "draft-mtp", "--spec-draft-n-max", 5]
+    with timing._server(server_build, flags, simulated=True) as server:
+        found = serving.throughput(server, clients=4, tokens=128, text=False)
+    assert found.tokens_a_round == pytest.approx(sum(0.75**i for i in range(6)), rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_servers_table_has_each_rival_with_each_drafter(server_build, stock_server_build):
+    command = (support.ROOT / "scripts/time_full_size.py", "servers", "--quick-build", "--shape", "tiny")
+    rows = support.python(*command, "--tokens", 16).stdout.splitlines()[3:]
+    kept = {(row[:13].strip(), row[13:24].strip(), int(row[24:32])): float(row.split()[-1]) for row in rows}
+    kinds = [("no drafts", 1), ("no drafts", 4), ("MTP", 1), ("MTP", 4), ("draft model", 1)]
+    assert set(kept) == {(kind, rival, n) for kind, n in kinds for rival in ("stock", "stock -bs", "ours")}
+    assert all((tokens > 1) == (kind != "no drafts") for (kind, _, _), tokens in kept.items())
 
 
 @pytest.mark.slow

@@ -15,10 +15,9 @@ from llamaroll.bench.pairing import paired, ratio
 from llamaroll.bench.work import PATCHED_WAYS, Work
 from llamaroll.build.result import Build
 from llamaroll.harness import lab
-from llamaroll.harness.lab import Lab, Subject
+from llamaroll.harness.lab import Subject
 from llamaroll.harness.pool import CrashError, Worker
 from llamaroll.models import sized
-from llamaroll.native.quantize import quantize
 
 _PATIENCE = 3600.0
 
@@ -48,10 +47,6 @@ def hardware(threads: int) -> str:
     return f"{name[1] if name else platform.processor() or platform.machine()} ({vectors}), {threads} threads"
 
 
-def _quantize(inside: Lab, source: Path, destination: Path, quant: str) -> None:
-    quantize(inside.library, source, destination, quant)
-
-
 def shaped(build: Build, name: str, quant: str = "Q4_0") -> Path:
     """Return the path of a model that has one of the real shapes, and random weights."""
     with closing(Worker(build, _PATIENCE)) as worker:
@@ -61,7 +56,7 @@ def shaped(build: Build, name: str, quant: str = "Q4_0") -> Path:
 
         if quant == "Q4_0":
             return sized.model(*sized.REAL[name], wanted, q4_0=True)
-        return sized.quantized(*sized.REAL[name], wanted, quant, lambda *job: worker.call(_quantize, *job))
+        return sized.quantized(*sized.REAL[name], wanted, quant, lambda *job: worker.call(lab.quantize, *job))
 
 
 def measure(

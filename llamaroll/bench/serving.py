@@ -1,13 +1,16 @@
-"""Time generation end to end on a talking hybrid, with stock's server, ours, and the Python API."""
+"""Time generation end to end on a talking hybrid, with stock's server, ours, and the Python API; or any one server."""
 
 import importlib.util
+import itertools
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -155,6 +158,41 @@ def drafted(builds: Mapping[str, Build], task: str, plan: Plan) -> dict[str, lis
 
 def _generate(server: Server, text: str) -> float:
     return float(server.complete(_prompt(text), _TOKENS)["timings"]["predicted_ms"]) / 1000
+
+
+@dataclass(frozen=True)
+class Throughput:
+    tokens_per_second: float
+    """The median over the turns, for all clients together."""
+    quartiles: tuple[float, float]
+    tokens_a_round: float
+    drafted: bool
+
+
+def throughput(server: Server, *, clients: int, tokens: int, text: bool) -> Throughput:
+    """Times clients that each ask for so many tokens at once, after a short prompt of `text` or else of any tokens.
+
+    Every server gets the same seeds, which simulated acceptance follows.
+    """
+    seeds, timings = itertools.count(1), list[dict[str, float]]()
+
+    def ask(seed: int) -> dict[str, float]:
+        prompt = f"{seed}. {_TEXTS['free prose'][0]}" if text else random.Random(seed).choices(range(10, 100), k=16)
+        return dict(server.complete(prompt, tokens, cache_prompt=False, seed=seed)["timings"])
+
+    def turn() -> float:
+        started = time.perf_counter()
+        timings.extend(pool.map(ask, [next(seeds) for _ in range(clients)]))
+        return time.perf_counter() - started
+
+    with ThreadPoolExecutor(clients) as pool:
+        turn()  # The first turn only warms up.
+        timings.clear()
+        seconds = paired({"only": turn}, seconds=0)["only"]
+    made, kept, drafted = (
+        sum(each.get(name, 0) for each in timings) for name in ("predicted_n", "draft_n_accepted", "draft_n")
+    )
+    return Throughput(*ratio([clients * tokens] * len(seconds), seconds), made / (made - kept), bool(drafted))
 
 
 _BINDING = """

@@ -8,6 +8,7 @@ from typing import Any
 from llamaroll.build.placement import CPU, Placement
 from llamaroll.build.result import Build
 from llamaroll.native import devices as native_devices
+from llamaroll.native import quantize as native_quantize
 from llamaroll.native.library import Library, NativeError
 from llamaroll.native.model import Model, tensors_wanted
 
@@ -68,9 +69,21 @@ def load(lab: Lab, subject: Subject) -> str | None:
 
 def devices(lab: Lab, subject: Subject) -> tuple[str, ...]:
     """Returns the names of the devices that a subject's layers would go to, without loading it."""
+    return tuple(native_devices.describe(lab.library, device) for device in _devices(lab, subject))
+
+
+def device_memory(lab: Lab, subject: Subject) -> int:
+    """Returns the bytes that those devices have together."""
+    return sum(native_devices.memory(lab.library, device) for device in _devices(lab, subject))
+
+
+def _devices(lab: Lab, subject: Subject) -> list[Any]:
     lab.close_model()
-    found = native_devices.find(lab.library, lab.rpc_server(subject)) if subject.placement.gpu_layers else []
-    return tuple(native_devices.describe(lab.library, device) for device in found)
+    return native_devices.find(lab.library, lab.rpc_server(subject)) if subject.placement.gpu_layers else []
+
+
+def quantize(lab: Lab, source: Path, destination: Path, quant: str) -> None:
+    native_quantize.quantize(lab.library, source, destination, quant)
 
 
 def shapes(lab: Lab, keys_only: Path) -> dict[str, tuple[int, ...]]:

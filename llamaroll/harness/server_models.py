@@ -1,4 +1,4 @@
-"""Tiny random models that have a tokenizer, without which llama.cpp's tools do not run."""
+"""Random models that have a tokenizer, without which llama.cpp's tools do not run."""
 
 from contextlib import closing
 from pathlib import Path
@@ -33,3 +33,16 @@ def model(build: Build, architecture: str, name: str, keys: Keys | None = None, 
     changes: Keys = {"general.name": name} | (keys or {})
     changes = _tokenizer(changes.get("vocab_size", VOCABULARY)) | changes
     return sized.model(architecture, changes, wanted, base=build.base, q4_0=q4_0)
+
+
+def full_size(build: Build, architecture: str, keys: Keys, *, tied: bool = False) -> Path:
+    """The path of a cached Q4_K_M model with the keys of a real Qwen3.5. A small one is `tied`."""
+    with closing(Worker(build)) as worker:
+
+        def wanted(_: Path) -> sized.Shapes:
+            return sized.qwen35_shapes(architecture, keys, lambda path: worker.call(lab.shapes, path))
+
+        changes = _tokenizer(keys["vocab_size"]) | keys
+        return sized.quantized(
+            architecture, changes, wanted, "Q4_K_M", lambda *job: worker.call(lab.quantize, *job), tied=tied
+        )

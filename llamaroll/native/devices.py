@@ -59,5 +59,12 @@ def describe(library: Library, device: Any) -> str:
     return _text(library, library.c.ggml_backend_dev_description(device))
 
 
+def memory(library: Library, device: Any) -> int:
+    """Returns all of the device's memory, in bytes."""
+    free, total = library.ffi.new("size_t *"), library.ffi.new("size_t *")
+    library.c.ggml_backend_dev_memory(device, free, total)
+    return int(total[0])
+
+
 def _text(library: Library, pointer: Any) -> str:
     return str(library.ffi.string(pointer).decode(errors="replace"))

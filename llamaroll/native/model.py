@@ -178,6 +178,7 @@ def tensors_wanted(library: Library, keys_only: Path) -> dict[str, tuple[int, ..
     keys = c.gguf_init_from_file(bytes(keys_only), reading[0])
     callback = ffi.callback("llama_model_set_tensor_data_t", note)
     params = c.llama_model_default_params()
+    params.devices = _none = ffi.new("ggml_backend_dev_t[]", [ffi.NULL])  # A GPU would have to hold every weight.
     if hasattr(params, "load_mtp"):
         params.load_mtp = True
     library.first_error = ""
