@@ -85,9 +85,9 @@ def timings(choice: Choice, model: Path | None, *, software: bool, short: bool =
     steps = _tools("build llama-server", choice)
     steps += _tools("build stock", replace(choice, stock=True, patch=(), without=()))
     for shape in ["tiny"] if software else sized.FULL:
-        steps.append(_time(f"rounds of {shape}", "rounds", choice, "--shape", shape))
+        steps.append(_time(f"rounds of {shape}", "rounds", choice, "--shape", shape, *["--prefill=64"] * software))
         if not why_no_mtp(choice):
-            steps.append(_time(f"servers of {shape}", "servers", choice, "--shape", shape))
+            steps.append(_time(f"servers of {shape}", "servers", choice, "--shape", shape, *["--tokens=8"] * software))
     if model and header.has_mtp_head(model) and not why_no_mtp(choice):
         steps.append(_time(f"servers of {model.name}", "servers", choice, "--model", model))
     rounds = ("--sweep", 1, "--sweep", 2, "--sweep", 3, "--way", "snapshots", "--way", "replay")

@@ -21,12 +21,9 @@ def with_gpu(choice: Choice, programs: tuple[str, ...] = ()) -> Choice:
     decided = choice.backend or choice.lib or choice.gpu_layers == 0 or any(map(_OWN_BACKEND.match, choice.define))
     if decided or choice.sanitize:  # CUDA does not start under AddressSanitizer.
         return choice
-    if sys.platform == "darwin":
-        metal = replace(choice, backend="metal")
-        if not (choice.gpu_layers or metal.prebuilt(programs)):
-            return choice
-        print("Using the GPU through Metal.", file=sys.stderr)
-        return metal
+    if other := _other_backend(choice, programs):
+        print(f"Using the GPU through {other.title()}. For the CPU, pass --backend cpu.", file=sys.stderr)
+        return replace(choice, backend=other)
     if not (cards := nvidia.visible_cards()):
         return choice
     names, on_cuda = " and the ".join(dict.fromkeys(card.name for card in cards)), replace(choice, backend="cuda")
@@ -38,6 +35,15 @@ def with_gpu(choice: Choice, programs: tuple[str, ...] = ()) -> Choice:
         file=sys.stderr,
     )
     return on_cuda
+
+
+def _other_backend(choice: Choice, programs: tuple[str, ...]) -> str | None:
+    """Metal is compiled only for layers that were asked for. Otherwise, the wheel's own backend may serve."""
+    if sys.platform == "darwin" and choice.gpu_layers:
+        return "metal"
+    ready = bundled.build()
+    fits = ready and ready.backend in ("metal", "vulkan") and choice.prebuilt(programs)
+    return ready.backend if ready and fits else None
 
 
 def _obstacle(choice: Choice, programs: tuple[str, ...]) -> str:

@@ -145,7 +145,7 @@ class Options:
 def _in_cache(source: Path) -> Path:
     """The script is copied into the cache, so that every checkout names the same file and shares the same builds."""
     script = _places.cache() / "declarations" / f"{source.stem}-{_files.sha256(source)[:16]}.cmake"
-    if not script.exists():
+    if not script.exists() and _places.cache_is_writable():
         _files.write(script, source.read_bytes())
     return script
 

@@ -151,7 +151,8 @@ def qwen35_shapes(architecture: str, changes: Keys, wanted: Callable[[Path], Sha
             path := Path(folder, "keys.gguf"), architecture, keys | small | {"block_count": period + heads}, []
         )
         found = wanted(path)
-    real, shapes = {size: changes[name] for name, size in small.items()}, {}
+    real = {size: changes[name] for name, size in small.items()}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, stand_in in found.items():
         dims, names = tuple(real.get(size, size) for size in stand_in), [name]
         if layer := re.fullmatch(r"blk\.(\d+)\.(.*)", name):

@@ -8,9 +8,10 @@ import pytest
 import support
 
 import llamaroll
-from llamaroll import _places
+from llamaroll.build import bundled
 from llamaroll.build.choice import Choice
 from llamaroll.build.gpu import with_gpu
+from llamaroll.build.result import Build
 from llamaroll.cli import llamaroll as command
 from llamaroll.cli.fitting import within_memory
 from llamaroll.models import header
@@ -93,12 +94,14 @@ def test_an_old_card_can_be_hidden(ready, decided, monkeypatch):
     assert decided()[0] == "cuda"
 
 
-def test_nvcc_alone_is_not_enough(ready, decided, monkeypatch):
+def test_nvcc_alone_is_not_enough(ready, decided, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "absent-c++")
         assert "absent-c++ was not found" in decided()[1]
-    monkeypatch.setattr(_places, "cache_is_writable", lambda: False)
-    assert "LLAMAROLL_CACHE" in decided(stock=True, define=("NEVER_BUILT=1",))[1]
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LLAMAROLL_CACHE", str(tmp_path / "file/cache"))
+    monkeypatch.setenv("CUDACXX", str(ready.wheels()))
+    assert "LLAMAROLL_CACHE" in decided()[1]
 
 
 def test_a_cached_build_needs_no_compiler(ready, decided, project, monkeypatch):
@@ -114,6 +117,11 @@ def test_a_cached_build_needs_no_compiler(ready, decided, project, monkeypatch):
 def test_metal_is_compiled_only_for_layers_that_were_asked_for(machine, decided, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     assert (decided()[0], decided(gpu_layers=3)[0]) == (None, "metal")
+
+
+def test_a_wheel_for_another_gpu_backend_keeps_it(ready, decided, monkeypatch):
+    monkeypatch.setattr(bundled, "build", lambda: Build(Path("lib"), (), {"options": {"targets": []}}, "vulkan"))
+    assert (decided()[0], decided(stock=True)[0]) == ("vulkan", "cuda")
 
 
 class Asked(Exception):
