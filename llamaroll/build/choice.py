@@ -71,7 +71,8 @@ class Choice:
         if self.gpu_layers and self.backend in (None, "cpu") and not self.define:
             raise LlamarollError("--gpu-layers needs a GPU build. Add --backend cuda, vulkan, metal or rpc.")
         defines = {name.partition(":")[0]: value for name, _, value in (item.partition("=") for item in self.define)}
-        programs += (RPC_SERVER,) * (self.backend == "rpc")
+        # The checks of llama-server use the RPC server as their GPU.
+        programs += (RPC_SERVER,) * (self.backend == "rpc" or (self.quick_build and "llama-server" in programs))
         return Options(self.backend or "cpu", defines, self.sanitize, programs, self.quick_build)
 
     def prebuilt(self, programs: tuple[str, ...] = ()) -> Build | None:

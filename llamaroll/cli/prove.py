@@ -1,7 +1,6 @@
 """The prove command."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,8 +37,6 @@ def prove(
     options = Choice(backend=backend, define=define, quick_build=quick_build).options()
     if not names and options.backend == "cpu":
         options = replace(options, quick=True)
-    if backend == "cuda":
-        os.environ["GGML_CUDA_REPLAY"] = "1"  # The op is off by default, and a cached proof must not depend on that.
     proved, caught = run([Path(name).name.removesuffix(".patch") for name in names], base, compile_, options)
 
     def entries(proofs: list[Proof], word: str) -> list[dict[str, object]]:

@@ -1,6 +1,7 @@
 """Runs llama.cpp's RPC server on 127.0.0.1, with the CPU as its device."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError
@@ -22,10 +23,10 @@ def _program(build: Build) -> Path:
 class Server(Listener):
     """A running server. It serves one client at a time, so each worker needs its own."""
 
-    def __init__(self, build: Build, threads: int = 1) -> None:
+    def __init__(self, build: Build, threads: int = 1, env: Mapping[str, str] | None = None) -> None:
         command = [_program(build), "--device", "CPU", "--threads", threads]
-        env = os.environ | build.search_path() | {"GGML_RPC_NO_RDMA": "1"}
-        super().__init__("the RPC server", command, env, sigpipe=False)  # A client's crash must not end it.
+        variables = os.environ | build.search_path() | {"GGML_RPC_NO_RDMA": "1", **(env or {})}
+        super().__init__("the RPC server", command, variables, sigpipe=False)  # A client's crash must not end it.
         self.threads, self._seen = threads, len(self.output())
 
     def messages(self) -> str:

@@ -1,7 +1,9 @@
-"""The CUDA kernel, as far as it can be tested without a GPU."""
+"""Replay's CUDA code, as far as it can be tested without a GPU. Its own source runs on the host's threads."""
 
+import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import backends
@@ -9,6 +11,11 @@ import pytest
 
 from llamaroll.build.options import compiler
 from llamaroll.source import recipe
+
+HERE = Path(__file__).with_name("cuda")
+OURS = ("replay.cu", "replay-fused.cu")
+STOCKS = ("gated_delta_net.cu", "ssm-scan.cu")
+"""The kernels that snapshots use."""
 
 
 @pytest.fixture(scope="module")
@@ -18,33 +25,98 @@ def ggml(tmp_path_factory):
     return folder / "source/ggml"
 
 
-def differences(build, ggml, folder):
-    flags = [f"-I{folder}", f"-I{ggml}/include", f"-I{ggml}/src/ggml-cuda", f"-L{build.lib_dir}", "-pthread"]
-    flags += [f"-Wl,-rpath,{build.lib_dir}", "-lggml-cpu", "-lggml-base"]
-    program = Path(__file__).with_name("cuda_rows.cpp")
-    subprocess.run([*compiler("CXX"), "-std=c++20", program, *flags], cwd=folder, check=True)
-    lines = subprocess.check_output(["./a.out"], cwd=folder, text=True).splitlines()
-    return {name: float(share) for name, share in map(str.split, lines)}
+class Host:
+    """The kernels, compiled for the host under ThreadSanitizer."""
+
+    def __init__(self, build, ggml, folder):
+        self.folder = shutil.copytree(ggml / "src/ggml-cuda", folder / "ggml-cuda")
+        shutil.copytree(HERE, self.folder, dirs_exist_ok=True)
+        self.compiler = [*compiler("CXX"), "-std=c++20", "-O1", "-fsanitize=thread", "-ffp-contract=off", "-pthread"]
+        # HIP's ssm-scan.cu needs neither CUB nor cuBLAS.
+        self.compiler += ["-DGGML_USE_HIP", f"-I{folder}", f"-I{ggml}/include", f"-I{ggml}/src"]
+        self.libraries = [f"-L{build.lib_dir}", f"-Wl,-rpath,{build.lib_dir}", "-lggml-cpu", "-lggml-base"]
+        self.sources = [*OURS, *STOCKS, "kernels.cpp"]
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(self._compile, self.sources))
+
+    def _compile(self, name):
+        subprocess.run([*self.compiler, "-x", "c++", "-c", name, "-o", f"{name}.o"], cwd=self.folder, check=True)
+
+    def run(self, *cases, fault=None):
+        """Returns each case's launches and error, and any report. A fault is a file, a text and its stand-in."""
+        sources = self.sources
+        if fault:
+            name, right, wrong = fault
+            text = (self.folder / name).read_text()
+            assert text.count(right) == 1
+            (self.folder / "faulty.cu").write_text(text.replace(right, wrong))
+            self._compile("faulty.cu")
+            sources = ["faulty.cu" if each == name else each for each in sources]
+        subprocess.run(
+            [*self.compiler, *(f"{name}.o" for name in sources), *self.libraries], cwd=self.folder, check=True
+        )
+        # With some kernels' layout of memory, ThreadSanitizer cannot start.
+        fixed = ["setarch", "-R"] if shutil.which("setarch") else []
+        done = subprocess.run([*fixed, "./a.out", *cases], cwd=self.folder, capture_output=True, text=True)
+        lines = map(str.split, done.stdout.splitlines())
+        return {name: (int(launches), float(error)) for name, launches, error in lines}, done.stderr
 
 
-def test_its_arithmetic_on_the_host_is_the_cpu_kernels(patched, ggml, tmp_path):
-    found = differences(patched, ggml, tmp_path)
-    assert {name for name, share in found.items() if share < 1e-5} == {"delta-net", "kda", "mamba-2", "mamba"}
+@pytest.fixture(scope="module")
+def host(patched, ggml, tmp_path_factory):
+    return Host(patched, ggml, tmp_path_factory.mktemp("host"))
 
 
-@pytest.mark.slow
-def test_a_pass_that_does_not_load_its_state_is_noticed(patched, ggml, tmp_path):
-    text = (ggml / "src/ggml-cuda/replay-row.cuh").read_text()
-    (tmp_path / "replay-row.cuh").write_text(text.replace("plan[ip + 1] != held", "held < 0"))
-    assert min(differences(patched, ggml, tmp_path).values()) > 0.01
+@pytest.mark.parametrize(("kind", "count"), [("round", 6), ("deep", 3), ("front", 5), ("back", 4)])
+def test_one_launch_gives_the_cpus_results_without_a_race(host, kind, count):
+    found, messages = host.run(kind)
+    assert (len(found), messages) == (count, "")
+    assert all(launches == 1 and error < 1e-5 for launches, error in found.values()), found
+
+
+def test_replay_adds_in_the_order_of_the_kernels_that_snapshots_use(host):
+    found, messages = host.run("bits")
+    assert (len(found), {error for _, error in found.values()}, messages) == (6, {0}, "")
+
+
+@pytest.mark.parametrize(
+    ("case", "launches"),
+    [("chunked", 1 + 2 + 1), ("mamba-2", 1 + 2 + 1), pytest.param("unchunked", 2, marks=pytest.mark.slow)],
+)
+def test_a_prompt_goes_through_the_chunked_kernel_where_there_is_one(host, case, launches):
+    found, messages = host.run(f"prompt-{case}")
+    assert (found[f"prompt-{case}"], messages) == ((launches, pytest.approx(0, abs=1e-5)), "")
+
+
+def test_a_missing_barrier_is_found(host):
+    _, messages = host.run("deep-kda", fault=("replay.cu", "if (j0 > 0) {", "if (j0 < 0) {"))
+    assert "data race" in messages
+
+
+@pytest.mark.parametrize(
+    ("case", "least", "fault"),
+    [
+        ("round-kda", 0.01, ("replay.cu", "steps[t].load != held", "held < 0 && false")),
+        ("bits-mamba-2-96", 0, ("replay.cu", "N_SUMS = IS_DELTA ? 1 : 4", "N_SUMS = 1")),
+        ("front-prompt", 0.01, ("replay-fused.cu", "t0 > 0 || !is_real", "t0 != FRONT_TOKENS || !is_real")),
+    ],
+    ids=["a state is not loaded", "another order", "the ring is written by another block"],
+)
+def test_a_planted_fault_is_found(host, case, least, fault):
+    found, _ = host.run(case, fault=fault)
+    assert found[case][1] > least
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="It needs the CUDA toolkit.")
-def test_nvcc_compiles_it_and_keeps_a_row_in_registers(ggml, tmp_path):
-    command = ["nvcc", "-std=c++17", "-arch=sm_80", "-extended-lambda", "-Xptxas=-v", f"-I{ggml}/include"]
-    command += [f"-I{ggml}/src", *(f"-Xcompiler=-idirafter,{folder}" for folder in backends.cuda_headers()), "-c"]
-    for name in ("ggml-cuda.cu", "replay.cu"):
+@pytest.mark.parametrize("card", [75, 80, 86, 89, 90, 100, 120])
+def test_nvcc_keeps_everything_in_registers(ggml, tmp_path, card):
+    command = ["nvcc", "-std=c++17", f"-arch=sm_{card}", "-O3", "-use_fast_math", "-extended-lambda", "-Xptxas=-v"]
+    command += [f"-I{ggml}/include", f"-I{ggml}/src", "-cubin"]
+    command += [f"-Xcompiler=-idirafter,{folder}" for folder in backends.cuda_headers()]
+    found = []
+    for name in OURS:
         done = subprocess.run([*command, ggml / "src/ggml-cuda" / name], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-    assert " 0 bytes stack frame, 0 bytes spill stores" in done.stderr
+        found += re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", done.stderr)
+    assert found == [("0", "0")] * (4 * 4 + 2)

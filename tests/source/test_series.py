@@ -133,7 +133,7 @@ def test_a_build_can_stop_after_a_group(project):
 @pytest.mark.parametrize("base", ["0.3.38", pytest.param("0.3.35", marks=pytest.mark.slow)])
 def test_our_fixes_apply_alone(base):
     ours, fixes = series.load(), recipe.choose(base=base, up_to="fixes", edits=False)
-    assert list(ours.groups) == ["fixes", "architectures", "replay", "tools", "kernels", "disk"]
+    assert list(ours.groups) == ["fixes", "architectures", "replay", "tools", "kernels", "disk", "gpu"]
     assert [entry.name for entry in fixes.patches] == [n for n in ours.groups["fixes"] if base in ours.patches[n].bases]
     assert {name for entry in fixes.patches for name in entry.trailer("Needs")} <= set(ours.groups["fixes"])
     assert apply.apply(*fixes.pristine(), fixes.patches).conflicts == {}

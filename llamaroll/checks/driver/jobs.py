@@ -1,5 +1,6 @@
 """The jobs that a check runs in a worker."""
 
+import random
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -115,9 +116,23 @@ def batch_variants(lab: Lab, subject: Subject) -> int:
     return len(found)
 
 
+def graphs_built(lab: Lab, subject: Subject) -> int:
+    """Count the graphs that 200 speculative rounds of 1 to 8 tokens build."""
+    chance = random.Random(0)
+    with Context(lab.model(subject), Settings(sequences=1, length=1024, window=7, replay=True)) as context:
+        context.decode({0: range(9)})
+        before = context.graphs_reused
+        for _ in range(200):
+            context.decode({0: range(width := chance.randint(1, 8))})
+            if context.window:
+                context.truncate(0, length=context.length(0) - chance.randrange(width))
+        return 200 - (context.graphs_reused - before)
+
+
 COUNTS: dict[str, Callable[[Lab, Subject], int | None]] = {
     "state-copies": state_copies,
     "replay-copies": replay_copies,
     "batch-variants": batch_variants,
+    "graphs-built": graphs_built,
 }
 """The counts that a patch can name in its `Lowers:` trailer."""

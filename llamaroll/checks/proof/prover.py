@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.build.options import BACKENDS, Options
+from llamaroll.build.options import BACKENDS, RPC_SERVER, Options
 from llamaroll.build.placement import ALL_LAYERS, Placement
 from llamaroll.build.result import Build
 from llamaroll.checks.driver import jobs, suite
@@ -84,7 +84,7 @@ class Prover:
         if server and options.backend != "cpu":
             raise LlamarollError("a proof on llama-server runs on the CPU. Leave out --backend.")
         if server:  # With these settings, the object files are those of the server that the tests use.
-            options = replace(options, quick=True, programs=("llama-server",))
+            options = replace(options, quick=True, programs=("llama-server", RPC_SERVER))
         return cache.answer(source, options, question, lambda: answer(self._build(source, options)))
 
     def _architectures(self, patch: Patch) -> list[str]:

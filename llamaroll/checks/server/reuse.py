@@ -152,10 +152,10 @@ def _checkpoint_kept(build: Build) -> bool:
 
 
 def _checkpoint_stops(build: Build) -> bool:
-    """On what passes for a GPU, a long prompt gets stock's two checkpoints. A junction then still gets its own."""
+    """On what passes for a GPU, a long prompt and its reply get stock's two checkpoints. A junction gets its own."""
     document = text(3000, 1)
     with connected(build, "-np", 1, "--cache-ram", 0, env=llama_server.spy(build) | {"SPY_BACKEND": "CUDA"}) as client:
-        client.server.complete(document, 2)
+        client.server.complete(document, 300)
         stops = client.server.log.count("spy: checkpoint of")
         again = [client.again(document[:1000], text(900, seed)) for seed in (2, 3)]
     return stops == 2 and again[1] <= FEW

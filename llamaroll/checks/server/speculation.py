@@ -42,7 +42,8 @@ def _target_window(build: Build) -> bool:
     usual, off = (
         _speculates(build, "qwen35", drafter + more, _PROMPT, **NO_REPLAY) for more in ([], ["--rs-window", 0])
     )
-    return (usual, off, _speculates(build, "qwen35", drafter, SPY_BACKEND="CUDA")) == (set(), {"target"}, {"target"})
+    on_gpu = _speculates(build, "qwen35", drafter, _PROMPT, SPY_BACKEND="CUDA", **NO_REPLAY)
+    return (usual, off, on_gpu) == (set(), {"target"}, {"target"})
 
 
 def _drafter_window(build: Build) -> bool:
@@ -50,16 +51,16 @@ def _drafter_window(build: Build) -> bool:
 
 
 def _replay_default(build: Build) -> bool:
-    """Replay needs no flag on a CPU, for a draft model either. It stays off on a GPU, and where it is slow."""
+    """Replay needs no flag on a CPU, for a draft model either. It stays off where it is slow."""
 
-    def mode(architecture: str, *arguments: object, **env: str) -> str:
-        with _serving(build, model(build, architecture, "target"), *arguments, env=env) as running:
+    def mode(architecture: str, *arguments: object) -> str:
+        with _serving(build, model(build, architecture, "target"), *arguments) as running:
             return str(running.http.get("/props").json()["rollback"]["mode"])
 
     return (
         mode("qwen35") == "replay"
         and _speculates(build, "qwen35", _drafter(build, "mamba2")) == set()
-        and mode("qwen35", "--no-gdn-replay") == mode("qwen35", SPY_BACKEND="CUDA") == mode("rwkv7") == "checkpoints"
+        and mode("qwen35", "--no-gdn-replay") == mode("rwkv7") == "checkpoints"
     )
 
 

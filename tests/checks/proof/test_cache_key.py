@@ -102,7 +102,7 @@ def test_a_server_proof_builds_only_the_server_and_builds_it_quickly(toy_series)
     with pytest.raises(BuildError) as asked:
         Prover(toy_series(f"Proved-By: {next(iter(catalogue.CHECKS))}"), build, Options()).patch("first")
     [options] = asked.value.args
-    assert options.programs == ("llama-server",)
+    assert options.programs == ("llama-server", "ggml-rpc-server")
     assert options.all_defines() == Options(programs=TOOLS, quick=True).all_defines()
 
 

@@ -227,7 +227,7 @@ def test_the_start_up_line(build, options, line):
         (["--spec-draft-n-max", 24], {}, "replay (window 16,", "replay (window 25,"),
         (["--spec-draft-n-max", 24, "--gdn-replay"], {}, "replay (window 24,", "replay (window 25,"),
         (["--spec-type", "ngram-mod"], {}, "replay (window 4,", "replay (window 65,"),
-        ([], {"SPY_BACKEND": "MTL"}, "checkpoints", "checkpoints"),
+        (["--no-gdn-replay"], {"SPY_BACKEND": "MTL"}, "checkpoints", "checkpoints"),
         (["--gdn-replay"], {"SPY_BACKEND": "MTL"}, "replay", "replay"),
     ],
     ids=str,
