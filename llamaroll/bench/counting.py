@@ -23,7 +23,7 @@ class Counts:
     """The means over some rounds of one sequence."""
 
     launches: float
-    """For each recurrent layer, the floor's launches for its memory, plus all that this way adds to the graph."""
+    """For each recurrent layer, those between its products with weights."""
     moves: float
     """The reads and writes of a whole state, for each recurrent layer."""
     graph_launches: float
@@ -45,7 +45,7 @@ def count(build: Build, chosen: Sequence[tested.TestedModel], window: int) -> It
         found: dict[str, Counts | None] = {}
         for way in WAYS:
             try:
-                found[way] = worker.call(_count, subject, way, window, found.get("floor"))
+                found[way] = worker.call(_count, subject, way, window)
             except CrashError as crash:
                 cause = f"llama.cpp crashed on {model.name}, in the way `{way}` ({crash.detail})"
                 raise LlamarollError(f"{cause}. Run `check` with the same options.") from None
@@ -55,7 +55,7 @@ def count(build: Build, chosen: Sequence[tested.TestedModel], window: int) -> It
     return (row for row in pool.spread(build, one, chosen, jobs=jobs, patience=patience) if row[1])
 
 
-def _count(lab: Lab, subject: Subject, way: str, window: int, floor: Counts | None) -> Counts | None:
+def _count(lab: Lab, subject: Subject, way: str, window: int) -> Counts | None:
     settings = Settings(
         window=0 if way == "floor" else window,
         replay=way in ("replay", "portable"),
@@ -74,11 +74,10 @@ def _count(lab: Lab, subject: Subject, way: str, window: int, floor: Counts | No
     works = [work for work, _ in rounds]
     if not (layers := works[0].layers):
         raise LlamarollError("the recurrent memory's tensors were not found in the graph. Use a pinned base.")
-    launches, of_memory = fmean(work.launches for work in works), fmean(work.memory_launches for work in works)
     counts = Counts(
-        launches=floor.launches + (launches - floor.graph_launches) / layers if floor else of_memory / layers,
+        launches=fmean(work.memory_launches for work in works) / layers,
         moves=fmean(work.moves for work in works) / layers,
-        graph_launches=launches,
+        graph_launches=fmean(work.launches for work in works),
         splits=max(number for _, number in rounds),
         state_bytes=works[0].state_bytes,
     )

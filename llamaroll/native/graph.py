@@ -1,8 +1,8 @@
 """Counts the work that a graph does for the recurrent memory.
 
 A launch is a node that computes something, so not a view and not an empty node. The launches of the recurrent memory
-are those that use one of its tensors or a state, and the copies that lead to or from those. Any other arithmetic
-belongs to the model. A move is one read or one write of a whole state.
+are those that lie between a layer's products with its weights, and are connected to one of the memory's tensors. A move
+is one read or one write of a whole state.
 
 The counts are for one sequence. A state is recognised by its origin and its size, so the outputs of a batch must be
 smaller than a state.
@@ -10,6 +10,7 @@ smaller than a state.
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,11 +67,8 @@ def count(context: Context, decode: Callable[[], object]) -> Work:
     layers = {re.findall(r"\d+", tensor.name)[-1] for tensor in memory}
     states = {tensor.owner: tensor.row for tensor in memory if _STATES.fullmatch(tensor.name)}
     state_bytes = 4 * max(states.values(), default=0)
-    moves = [_moves(launch, states) for launch in launches]
-    direct = [
-        launch for launch, moved in zip(launches, moves, strict=True) if moved or memory.intersection(launch.tensors)
-    ]
-    return Work(len(layers), len(launches), len(direct) + _linked_copies(direct, launches), sum(moves), state_bytes)
+    moves = sum(_moves(launch, states) for launch in launches)
+    return Work(len(layers), len(launches), _connected(memory, launches), moves, state_bytes)
 
 
 def _launches(context: Context, decode: Callable[[], object]) -> list[_Launch]:
@@ -85,8 +83,7 @@ def _launches(context: Context, decode: Callable[[], object]) -> list[_Launch]:
     def visit(node: Any) -> None:
         op = ffi.string(c.ggml_op_name(node.op)).decode()
         if op not in _VIEWS and not c.ggml_is_empty(node):
-            data = [source for source in node.src if source and source.type not in (c.GGML_TYPE_I32, c.GGML_TYPE_I64)]
-            found.append(_Launch(op, describe(node), tuple(map(describe, data))))
+            found.append(_Launch(op, describe(node), tuple(describe(source) for source in node.src if source)))
 
     context.tensors.watch(decode, visit)
     return found
@@ -116,19 +113,19 @@ def _moves(launch: _Launch, states: dict[int, int]) -> int:
     return len(read) + written
 
 
-def _linked_copies(direct: list[_Launch], launches: list[_Launch]) -> int:
-    """Counts the copies whose result reaches one of the `direct` launches, or that copy the result of one."""
-    others = [launch for launch in launches if launch.op in _COPIES and launch not in direct]
-    linked = list(direct)
-    for known in linked:  # The list grows as copies are found.
-        for launch in [other for other in others if _feeds(other, known) or _feeds(known, other)]:
-            others.remove(launch)
-            linked.append(launch)
-    return len(linked) - len(direct)
-
-
-def _feeds(first: _Launch, second: _Launch) -> bool:
-    return any(source.owner == first.result.owner for source in second.sources)
+def _connected(memory: set[_Tensor], launches: list[_Launch]) -> int:
+    """Counts the launches that can be reached from the memory without passing a product with weights."""
+    users = defaultdict(list)
+    for launch in launches:
+        if not (launch.op.startswith("MUL_MAT") and launch.sources[0].name.endswith(".weight")):
+            for tensor in launch.tensors:
+                users[tensor.owner].append(launch)
+    found, owners = set(), [tensor.owner for tensor in memory]
+    while owners:
+        for launch in users.pop(owners.pop(), []):
+            found.add(id(launch))
+            owners += [tensor.owner for tensor in launch.tensors if not tensor.name]
+    return len(found)
 
 
 @contextmanager
