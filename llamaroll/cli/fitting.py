@@ -13,7 +13,7 @@ _FOR_WEIGHTS = 0.75
 """The rest of the cards' memory is left for contexts, and for whatever else is using it."""
 
 
-def within_memory(choice: Choice, model: Path) -> Choice:
+def within_memory(choice: Choice, model: Path, *, quietly: bool = False) -> Choice:
     """Returns the choice with as many layers on the cards as fit, unless it has a number already."""
     if choice.backend != "cuda" or choice.gpu_layers is not None:
         return choice
@@ -22,5 +22,8 @@ def within_memory(choice: Choice, model: Path) -> Choice:
     if not room or size <= room:
         return choice
     layers = int(header.layers_of(model) * room / size)
-    click.echo(f"Offloading {layers} layers, for the GPU's memory. For another number, pass --gpu-layers.", err=True)
+    if not quietly:
+        click.echo(
+            f"Offloading {layers} layers, for the GPU's memory. For another number, pass --gpu-layers.", err=True
+        )
     return replace(choice, gpu_layers=layers)

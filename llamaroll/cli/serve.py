@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -18,6 +19,7 @@ from llamaroll.build.options import TOOLS
 from llamaroll.build.result import Build
 from llamaroll.checks.driver import diagnosis
 from llamaroll.cli.common import chooses_library
+from llamaroll.cli.fitting import within_memory
 from llamaroll.cli.run import start
 from llamaroll.harness import pool, tested
 from llamaroll.models import header
@@ -31,6 +33,12 @@ _DRAFT_FLAGS = re.compile(
     r"|LLAMA_ARG_(SPEC_|DRAFT|GDN_REPLAY|RS_WINDOW|MODEL_DRAFT|EMBEDDING|RERANK)"
 )
 """With one of these flags or variables, the user has decided about drafts and rollback."""
+_GPU_FLAGS = re.compile(
+    r"--((n-)?gpu-layers|device|override-tensor|(n-)?cpu-(moe|ffn)|no-kv-offload|split-mode|flash-attn|no-same-bits)"
+    r"|-(ngl|dev|ot|n?cmoe|ncffn|nkvo|sm|fa)$"
+    r"|LLAMA_ARG_(N_GPU_LAYERS|DEVICE|OVERRIDE_TENSOR|(N_)?CPU_(MOE|FFN)|KV_OFFLOAD|SPLIT_MODE|FLASH_ATTN|SAME_BITS)"
+)
+"""With one of these, an MTP head's drafts may change the text after all."""
 
 
 def _download(build: Build, repository: str, flags: tuple[str, ...]) -> Path:
@@ -50,13 +58,18 @@ def _download(build: Build, repository: str, flags: tuple[str, ...]) -> Path:
     )
 
 
-def _advice(choice: Choice, build: Build, path: Path) -> list[str]:
-    [model] = tested.models(build, files=[path], placement=choice.placement)
+def _advice(choice: Choice, build: Build, path: Path, given: tuple[str, ...]) -> list[str]:
+    """`given` has the user's flags and variables."""
+    if any(map(_DRAFT_FLAGS.match, given)):
+        return []
+    [model] = tested.models(build, files=[path], placement=within_memory(choice, path, quietly=True).placement)
     with closing(pool.Worker(build, tested.limits([model])[1])) as worker:
         try:
             modes = diagnosis.modes(worker, model)
         except LlamarollError:  # It may put out embeddings. If it is broken, the server says how.
             return []
+    if any(map(_GPU_FLAGS.match, given)):
+        modes = [replace(mode, exact_head=False) for mode in modes]
     return doctor.server_flags(build, modes, offloaded=choice.placement.gpu_layers > 0)
 
 
@@ -77,10 +90,9 @@ def serve(choice: Choice, model: str, flags: tuple[str, ...]) -> None:
     choice = with_gpu(choice, programs)
     build = choice.build(programs)
     path = _download(build, model, flags) if is_remote else header.files_of(path)[0]
-    decided = any(_DRAFT_FLAGS.match(word) for word in (*flags, *os.environ))
     words = ["-hf", model] if is_remote else ["-m", str(path)]
     if not ({"-t", "--threads"} & set(flags) or "LLAMA_ARG_THREADS" in os.environ):
         words += ["-t", str(_cpus.threads())]  # llama.cpp's own count ignores a container's quota.
-    words += [] if decided else _advice(choice, build, path)
+    words += _advice(choice, build, path, (*flags, *os.environ))
     click.echo(shlex.join(["llama-server", *words]) + " ..." * bool(flags), err=True)  # The flags may hold a key.
     start(build, ("llama-server", *words, *flags))

@@ -33,17 +33,29 @@ _SNAPSHOTS, _REPLAY = 1, 2
 """The values of llama_rs_mode."""
 _CHECKPOINTS_IN_A_STATE = 4
 """Each can take 150 MiB of a cache, so a state carries only a few."""
-_mode = contextvars.ContextVar[int | None]("mode", default=None)
+_rollback = contextvars.ContextVar[tuple[int, int | None] | None]("rollback", default=None)
+"""The window for replay mode, and that for snapshots if they are to be used where replay is not free."""
 _plain_init = c.llama_init_from_model
 
 
-def _init(model: object, params: object) -> Any:
-    """Make a context in the mode that `_mode` holds. The base class's constructor has no way to pass one."""
-    if _mode.get() is None or not hasattr(c._lib, "llama_init_from_model_rs"):
+def _replay_is_free(model: object, params: Any) -> bool:
+    if not (cost := getattr(c._lib, "llama_model_get_replay_cost", None)):
+        return False
+    cost.argtypes = ctypes.c_void_p, ctypes.c_bool
+    return not cost(model, params.offload_kqv)
+
+
+def _init(model: object, params: Any) -> Any:
+    """Make a context with what `_rollback` holds. The base class's constructor has no way to pass that."""
+    if not (windows := _rollback.get()):
+        return _plain_init(model, params)
+    replays = windows[1] is None or _replay_is_free(model, params)
+    params.n_rs_seq = windows[0 if replays else 1]
+    if not hasattr(c._lib, "llama_init_from_model_rs"):
         return _plain_init(model, params)
     function = c._lib.llama_init_from_model_rs
     function.argtypes, function.restype = [*_plain_init.argtypes, ctypes.c_int], _plain_init.restype
-    return function(model, params, _mode.get())
+    return function(model, params, _REPLAY if replays else _SNAPSHOTS)
 
 
 def _size(states: Iterable[llama_cpp.LlamaState]) -> int:
@@ -112,9 +124,10 @@ class Llama(llama_cpp.Llama):
             warnings.warn("n_gpu_layers has no effect: start with `llamaroll run --backend NAME --`.", stacklevel=2)
         if n_rs_seq is None:
             depth = getattr(drafter, "num_pred_tokens", 0 if drafter is None else 8)
-            # A GPU uses snapshots, which cost a whole state each, so it gets only as many as a draft needs.
-            n_rs_seq = 0 if options.get("embedding") else depth if on_gpu else max(depth, 8)
-        self._window = arguments.whole("n_rs_seq", n_rs_seq, 0)
+            # Snapshots cost a whole state each, so there are only as many as a draft needs.
+            window, snapshots = (0, 0) if options.get("embedding") else (max(depth, 8), depth)
+        else:
+            window = snapshots = arguments.whole("n_rs_seq", n_rs_seq, 0)
         self._budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
         self._checkpoints = Checkpoints()
         self._evaluated = self._text_from = 0
@@ -126,14 +139,15 @@ class Llama(llama_cpp.Llama):
         for name in ("n_threads", "n_threads_batch"):
             if (options.get(name) or 0) <= 0:
                 options[name] = _cpus.threads()
-        token = _mode.set(_SNAPSHOTS if on_gpu else _REPLAY)
+        token = _rollback.set((window, snapshots if on_gpu else None))
         try:
             super().__init__(model_path, **options)
         except ValueError:
             _explain_if_no_model(Path(model_path))
             raise
         finally:
-            _mode.reset(token)
+            _rollback.reset(token)
+        self._window = self.context_params.n_rs_seq
         self._quoting = Quoting(self._model)
         self._use_our_formatter()
         # With a drafter the base class stores the logits of every position, though it has made no room for them.
@@ -167,15 +181,6 @@ class Llama(llama_cpp.Llama):
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
         quoted = self._quoting.tokenize(text, add_bos=add_bos) if special else None
         return super().tokenize(text, add_bos, special) if quoted is None else quoted
-
-    @property
-    def context_params(self) -> Any:
-        return self._context_params
-
-    @context_params.setter
-    def context_params(self, params: Any) -> None:
-        params.n_rs_seq = self._window
-        self._context_params = params
 
     @property
     def scores(self) -> Logits:

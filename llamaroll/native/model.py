@@ -68,13 +68,15 @@ class Model(Handle):
 
     def _is_hybrid(self) -> bool:
         """An older library does not say. Each of its hybrids has a key for a scan or for a short convolution."""
-        c, ffi = self.library.c, self.library.ffi
         if self.library.has("llama_model_is_hybrid"):
-            return bool(c.llama_model_is_hybrid(self.pointer))
+            return bool(self.library.c.llama_model_is_hybrid(self.pointer))
+        return self._has_key(rb"\.(ssm|shortconv)\.")
+
+    def _has_key(self, pattern: bytes) -> bool:
+        c, ffi = self.library.c, self.library.ffi
         key = ffi.new("char[256]")
         return any(
-            c.llama_model_meta_key_by_index(self.pointer, i, key, len(key))
-            and re.search(rb"\.(ssm|shortconv)\.", ffi.string(key))
+            c.llama_model_meta_key_by_index(self.pointer, i, key, len(key)) and re.search(pattern, ffi.string(key))
             for i in range(c.llama_model_meta_count(self.pointer))
         )
 
@@ -123,6 +125,25 @@ class Model(Handle):
         """Whether an input vector has a position of four numbers. Only such a model accepts gaps in its positions."""
         c = self.library.c
         return c.llama_model_rope_type(self.pointer) in (c.LLAMA_ROPE_TYPE_MROPE, c.LLAMA_ROPE_TYPE_IMROPE)
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether every layer is on a device."""
+        return bool(self.devices) and not 0 <= self.placement.gpu_layers <= self.library.c.llama_model_n_layer(
+            self.pointer
+        )
+
+    @functools.cached_property
+    def is_mixture(self) -> bool:
+        return self._has_key(rb"\.expert_count$")
+
+    @property
+    def replay_is_free(self) -> bool:
+        """Whether a decode takes no longer in replay mode than with no rollback, on each of the model's devices."""
+        c = self.library.c
+        return self.library.has("llama_model_get_replay_cost") and bool(
+            c.llama_model_get_replay_cost(self.pointer, self.placement.kv_offload) == c.LLAMA_REPLAY_COST_FREE
+        )
 
     @property
     def size(self) -> int:

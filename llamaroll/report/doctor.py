@@ -25,8 +25,10 @@ _ABOUT = {
 def server_flags(build: Build, modes: list[Mode], *, offloaded: bool) -> list[str]:
     """Returns llama-server's flags. They turn n-gram drafts on only if a rejected draft needs no checkpoint.
 
-    A device gets no window, since replay mode has not been timed on one, and snapshots would take its memory.
+    On a GPU, an MTP head drafts if that changes no bit. A recurrent model gets no n-gram drafts there, which would.
     """
+    if any(mode.exact_head for mode in modes):
+        return ["--spec-type", "draft-mtp"]
     names, drafts = {mode.name for mode in modes}, ["--spec-type", "ngram-mod"]
     if offloaded:
         names &= {"attention"}

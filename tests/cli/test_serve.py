@@ -1,9 +1,15 @@
 """`serve` and `run`, on the tools of a quick build. tests/test_wheel.py has the downloads."""
 
+import re
+
 import pytest
 import support
 
-from llamaroll.harness import server_models
+from llamaroll.build.choice import Choice
+from llamaroll.build.options import TOOLS
+from llamaroll.checks.server.gpus import NEW_CUDA
+from llamaroll.harness import llama_server, server_models
+from llamaroll.harness.server_models import MTP
 
 
 def started(server_build, architecture, *flags, env=None):
@@ -17,6 +23,22 @@ def started(server_build, architecture, *flags, env=None):
 def test_it_passes_on_doctors_advice(server_build):
     assert started(server_build, "qwen35").endswith(" --spec-type ngram-mod --gdn-replay ...")
     assert started(server_build, "llama").endswith(" --spec-type ngram-mod ...")
+
+
+def test_on_a_gpu_a_head_drafts_if_that_changes_no_bit(server_build):
+    build = Choice(backend="rpc", quick_build=True).build(TOOLS)
+    spy = llama_server.spy(build)
+    spy["LD_PRELOAD"] += f" {build.library()}"  # The spy would not find a library that Python loads.
+
+    def drafts(keys, card, *flags):
+        model = server_models.model(server_build, "qwen35", "target", keys)
+        done = support.llamaroll(
+            "serve", "--quick-build", "--backend", "rpc", model, *flags, "--version", env=spy | card
+        )
+        return re.findall(r"--spec-type (\S+)", done.stderr)
+
+    assert drafts(MTP, NEW_CUDA) == ["draft-mtp"]
+    assert drafts(MTP, {}) == drafts({}, NEW_CUDA) == drafts(MTP, NEW_CUDA, "-ngl", 2) == []
 
 
 def test_the_users_own_choices_win_and_are_not_printed(server_build):

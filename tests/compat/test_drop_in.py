@@ -36,11 +36,13 @@ TEXT = [5 + (i * i + 3 * i) % 120 for i in range(2000)]
 """
 OURS = "from llamaroll.compat import Llama\n" + COMMON
 STOCK = "from llama_cpp import Llama\n" + COMMON
-AS_ON_A_GPU = """
+AS_ON_CUDA = """
 import functools, llama_cpp
 llama_cpp.llama_cpp.llama_supports_gpu_offload = lambda: True
 load = functools.partial(load, n_gpu_layers=1)
 """
+AS_ON_A_GPU = AS_ON_CUDA + "import sys; sys.modules[Llama.__module__]._replay_is_free = lambda *_: False\n"
+"""The model then gets snapshots."""
 
 
 @pytest.fixture
@@ -354,6 +356,11 @@ print(json.dumps([same, llm._ctx.kv_cache_seq_rm(-1, 20, -1)]))
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "window"), [("qwen35", 8), ("rwkv7", 0)])
+def test_offloaded_layers_get_a_window_where_replay_is_free(run, name, window):
+    assert run(AS_ON_CUDA + "llm = load(); print(llama_cpp.llama_n_rs_seq(llm.ctx))", name) == window
+
+
 def test_gpu_layers_on_a_cpu_build_warn_and_work(run):
     assert run("""
 import warnings

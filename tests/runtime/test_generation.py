@@ -75,7 +75,7 @@ def generate(model, mode=None, **options):
 def test_drafts_never_change_the_tokens(load, monkeypatch, architecture, mode, depth, options):
     # Drafts cost next to nothing, so that the automatic depth stays high although this drafter is often wrong.
     monkeypatch.setattr(drafting, "_UNKNOWN_COST", 0)
-    monkeypatch.setattr(draft_depth, "TOKEN_ON_CPU", 0)
+    monkeypatch.setattr(draft_depth, "ON_CPU", draft_depth.ON_CPU._replace(token=0))
     monkeypatch.setattr(draft_depth, "_CHECKPOINT", 0)
     model = load(architecture)
     plain = generate(model, **options)
@@ -191,7 +191,7 @@ def test_the_sampler(options, chances):
     ("chance", "per_token", "drafting", "depths"), [(0.95, 0.1, 0, {6, 7, 8}), (0.1, 0.3, 0, {0}), (0.95, 0.1, 1, {0})]
 )
 def test_the_depth_follows_acceptance_and_costs(chance, per_token, drafting, depths):
-    pacer = draft_depth.Pacer(verifying=per_token, drafting=drafting, window=8)
+    pacer = draft_depth.Pacer(draft_depth.ON_CPU._replace(token=per_token), drafting=drafting, window=8)
     rng, chosen = np.random.default_rng(1), []
     for _ in range(300):
         chosen.append(depth := pacer.depth(8))

@@ -40,6 +40,8 @@ class Mode:
     window: int
     size: int | None
     """The bytes of recurrent memory for one sequence, or None if the library cannot tell."""
+    exact_head: bool = False
+    """Whether the model has an MTP head, and is on a GPU where that head's drafts change no bit."""
 
 
 def modes(worker: Worker, model: tested.TestedModel) -> list[Mode]:
@@ -55,14 +57,25 @@ def _granted_modes(lab: Lab, subject: Subject) -> list[Mode]:
     with lab.open(subject, header_only=True) as model:
         found = []
         for name, window in (("replay", REPLAY_WINDOW), ("snapshots", SNAPSHOT_WINDOW), ("checkpoints", 0)):
-            with Context(model, Settings(window=window, replay=name == "replay", sequences=1)) as context:
+            settings = Settings(window=window, replay=name == "replay", sequences=1, flash=True, flash_kernel="AUTO")
+            with Context(model, settings) as context:
                 if not (model.generates and context.has_memory):
                     raise LlamarollError(f"{subject.path} does not generate text token by token. Pass a causal model.")
+                exact_head = _has_exact_head(context)
                 if not model.recurrent:
-                    return [Mode("attention", 0, None)]
+                    return [Mode("attention", 0, None, exact_head)]
                 if not window or (context.window and context.replay == (name == "replay")):
-                    found.append(Mode(name, context.window, context.recurrent_bytes or None))
+                    found.append(Mode(name, context.window, context.recurrent_bytes or None, exact_head))
         return found
+
+
+def _has_exact_head(context: Context) -> bool:
+    library = context.model.library
+    return bool(
+        library.has("llama_set_same_draft_bits")
+        and library.c.llama_model_n_layer_nextn(context.model.pointer)
+        and library.c.llama_set_same_draft_bits(context.pointer, True)
+    )
 
 
 def check_core(build: Build, model: tested.TestedModel, granted: list[Mode], progress: Progress) -> suite.Results:

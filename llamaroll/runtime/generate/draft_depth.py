@@ -1,11 +1,19 @@
 """Chooses how many tokens to draft, from how many guesses have been right so far.
 
 Only counts go into this, and never times. The sizes of the batches round the logits, and a seed has to give one text.
-Costs are shares of a round without a draft, and are those of patches/draft-pace.patch.
 """
 
-TOKEN_ON_CPU, TOKEN_ON_GPU = 0.2, 0.04
-_CHECKPOINT = 0.15
+from typing import NamedTuple
+
+
+class Costs(NamedTuple):
+    """Shares of a round without a draft. The values are those of llama-server's server-draft-pacer.cpp."""
+
+    token: float
+    checkpoint: float
+
+
+ON_CPU, ON_GPU, MIXTURE_ON_GPU = Costs(0.2, 0.15), Costs(0.015, 1.4), Costs(0.07, 1.3)
 _KEPT_AT_A_REJECTION = 0.5
 """How much of the record of guesses survives a wrong one. A text can change from copied to free at any token."""
 _PROBE_SHARE = 0.01
@@ -16,9 +24,9 @@ _PRIOR_REJECTIONS = 0.5
 
 
 class Pacer:
-    def __init__(self, *, verifying: float, drafting: float, window: int) -> None:
-        """The costs are those of one token of a draft. A draft that is longer than `window` needs a checkpoint."""
-        self._verifying, self._drafting, self._window = verifying, drafting, window
+    def __init__(self, costs: Costs, *, drafting: float, window: int) -> None:
+        """`drafting` is the cost of making one token. A draft that is longer than `window` needs a checkpoint."""
+        (self._verifying, self._checkpoint), self._drafting, self._window = costs, drafting, window
         self._right, self._wrong = 1.0, 0.5
         self._credit = 0.0
 
@@ -30,7 +38,7 @@ class Pacer:
             tokens += chance
             cost = 1 + depth * (self._verifying + self._drafting)
             if depth > self._window:  # The right part of a draft that fails is then decoded again.
-                cost += _CHECKPOINT * (2 - chance) + self._verifying * (tokens - 1 - depth * chance)
+                cost += self._checkpoint * (2 - chance) + self._verifying * (tokens - 1 - depth * chance)
             if tokens / cost > best_rate:
                 best, best_rate = depth, tokens / cost
         return best

@@ -7,6 +7,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 from llamaroll._errors import ArgumentError, VocabularyError
 from llamaroll.native.context import Logits
+from llamaroll.native.model import Model
 from llamaroll.native.mtp import ContextWithHead
 from llamaroll.runtime import arguments
 from llamaroll.runtime.generate import draft_depth
@@ -112,13 +113,20 @@ def _cost_of(drafter: Drafter | Literal["mtp"] | None, engine: Engine) -> float:
     return _HEAD_COST if isinstance(drafter, str) else 0 if isinstance(drafter, PromptLookup) else _UNKNOWN_COST
 
 
+def _costs_of(model: Model) -> draft_depth.Costs:
+    """Where a part of the model stays on the CPU, that part takes most of the time."""
+    if not model.is_offloaded:
+        return draft_depth.ON_CPU
+    return draft_depth.MIXTURE_ON_GPU if model.is_mixture else draft_depth.ON_GPU
+
+
 class Proposer:
     """Asks a drafter for drafts, at the depth that pays. Each call of `propose` is followed by one of `learn`."""
 
     def __init__(self, engine: Engine, drafter: Drafter | Literal["mtp"] | None, depth: int | None) -> None:
         self._drafter, self._depth, model = drafter, depth, engine.native.model
         self._pacer = draft_depth.Pacer(
-            verifying=draft_depth.TOKEN_ON_GPU if model.devices else draft_depth.TOKEN_ON_CPU,
+            _costs_of(model),
             drafting=_cost_of(drafter, engine),
             window=engine.native.window if model.recurrent else MAX_DEPTH,
         )

@@ -66,7 +66,8 @@ class Weights:
         unified: bool = False,
     ) -> Engine:
         """Without a `length`, the context grows on demand, up to the length that the model was trained for."""
-        replay = mode == "replay" or (mode is None and self._on_cpu)
+        with self.native.in_use():
+            replay = mode == "replay" or (mode is None and (self._on_cpu or self.native.replay_is_free))
         settings = native_context.Settings(
             window=window + (replay and window > 0),  # the logits after a rewind come from one token further back
             replay=replay,
