@@ -34,9 +34,9 @@ _DRAFT_FLAGS = re.compile(
 )
 """With one of these flags or variables, the user has decided about drafts and rollback."""
 _GPU_FLAGS = re.compile(
-    r"--((n-)?gpu-layers|device|override-tensor|(n-)?cpu-(moe|ffn)|no-kv-offload|split-mode|flash-attn|no-same-bits)"
-    r"|-(ngl|dev|ot|n?cmoe|ncffn|nkvo|sm|fa)$"
-    r"|LLAMA_ARG_(N_GPU_LAYERS|DEVICE|OVERRIDE_TENSOR|(N_)?CPU_(MOE|FFN)|KV_OFFLOAD|SPLIT_MODE|FLASH_ATTN|SAME_BITS)"
+    r"--((n-)?gpu-layers|device|override-tensor|(n-)?cpu-(moe|ffn)|no-kv-offload|split-mode|flash-attn|cache-type|no-same-bits)"
+    r"|-(ngl|dev|ot|n?cmoe|ncffn|nkvo|sm|fa|ctk|ctv)$"
+    r"|LLAMA_ARG_(N_GPU_LAYERS|DEVICE|OVERRIDE_TENSOR|(N_)?CPU_(MOE|FFN)|KV_OFFLOAD|SPLIT_MODE|FLASH_ATTN|CACHE_TYPE|SAME_BITS)"
 )
 """With one of these, an MTP head's drafts may change the text after all."""
 

@@ -42,6 +42,20 @@ def test_the_users_choices_win_on_a_gpu(server_build):
     assert gpus.depth(server_build, NEW_CUDA, "-ngl", 2) == gpus.depth(server_build, NEW_CUDA, "--no-gdn-replay") == 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [("-ngl", 2), ("-nkvo",)], ids=str)
+def test_states_on_the_cpu_get_the_cpus_window(server_build, flags):
+    assert gpus.mode(server_build, NEW_CUDA, *LOOKUP, *flags) == ("replay", 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "granted"), [(("-bs",), True), (("-ctk", "q8_0", "-ctv", "q8_0"), False)], ids=str)
+def test_the_same_draft_bits_with_other_settings(server_build, flags, granted):
+    path = server_models.model(server_build, "qwen35", "target", server_models.MTP, q4_0=True)
+    with gpus.serving(server_build, NEW_CUDA, path, *HEAD, "-fa", "on", *flags) as running:
+        assert running.http.get("/props").json()["same_draft_bits"] is granted
+
+
 @pytest.mark.parametrize("same_logits", [False, True], ids=["random logits", "many ties"])
 def test_a_shortlist_changes_no_token_and_no_probability(server_build, tmp_path, same_logits):
     """So many biases of 0 rule a shortlist out."""
