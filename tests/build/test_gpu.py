@@ -1,6 +1,7 @@
 """Who gets the GPU without naming a backend. Scripts stand in for nvcc and nvidia-smi."""
 
 import json
+import logging
 import sys
 from pathlib import Path
 
@@ -153,7 +154,9 @@ def asked(ready, monkeypatch):
         *((line, "cpu") for line in ("check", "fuzz", "count", "bench", "serve --backend cpu M")),
     ],
 )
-def test_commands_that_run_a_model_choose_the_gpu_and_checks_do_not(asked, line, backend):
+def test_commands_that_run_a_model_choose_the_gpu_and_checks_do_not(asked, line, backend, caplog):
+    for name in ("llamaroll", "llamaroll.llama"):  # A command sets these levels, and caplog puts them back.
+        caplog.set_level(logging.NOTSET, name)
     words = [str(support.tiny_model("qwen35")) if word == "M" else word for word in line.split()]
     assert asked(command.main, words, standalone_mode=False) == backend
 

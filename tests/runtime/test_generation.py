@@ -75,8 +75,7 @@ def generate(model, mode=None, **options):
 def test_drafts_never_change_the_tokens(load, monkeypatch, architecture, mode, depth, options):
     # Drafts cost next to nothing, so that the automatic depth stays high although this drafter is often wrong.
     monkeypatch.setattr(drafting, "_UNKNOWN_COST", 0)
-    monkeypatch.setattr(draft_depth, "ON_CPU", draft_depth.ON_CPU._replace(token=0))
-    monkeypatch.setattr(draft_depth, "_CHECKPOINT", 0)
+    monkeypatch.setattr(draft_depth, "ON_CPU", draft_depth.Costs(0, 0))
     model = load(architecture)
     plain = generate(model, **options)
     drafter = Witness(PROMPT + plain.tokens)
