@@ -1,12 +1,11 @@
 """A context keeps a graph for each small shape of batch. That must change nothing but the time."""
 
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP
+from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP, UNPACED
 from llamaroll.harness import llama_server, server_models
 from llamaroll.native.context import Context, Settings
 
@@ -37,13 +36,14 @@ def test_a_kept_graph_gives_the_bits_of_a_new_one(open_model, monkeypatch, name,
     assert (reused > 40, none) == (True, 0)
 
 
-def test_a_sampler_on_the_device_gets_its_own_random_numbers_in_a_kept_graph(server_build):
-    path, found = server_models.model(server_build, "qwen35", "target"), []
+@pytest.mark.parametrize("name", ["qwen35", "llama"])
+def test_samplers_on_the_device_choose_the_same_tokens_in_kept_graphs(server_build, name):
+    """One request has three prompts for two slots, so that they come and go at the same rounds in every run."""
+    path, found = server_models.model(server_build, name, "target"), []
     flags = ("-m", path, "-t", 1, "-np", 2, "-bs", *LOOKUP, "--spec-ngram-simple-size-m", 6, "--gdn-replay")
+    prompts = [EVERY_TOKEN[start:] for start in (0, 30, 70)]
     for env in ({}, {"LLAMA_GRAPH_REUSE_DISABLE": "1"}):
-        with llama_server.serving(server_build, *flags, env=env) as running, ThreadPoolExecutor(2) as threads:
-            options = [{"seed": seed, "temperature": 0.5, "top_k": 3, "cache_prompt": False} for seed in range(4)]
-            jobs = [threads.submit(running.complete, EVERY_TOKEN, 30 + 20 * each["seed"], **each) for each in options]
-            found.append([job.result()["tokens"] for job in jobs])
+        with llama_server.serving(server_build, *flags, env=env | UNPACED) as running:
+            found.append([each["tokens"] for each in running.complete(prompts, 60, seed=1, temperature=0.5, top_k=3)])
             assert len({offered for _, offered in running.rounds}) > 1
     assert found[0] == found[1]
