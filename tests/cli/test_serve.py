@@ -25,6 +25,7 @@ def test_it_passes_on_doctors_advice(server_build):
     assert started(server_build, "llama").endswith(" --spec-type ngram-mod ...")
 
 
+@pytest.mark.slow
 def test_on_a_gpu_a_head_drafts_if_that_changes_no_bit(server_build):
     build = Choice(backend="rpc", quick_build=True).build(TOOLS)
     spy = llama_server.spy(build)

@@ -81,7 +81,10 @@ def test_replay_adds_in_the_order_of_the_kernels_that_snapshots_use(host):
 
 @pytest.mark.parametrize(
     ("case", "launches"),
-    [("chunked", 1 + 2 + 1), ("mamba-2", 1 + 2 + 1), pytest.param("unchunked", 2, marks=pytest.mark.slow)],
+    [
+        ("chunked", 1 + 2 + 1),
+        *(pytest.param(*row, marks=pytest.mark.slow) for row in (("mamba-2", 4), ("unchunked", 2))),
+    ],
 )
 def test_a_prompt_goes_through_the_chunked_kernel_where_there_is_one(host, case, launches):
     found, messages = host.run(f"prompt-{case}")
@@ -93,6 +96,7 @@ def test_a_missing_barrier_is_found(host):
     assert "data race" in messages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "least", "fault"),
     [
