@@ -1,5 +1,8 @@
 // Callbacks that keep unwanted calls out of Python. A context logs hundreds of lines, and asks about every graph node.
 #include "llama.h"
+#if __has_include("llama-identity.h")
+#include "llama-identity.h"
+#endif
 
 // slot points to two of ggml_backend_sched_eval_callback. The second is for the nodes that view a stored tensor, such as
 // a cache, and the first is for all others. A callback that is null is not called.

@@ -172,6 +172,16 @@ class Model(Handle):
     def input_width(self) -> int:
         return int(self.library.c.llama_model_n_embd_inp(self.pointer))
 
+    def identify(self, memos: Path) -> None:
+        """Start to hash the weights in the background. The result for a large file is kept in the folder `memos`."""
+        self.library.c.llama_model_identify(self.pointer, bytes(memos))
+
+    def identity(self) -> str:
+        """Wait for that hash. It is empty if the file has been written to since it was loaded."""
+        text = self.library.ffi.new("char[33]")
+        self.library.c.llama_model_get_identity(self.pointer, text)
+        return str(self.library.ffi.string(text).decode())
+
     def adapter(self, path: Path) -> Any:
         """Load a LoRA adapter, once. llama.cpp frees it with the model."""
         if path not in self._adapters:

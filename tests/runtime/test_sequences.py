@@ -384,7 +384,7 @@ def test_the_state_in_format_1_is_used(load, tmp_path):
     model = load("qwen35")
     sequence = model.context(precise=True).sequence()
     sequence.extend(TEXT[:30])
-    head = struct.pack("<8sI32sQ30i", b"llamaseq", 1, model._weights.fingerprint.whole, 30, *TEXT[:30])
+    head = struct.pack("<8sI32sQ30i", b"llamaseq", 1, model._weights.origin.samples[0], 30, *TEXT[:30])
     body = head + sequence._engine.native.save(0)
     (tmp_path / "saved").write_bytes(body + hashlib.sha256(body).digest())
     loaded = model.context(precise=True).load(tmp_path / "saved")

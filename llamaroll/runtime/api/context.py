@@ -62,7 +62,7 @@ class Context(Wrapper[tuple[Weights, Engine]], Closing):
 
     def load(self, path: str | os.PathLike[str]) -> "Sequence":
         """Open a sequence from a file that `Sequence.save` wrote."""
-        stored = saved_file.read(Path(path), self._weights.fingerprint)
+        stored = saved_file.read(Path(path), self._weights.origin)
         return Sequence(self, SequenceHandle.open(*self._inner, stored))
 
     def extend(self, additions: "Mapping[Sequence, Iterable[int]]") -> "dict[Sequence, Logits]":

@@ -63,7 +63,7 @@ class Conversation(Closing):
     def load(cls, context: Context, path: str | os.PathLike[str]) -> Self:
         """Open a conversation from a file that `save` wrote."""
         weights, engine = unwrap(context)
-        stored = saved_file.read(Path(path), weights.fingerprint)
+        stored = saved_file.read(Path(path), weights.origin)
         if stored.conversation is None:
             raise SavedSequenceError(f"{path} holds a sequence without messages. Open it with `context.load`.")
         made: Self = cls.__new__(cls)

@@ -73,7 +73,7 @@ def load(
         native = unless_returned.enter_context(native_model.Model(library, path, Placement(gpu_layers), mtp=mtp > 0))
         if mtp and not library.c.llama_model_n_layer_nextn(native.pointer):
             raise ArgumentError("this model has no MTP head. Leave out `mtp_depth`, and use another drafter.")
-        weights = Weights(native, path, threads, on_cpu=not gpu_layers, mtp=mtp, same_bits=same_bits)
+        weights = Weights(native, threads, on_cpu=not gpu_layers, mtp=mtp, same_bits=same_bits)
         if same_bits and not weights.same_bits:
             raise ArgumentError("`same_bits` needs a causal model on the CPU, and the default base. Leave it out.")
         made = Model(weights)

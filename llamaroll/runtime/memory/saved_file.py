@@ -5,49 +5,24 @@ import io
 import json
 import struct
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from llamaroll import _files
 from llamaroll._errors import SavedSequenceError
-from llamaroll.models import header
 from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
+from llamaroll.runtime.memory.origin import Origin
 from llamaroll.runtime.memory.sequence_state import StoredSequence
 
-FORMAT = 2
+FORMAT = 3
 _MAGIC = b"llamaseq"
 _HEADER = struct.Struct("<8sI32sQ")
 _SIZE = struct.Struct("<Q")
 _DIGEST = 32
-_SAMPLES, _SAMPLE = 1024, 1 << 14
-_SAMPLES_OF_LATER_PARTS = 64
 
 
-class Fingerprint(NamedTuple):
-    whole: bytes
-    first_file: bytes
-    """Earlier releases saved this for a split model. It is the same as `whole` for a model in one file."""
-
-
-def fingerprint(model: Path) -> Fingerprint:
-    first, *others = header.files_of(model)
-    digests = [_sampled(first, _SAMPLES), *(_sampled(part, _SAMPLES_OF_LATER_PARTS) for part in others)]
-    return Fingerprint(hashlib.sha256(b"".join(digests)).digest() if others else digests[0], digests[0])
-
-
-def _sampled(model: Path, samples: int) -> bytes:
-    """Hash a file's size and samples from it. Hashing all of a large file would take minutes."""
-    size = model.stat().st_size
-    digest = hashlib.sha256(struct.pack("<Q", size))
-    with model.open("rb") as file:
-        for start in range(0, size, max(_SAMPLE, size // samples)):
-            file.seek(start)
-            digest.update(file.read(_SAMPLE))
-    return digest.digest()
-
-
-def write(path: Path, model: Fingerprint, stored: StoredSequence) -> None:
+def write(path: Path, model: Origin, stored: StoredSequence) -> None:
     states = [stored.state]
     listed = []
     for each in stored.checkpoints.kept:
@@ -57,13 +32,14 @@ def write(path: Path, model: Fingerprint, stored: StoredSequence) -> None:
     states.append(stored.head)
     index["head"] = len(stored.head)
     index["pins"] = sorted(stored.checkpoints.pins)
+    index["origin"] = model.proof()
     if stored.conversation is not None:
         index["conversation"] = stored.conversation
     text, tokens = json.dumps(index).encode(), np.array(stored.tokens, "<i4").tobytes()
     digest = hashlib.sha256()
     with _files.staged(path) as partial, partial.open("wb") as file:
         for part in (
-            _HEADER.pack(_MAGIC, FORMAT, model.whole, len(stored.tokens)),
+            _HEADER.pack(_MAGIC, FORMAT, model.samples[0], len(stored.tokens)),
             tokens,
             _SIZE.pack(len(text)),
             text,
@@ -74,7 +50,7 @@ def write(path: Path, model: Fingerprint, stored: StoredSequence) -> None:
         file.write(digest.digest())
 
 
-def read(path: Path, model: Fingerprint) -> StoredSequence:
+def read(path: Path, model: Origin) -> StoredSequence:
     with path.open("rb") as file:
         head = file.read(_HEADER.size)
         if len(head) < _HEADER.size or not head.startswith(_MAGIC):
@@ -89,20 +65,23 @@ def read(path: Path, model: Fingerprint) -> StoredSequence:
     digest.update(memoryview(rest)[:size])
     if digest.digest() != rest[size:] or 4 * count > size:
         raise damaged
-    if owner not in model:
-        raise SavedSequenceError(f"{path} was saved with another model. Load it with that one.")
     body = io.BytesIO(rest)
     tokens = np.frombuffer(body.read(4 * count), "<i4").tolist()
-    if version == 1:
-        return StoredSequence(tokens, body.read(size - 4 * count))
     try:
-        return _read_indexed(tokens, body)
+        index = json.loads(body.read(*_SIZE.unpack(body.read(_SIZE.size)))) if version > 1 else {}
+        stored = _read_indexed(tokens, index, body) if version > 1 else StoredSequence(tokens, body.read(size - 4 * count))
+        proof = dict(index["origin"]) if version > 2 else {}
     except (ValueError, KeyError, TypeError, OverflowError, struct.error):
         raise damaged from None
+    matches = model.matches(proof)
+    if not (owner in model.samples if matches is None else matches):
+        raise SavedSequenceError(f"{path} was saved with another model. Load it with that one.")
+    if proof and matches is None:  # Its tokens are decoded again.
+        stored.state, stored.head, stored.checkpoints.kept = b"", b"", []
+    return stored
 
 
-def _read_indexed(tokens: list[int], body: io.BytesIO) -> StoredSequence:
-    index = json.loads(body.read(*_SIZE.unpack(body.read(_SIZE.size))))
+def _read_indexed(tokens: list[int], index: dict[str, Any], body: io.BytesIO) -> StoredSequence:
     stored = StoredSequence(tokens, body.read(index["state"]), Checkpoints(landmarks=dict(index["landmarks"])))
     stored.checkpoints.pins = frozenset(index.get("pins", ()))
     stored.conversation = index.get("conversation")

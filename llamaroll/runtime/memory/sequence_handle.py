@@ -52,7 +52,7 @@ class SequenceHandle:
             self.engine.catch_up(state)
             stored = self.engine.store(state)
         stored.conversation = conversation
-        saved_file.write(path, self.weights.fingerprint, stored)
+        saved_file.write(path, self.weights.origin, stored)
 
     def close(self) -> None:
         with self.engine.guard.exclusive():

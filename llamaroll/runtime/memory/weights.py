@@ -3,7 +3,6 @@
 import functools
 import weakref
 from dataclasses import replace
-from pathlib import Path
 from typing import Literal
 
 from llamaroll._errors import LlamarollError, VocabularyError
@@ -12,8 +11,9 @@ from llamaroll.native.common import CommonError, Templates
 from llamaroll.native.model import Model
 from llamaroll.native.mtp import ContextWithHead
 from llamaroll.native.vocabulary import Vocabulary
-from llamaroll.runtime.memory import checkpoints, saved_file
+from llamaroll.runtime.memory import checkpoints
 from llamaroll.runtime.memory.engine import Engine, Guard
+from llamaroll.runtime.memory.origin import Origin
 
 DEFAULT_LENGTH = 4096
 """A context that may grow starts with room for this many tokens in each sequence."""
@@ -25,9 +25,9 @@ class Weights:
     """The weights are freed when nothing refers to this object any more."""
 
     def __init__(
-        self, native: Model, path: Path, threads: int, *, on_cpu: bool, mtp: int, same_bits: bool | None
+        self, native: Model, threads: int, *, on_cpu: bool, mtp: int, same_bits: bool | None
     ) -> None:
-        self.native, self.vocabulary, self.fingerprint = native, Vocabulary(native), saved_file.fingerprint(path)
+        self.native, self.vocabulary, self.origin = native, Vocabulary(native), Origin(native)
         self.trained_length = native.trained_length or DEFAULT_LENGTH
         self.mtp = mtp
         """How many tokens the model's MTP head drafts in a round, or 0 if contexts have no head."""
