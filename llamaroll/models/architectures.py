@@ -24,6 +24,7 @@ _ATTENTION: Keys = {
     "attention.layer_norm_epsilon": 1e-5,
     "attention.layer_norm_rms_epsilon": 1e-5,
 }
+_HEAD_COUNTS = ("attention.head_count", "attention.head_count_kv")
 _SLIDING: Keys = {"attention.sliding_window": 16}
 _ATTENTION_IN_MIDDLE_LAYER: Keys = {"attention.head_count_kv": [0, 2, 0]}
 _EXPERTS: Keys = {
@@ -209,3 +210,22 @@ def choosing(architecture: str) -> Keys:
     if keys.get("expert_used_count", 1) > 1:
         changes["expert_used_count"] = 3  # The sum of two is the same in either order.
     return {name: value for name, value in changes.items() if name in keys}
+
+
+def with_heads_of(architecture: str, size: int) -> Keys:
+    """Returns the keys that give a model's recurrent heads and states this size, or none if it has no such state.
+
+    The tiny models' own sizes are whole vectors, so they never reach the code that handles the rest of a row.
+    """
+    keys = KEYS[architecture]
+    if "wkv.head_size" in keys:
+        return {"wkv.head_size": size, "embedding_length": 3 * size} | dict.fromkeys(_HEAD_COUNTS, 3)
+    if "kda.head_dim" in keys:
+        return {"kda.head_dim": size}
+    if architecture == "minimax-01":
+        return dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), size)
+    if "ssm.state_size" not in keys:
+        return {}
+    changes = {"ssm.state_size": size, "ssm.inner_size": keys["ssm.time_step_rank"] * size}
+    # Mamba's loaders insist that the inner size is twice the width.
+    return changes if "full_attention_interval" in keys else changes | {"embedding_length": 2 * size}
