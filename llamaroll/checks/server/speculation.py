@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP, REPEAT, UNPACED
 from llamaroll.checks.server.client import FIRST_WORD, text
+from llamaroll.checks.server.sampling import SAMPLERS
 from llamaroll.harness import llama_server
-from llamaroll.harness.llama_server import NO_REPLAY, Server
+from llamaroll.harness.llama_server import NO_REPLAY, SAME_BITS, Server
 from llamaroll.harness.server_models import MTP, model
 
 _PROMPT = [*range(10, 40)]
@@ -126,6 +128,88 @@ def _start_up_line(build: Build) -> bool:
         return with_model and "draft = ngram-mod" in running.log
 
 
+def _context_end(build: Build) -> bool:
+    """Every draft is accepted, so the last round ends where the context does. A random model's have to be forced."""
+    path, forced = model(build, "qwen35", "target", MTP), ("--spec-draft-n-max", 3, "--spec-synth-rates", "1,1,1")
+
+    def ends(*arguments: object) -> tuple[list[object], bool]:
+        with _serving(build, path, "-c", 256, *arguments, env=UNPACED) as running:
+            replies = [running.complete([FIRST_WORD] * length, -1, **REPEAT) for length in (180, *range(250, 256))]
+            accepted = any(kept for kept, _ in running.rounds)
+            return [(len(each["tokens"]), each["stop_type"], each["truncated"]) for each in replies], accepted
+
+    right, _ = ends()
+    return all(
+        ends(*drafter) == (right, True)
+        for drafter in (
+            ["--gdn-replay", "--spec-type", "ngram-mod"],
+            [*_drafter(build, "llama"), *forced],
+            ["--spec-type", "draft-mtp", *forced],
+        )
+    )
+
+
+def _sampled(running: Server, prompts: list[list[int]], **fields: object) -> list[Any]:
+    """The tokens of seeded replies that are generated side by side, and the probabilities that they were drawn with."""
+    seeded = {"temperature": 1, "seed": 1, "n_probs": 2, "post_sampling_probs": True, "cache_prompt": False}
+    found = running.post("/completion", prompt=prompts, n_predict=24, **seeded | {"ignore_eos": True} | fields)
+    return [each["completion_probabilities"] for each in (found if len(prompts) > 1 else [found])]
+
+
+def _drafts_change_nothing(
+    build: Build, servers: list[list[object]], prompts: list[list[int]], requests: list[dict[str, object]]
+) -> bool:
+    """Each server rejects some n-gram drafts, and answers each request as one without drafts does."""
+    path = model(build, "qwen35", "target")
+    with _serving(build, path, env=SAME_BITS) as plain:
+        right = [_sampled(plain, prompts, **fields) for fields in requests]
+    for flags in servers:
+        with _serving(build, path, *LOOKUP, *flags, env=SAME_BITS | UNPACED) as fast:
+            if [_sampled(fast, prompts, **fields) for fields in requests] != right or not fast.rejections:
+                return False
+    return True
+
+
+def _sampler_state(build: Build) -> bool:
+    """Each failed draft takes the target back to its checkpoint, and the sampler to its copy."""
+    return _drafts_change_nothing(build, [["--rs-window", 0]], [EVERY_TOKEN], [*SAMPLERS.values()])
+
+
+def _backend_seed(build: Build) -> bool:
+    """A draft is spread over micro-batches if another slot's has another length, or if it is longer than one.
+
+    The bias makes many drafts for the last prompt right.
+    """
+    return _drafts_change_nothing(
+        build,
+        [["-np", 3, "--gdn-replay"], ["-np", 3, "--rs-window", 0], ["-ub", 2, "--rs-window", 0]],
+        [EVERY_TOKEN, EVERY_TOKEN[:200], [FIRST_WORD] * 60],
+        [{"backend_sampling": True, "samplers": ["temperature"], "logit_bias": [[FIRST_WORD, 5]]}],
+    )
+
+
+def _backend_probs(build: Build) -> bool:
+    """The backend runs the first samplers and the host the others. No sampler may be applied twice."""
+    requests = [SAMPLERS["xtc"], SAMPLERS["bias"] | SAMPLERS["dry"]]
+    return _drafts_change_nothing(
+        build, [["--gdn-replay"]], [EVERY_TOKEN], [each | {"backend_sampling": True} for each in requests]
+    )
+
+
+def _head_fresh(build: Build) -> bool:
+    """Sampled drafts take part in choosing the text, so nothing of an earlier request may reach the drafter."""
+    path = model(build, "qwen35", "target", MTP)
+    for drafter in (["--spec-type", "draft-mtp"], _drafter(build, "llama")):
+        with _serving(build, path, *drafter, "--spec-draft-sampling", "probabilistic", env=UNPACED) as running:
+            replies = []
+            for seed in range(6):
+                replies.append(_sampled(running, [text(2, 9)]))
+                running.complete(text(20, seed), 5, temperature=seed % 2, seed=seed)
+            if replies != [replies[0]] * 6 or not running.rejections:
+                return False
+    return True
+
+
 def mtp_depth(build: Build, *arguments: object, **env: str) -> int:
     """The depth that the server drafts at. With SPY_BACKEND, its arguments take the CPU for that backend."""
     with _serving(
@@ -145,5 +229,10 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "ngram-map": _ngram_map,
     "refused-rewind": _refused_rewind,
     "start-up-line": _start_up_line,
+    "draft-context-end": _context_end,
+    "draft-sampler-state": _sampler_state,
+    "draft-backend-seed": _backend_seed,
+    "draft-backend-probs": _backend_probs,
+    "draft-head-fresh": _head_fresh,
     "mtp-depth": lambda build: (mtp_depth(build, SPY_BACKEND="CUDA"), mtp_depth(build)) == (2, 3),
 }
