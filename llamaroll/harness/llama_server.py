@@ -103,6 +103,13 @@ class Server:
         if self._listener.end(signal.SIGTERM):
             raise ServerError(f"llama-server did not end cleanly: {self.last_words}")
 
+    def ends_on(self, how: signal.Signals) -> bool:
+        """Whether the signal ends the server cleanly while its clients stay connected. If not, it is killed."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._listener.end(how, patience=20) == 0
+        self.kill()
+        return False
+
     def kill(self) -> None:
         self._listener.end(signal.SIGKILL)
 

@@ -86,11 +86,11 @@ class Listener:
         """The end of the output, for an error message. It asks nothing of the server, which may be stuck."""
         return self.output()[-500:].decode(errors="replace").strip()
 
-    def end(self, how: signal.Signals) -> int:
+    def end(self, how: signal.Signals, patience: float = PATIENCE) -> int:
         """Sends the signal, and returns the exit status."""
         self._ended = True
         self.process.send_signal(how)
-        return self.process.wait(PATIENCE)
+        return self.process.wait(patience)
 
     def stop(self) -> None:
         self.process.kill()

@@ -1,6 +1,6 @@
 // Preloaded into a llama.cpp tool. It reports each saved sequence. It can also report what the samplers are given, pass
-// the CPU off as another backend, give an RPC server the traits of a GPU, and make a limit on the size of files fail a
-// write as a full disk does, instead of killing the tool.
+// the CPU off as another backend, give an RPC server the traits of a GPU, replace a file that is being loaded, slow the
+// log down, and make a limit on the size of files fail a write as a full disk does, instead of killing the tool.
 
 #define _GNU_SOURCE
 
@@ -10,6 +10,8 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 // An older base has no header that declares these.
 #define SAME_BITS (1 << 16)
@@ -38,6 +40,22 @@ void llama_sampler_apply(struct llama_sampler * sampler, llama_token_data_array 
         fprintf(stderr, "spy: %zu candidates\n", candidates->size);
     }
     REAL(llama_sampler_apply)(sampler, candidates);
+}
+
+// Replaces a file once the model has been loaded.
+struct llama_model * llama_model_load_from_file(const char * path, struct llama_model_params params) {
+    struct llama_model * model = REAL(llama_model_load_from_file)(path, params);
+    if (getenv("SPY_RENAME_FROM") && !params.no_alloc) {
+        rename(getenv("SPY_RENAME_FROM"), getenv("SPY_RENAME_TO"));
+    }
+    return model;
+}
+
+int fflush(FILE * file) {
+    if (getenv("SPY_SLOW_LOG") && syscall(SYS_gettid) != getpid()) {
+        usleep(100000);
+    }
+    return REAL(fflush)(file);
 }
 
 static bool has(const char * variable, const char * word) {

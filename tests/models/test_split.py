@@ -9,7 +9,6 @@ import support
 
 import llamaroll
 from llamaroll.models import header
-from llamaroll.runtime.memory import saved_file
 
 COMMIT = "c" * 40
 
@@ -50,7 +49,7 @@ def test_check_and_repro_take_a_split_model_from_the_hubs_cache(parts, tmp_path)
     assert "It reproduces the failure" in done.stdout
 
 
-def test_the_fingerprint_covers_every_part_and_older_files_still_load(library, parts, tmp_path):
+def test_the_identity_covers_every_part_and_older_files_still_load(library, parts, tmp_path):
     def reopened(name):
         with llamaroll.load(parts[-1]) as model:
             return model.context().load(tmp_path / name).logits
@@ -59,13 +58,10 @@ def test_the_fingerprint_covers_every_part_and_older_files_still_load(library, p
         sequence = model.context().sequence()
         logits = sequence.extend(range(9))
         sequence.save(tmp_path / "new")
-        first = parts[0].read_bytes()  # Earlier releases hashed only the first file.
-        old = hashlib.sha256(len(first).to_bytes(8, "little") + first).digest()
-        saved_file.write(
-            tmp_path / "old",
-            saved_file.Fingerprint(old, old),
-            saved_file.read(tmp_path / "new", model._weights.fingerprint),
-        )
+    first = parts[0].read_bytes()  # The earliest files hold a hash of the first part alone.
+    old = hashlib.sha256(len(first).to_bytes(8, "little") + first).digest()
+    body = b"llamaseq" + (2).to_bytes(4, "little") + old + (tmp_path / "new").read_bytes()[44:-32]
+    (tmp_path / "old").write_bytes(body + hashlib.sha256(body).digest())
     for name in ("new", "old"):
         np.testing.assert_allclose(reopened(name), logits, atol=1e-4)
     parts[-1].write_bytes(parts[-1].read_bytes()[:-64] + bytes(range(64)))

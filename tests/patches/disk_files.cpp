@@ -26,8 +26,10 @@ static void put(server_disk_store & store, const server_disk_prompt & prompt, se
     store.write(prompt, kind, head, { server_disk_bytes { data.data(), data.size() } }, server_disk_store::time::clock::now());
 }
 
-static server_disk_prompt put_prompt(server_disk_store & store, std::vector<int64_t> symbols, const bytes & data) {
-    const server_disk_prompt prompt("key", std::move(symbols));
+static std::unique_ptr<server_disk_prompt> put_prompt(server_disk_store & store, std::vector<int64_t> symbols, const bytes & data) {
+    auto res = std::make_unique<server_disk_prompt>([] { return "key"; }, std::move(symbols));
+
+    const auto & prompt = *res;
 
     for (int32_t n = 0; n < prompt.size(); n = prompt.boundary_after(n)) {
         put(store, prompt, SERVER_DISK_CELLS, n, std::min(prompt.size(), prompt.boundary_after(n)), data);
@@ -35,7 +37,7 @@ static server_disk_prompt put_prompt(server_disk_store & store, std::vector<int6
 
     put(store, prompt, SERVER_DISK_STATE, prompt.size() - 1, prompt.size(), data);
 
-    return prompt;
+    return res;
 }
 
 static std::vector<int64_t> extended(std::vector<int64_t> symbols, size_t n) {
@@ -64,8 +66,9 @@ static std::vector<server_disk_file> find_all(server_disk_store & store, const s
 static int fuzz(server_disk_store & store) {
     const bytes data(100, 7);
 
-    const auto prompt = put_prompt(store, extended({}, 270), data);
-    const auto files  = find_all(store, prompt);
+    const auto   owner  = put_prompt(store, extended({}, 270), data);
+    const auto & prompt = *owner;
+    const auto   files  = find_all(store, prompt);
 
     size_t n_whole = 0;
 
@@ -79,7 +82,7 @@ static int fuzz(server_disk_store & store) {
         for (int n = 1 + rng() % 3; n > 0; --n) {
             const int32_t values[] = { 0, -1, 1, 255, 256, 257, 270, 271, INT32_MAX, INT32_MIN, (int32_t) rng() };
 
-            memcpy(bad.data() + (rng() % 2 ? 40 + rng() % 12*4 : rng() % (bad.size() - 3)), values + rng() % std::size(values), 4);
+            memcpy(bad.data() + (rng() % 2 ? 40 + rng() % 18*4 : rng() % (bad.size() - 3)), values + rng() % std::size(values), 4);
         }
 
         server_disk_file::header head;
@@ -95,6 +98,11 @@ static int fuzz(server_disk_store & store) {
         bad.resize(rng() % 8 ? bad.size() : rng() % (bad.size() + 50));
 
         std::ofstream(path, std::ios::binary).write((const char *) bad.data(), bad.size());
+
+        server_disk_tree tree(path.parent_path().parent_path(), {});
+
+        tree.rank(1 << 20);
+        tree.find_conversation(files, INT32_MAX);
 
         for (const auto & file : find_all(store, prompt)) {
             bytes parts[3] = { bytes(file.head.sizes[0]), bytes(file.head.sizes[1]), bytes(file.head.sizes[2]) };
@@ -120,7 +128,7 @@ static int fuzz(server_disk_store & store) {
 static int measure(server_disk_store & store) {
     const auto shared = extended({}, 600);
 
-    std::vector<server_disk_prompt> prompts;
+    std::vector<std::unique_ptr<server_disk_prompt>> prompts;
 
     for (const size_t count : { 1000, 10000 }) {
         while (prompts.size() < count) {
@@ -132,7 +140,7 @@ static int measure(server_disk_store & store) {
         size_t n_files = 0;
 
         for (int i = 0; i < 5000; ++i) {
-            const auto files = find_all(store, prompts[rng() % count]);
+            const auto files = find_all(store, *prompts[rng() % count]);
 
             n_files += files.back().path.extension() == ".state" ? files.size() : 1000000;
         }
@@ -147,7 +155,7 @@ int main(int, char ** argv) {
     server_disk_store store(argv[2], 1 << 30, [](const std::string &) {});
 
     if (strcmp(argv[1], "show") == 0) {
-        return find_all(store, put_prompt(store, { 5, 6 }, { 1, 2, 3 })).size() != 2;
+        return find_all(store, *put_prompt(store, { 5, 6 }, { 1, 2, 3 })).size() != 2;
     }
 
     return strcmp(argv[1], "fuzz") == 0 ? fuzz(store) : measure(store);

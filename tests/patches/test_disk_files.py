@@ -22,7 +22,7 @@ def source(tmp_path_factory):
 
 def run(source, folder, job, *flags):
     files = [Path(__file__).with_name("disk_files.cpp"), "vendor/hash/hash.cpp", "sha256.o"]
-    files += [f"tools/server/server-disk-{name}.cpp" for name in ("file", "store")]
+    files += [f"tools/server/server-disk-{name}.cpp" for name in ("file", "store", "tree")]
     subprocess.run(
         [*compiler("CC"), "-O2", "-Ivendor/hash", "-c", "vendor/hash/sha256/sha256.c"], cwd=source, check=True
     )
@@ -42,11 +42,12 @@ def test_a_search_opens_hardly_more_files_among_ten_times_as_many(source, tmp_pa
     assert few <= many < 1.2 * few
 
 
-def test_version_1_is_as_the_docs_say(source, tmp_path):
+def test_version_2_is_as_the_docs_say(source, tmp_path):
     run(source, tmp_path, "show")
     name = hashlib.sha256(hashlib.sha256(b"key").digest() + struct.pack("<q", 5)).digest()
     for kind, bit, first, symbols in (("cells", 0, 0, (5, 6)), ("state", 1, 1, (6,))):
         own = bytes([name[0] ^ bit]) + name[1:]
         data = (tmp_path / "prompt-cache" / own[:1].hex() / f"{own[:16].hex()}-1.{kind}").read_bytes()
-        fields = struct.unpack(f"<4sI32siiQ3Q8x{len(symbols)}q8x3s", data)
-        assert fields == (b"LPDC", 1, own, first, 2, 0, 3, 0, 0, *symbols, bytes([1, 2, 3]))
+        fields = struct.unpack(f"<4sI32siiQ3Q8x8sQii{len(symbols)}q8x3s", data)
+        parent = name[:8] if bit else bytes(8)
+        assert fields == (b"LPDC", 2, own, first, 2, 0, 3, 0, 0, parent, 0, 0, 2 * bit, *symbols, bytes([1, 2, 3]))

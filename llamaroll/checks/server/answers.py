@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from llamaroll.build.result import Build
 from llamaroll.checks.server.client import FIRST_WORD, connected, text
 from llamaroll.checks.server.status import counters
-from llamaroll.models.architectures import VOCABULARY
+from llamaroll.models.architectures import VOCABULARY, with_heads_of
 
 LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 48)
 UNPACED = {"LLAMA_ARG_SPEC_PACE": "0"}
@@ -133,6 +133,13 @@ def _alora_reuse(build: Build) -> bool:
     return True
 
 
+def _small_heads(build: Build) -> bool:
+    """RWKV-7's heads are no whole number of vectors. The cached prompt is decoded in other batches than a fresh one."""
+    with connected(build, architecture="rwkv7", keys=with_heads_of("rwkv7", 20)) as client:
+        client.ask(text(30, 1) + client.ask(text(30, 1), 9)["tokens"])
+    return True
+
+
 CHECKS: dict[str, Callable[[Build], bool]] = {
     "cache-reuse": _cache_reuse,
     "prompt-shifted": _shifted,
@@ -145,4 +152,5 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "lora-cells": _lora_cells,
     "shared-window": _shared_window,
     "alora-reuse": _alora_reuse,
+    "small-heads": _small_heads,
 }

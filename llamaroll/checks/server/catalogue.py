@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from llamaroll.build.result import Build
 from llamaroll.checks.oracle.verdict import Verdict
-from llamaroll.checks.server import adapters, answers, disk, gpus, reuse, sampling, shifts, slots, speculation, status
+from llamaroll.checks.server import adapters, answers, disk, exits, gpus, origin, reuse, sampling, shifts, slots, speculation, status
 from llamaroll.checks.server.client import WrongAnswerError
 from llamaroll.harness.loopback import ServerError
 
 CHECKS: dict[str, Callable[[Build], bool]] = {
     name: check
-    for part in (speculation, answers, shifts, slots, reuse, status, adapters, disk, sampling, gpus)
+    for part in (speculation, answers, shifts, slots, reuse, status, adapters, disk, sampling, gpus, origin, exits)
     for name, check in part.CHECKS.items()
 }
 """Each check returns whether the server behaved correctly."""

@@ -126,7 +126,8 @@ class Engine:
         sequence.append(list(stored.tokens))
         if isinstance(self.native, ContextWithHead):
             self.native.restore_head(sequence.slot.id, stored.head)
-        if sequence.slot.restore(stored.state, partial=False) and sequence.slot.length() <= len(stored.tokens):
+        restored = stored.state and sequence.slot.restore(stored.state, partial=False)
+        if restored and sequence.slot.length() <= len(stored.tokens):
             sequence.agreed, sequence.checkpoints = len(stored.tokens), stored.checkpoints.copy()
             sequence.logits = found.logits if (found := sequence.checkpoints.at(len(stored.tokens))) else None
             self._evict()

@@ -35,16 +35,30 @@ def test_a_file_of_stock_loads_with_its_checkpoints(server_build, stock_server_b
         assert client.again(prompt, [5]) == 4
 
 
+def with_notes(file, **notes):
+    """Gives a file these notes and its pins, as version 1, which has no checksums."""
+    state, _, rest = file.read_bytes().partition(b"SNOT")
+    version, size = struct.unpack_from("=II", rest)
+    text = json.dumps({"pins": json.loads(rest[8 : 8 + size])["pins"]} | notes).encode()
+    file.write_bytes(state + b"SNOT" + struct.pack("=II", 1, len(text)) + text + rest[8 + size + 8 * (version > 1) :])
+
+
 def test_a_file_with_notes_of_version_1_loads_with_its_checkpoints(server_build):
-    """Version 1 differs only in its notes, which had no checksums and no fingerprints."""
-    with slots.saved(server_build, "--no-gdn-replay") as file:
-        state, _, rest = file.read_bytes().partition(b"SNOT")
-        version, size = struct.unpack_from("=II", rest)
-        notes = json.dumps({"pins": json.loads(rest[8 : 8 + size])["pins"]}).encode()
-        file.write_bytes(state + b"SNOT" + struct.pack("=II", 1, len(notes)) + notes + rest[8 + size + 8 :])
-        with connected(server_build, *slots.flags(file)) as client:
-            assert (version, slots.resumes(client)) == (2, True)
-            assert client.again(slots.PROMPT[:296], [6]) == 0
+    with slots.saved(server_build, "--no-gdn-replay") as file, connected(server_build, *slots.flags(file)) as client:
+        with_notes(file)
+        assert slots.resumes(client)
+        assert client.again(slots.PROMPT[:296], [6]) == 0
+
+
+def test_the_fingerprints_of_version_2_are_still_checked(server_build):
+    """These are what a server of that version wrote for this model."""
+    right = {"weights": "6983036431650132436", "settings": "4232606125400261765"}
+    with slots.saved(server_build) as file, connected(server_build, *slots.flags(file)) as client:
+        for key, words in (("weights", "other model weights"), ("settings", "RoPE settings")):
+            with_notes(file, **right | {key: "1"})
+            assert words in slots.act(client.server, "restore")
+        with_notes(file, **right)
+        assert slots.resumes(client)
 
 
 def test_a_refused_nan_reaches_no_later_answer(server_build):
