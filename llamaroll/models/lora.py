@@ -26,14 +26,19 @@ def adapter(path: Path, seed: int = 1, invocation: Sequence[int] = ()) -> Path:
         from llamaroll.models import writer
 
         reader, generator, tensors = gguf.GGUFReader(path), np.random.default_rng(seed), []
+        architecture = reader.fields["general.architecture"].contents()
         for tensor in reader.tensors:
             shape = tuple(map(int, tensor.shape))
-            if tensor.name.startswith("blk.") and len(shape) == 2 and writer.is_matrix(tensor.name, shape):
+            if (
+                tensor.name.startswith("blk.")
+                and len(shape) == 2
+                and writer.is_matrix(architecture, tensor.name, shape)
+            ):
                 down = generator.standard_normal((_RANK, shape[0]), np.float32) * shape[0] ** -0.5
                 up = generator.standard_normal((shape[1], _RANK), np.float32) * 0.5 * _RANK**-0.5
                 tensors += [(f"{tensor.name}.lora_a", down), (f"{tensor.name}.lora_b", up)]
         keys: Keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": float(_RANK)}
         if invocation:
             keys["adapter.alora.invocation_tokens"] = list(invocation)
-        writer.write(result, reader.fields["general.architecture"].contents(), keys, tensors)
+        writer.write(result, architecture, keys, tensors)
     return result

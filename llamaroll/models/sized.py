@@ -101,7 +101,8 @@ def model(
     """
 
     def all_q4_0(shapes: Shapes) -> _Types:
-        return {name: gguf.GGMLQuantizationType.Q4_0 for name, dims in shapes.items() if writer.is_matrix(name, dims)}
+        matrices = (name for name, dims in shapes.items() if writer.is_matrix(architecture, name, dims))
+        return dict.fromkeys(matrices, gguf.GGMLQuantizationType.Q4_0)
 
     return _cached(architecture, changes, wanted, all_q4_0 if q4_0 else None, [base, q4_0])
 

@@ -1,5 +1,7 @@
 """Write a GGUF file from keys and tensors."""
 
+import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +28,16 @@ _ELEMENT_TYPES_BY_KEY = {
     "tokenizer.ggml.token_type": gguf.GGUFValueType.INT32,
 }
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
+_EXEMPT = {
+    "": r"_norm[._]|conv1d|shortconv\.conv|ffn_gate_(inp|tid2eid)\.|engram_gate|indexer\.[kq]_proj"
+    r"|time_mix_(first|lerp_fused|(decay_)?[wvag]\d)",
+    **dict.fromkeys(("inkling2", "inkling2_loop"), r"_(conv|clip|res_query|rel_bias)\.|\.loop_"),
+    "glm5-next": r"hc_|indexer(\.|_compressor)|ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b)",
+    "kimi-k31": r"indexer\.",
+    "metis16": r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
+    "zaya1": r"ffn_router_|cca_conv_grp",
+}
+"""The tensors that llama-quantize leaves as floats, in every architecture and in single ones. A test compares them."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,7 @@ def write(
         for name, values in tensors:
             if isinstance(values, Blocks):
                 writer.add_tensor(name, values.data, raw_dtype=values.type)
-            elif quantized and is_matrix(name, values.shape[::-1]):
+            elif quantized and is_matrix(architecture, name, values.shape[::-1]):
                 writer.add_tensor(name, gguf.quants.quantize(values, _Q8_0), raw_dtype=_Q8_0)
             else:
                 writer.add_tensor(name, values)
@@ -73,8 +85,8 @@ def write(
             writer.close()
 
 
-def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Tell whether a tensor can be quantized: it is used only in matrix products, and its rows are whole blocks."""
-    elementwise = any(part in name for part in ("norm", "conv", "gate_inp", "lerp", "time_mix_first", "ape", "hc_"))
+def is_matrix(architecture: str, name: str, shape: tuple[int, ...]) -> bool:
+    """Tell whether llama-quantize would quantize a tensor: no rule exempts it, and its rows are whole blocks."""
+    exempt = any(re.search(_EXEMPT[each], name) for each in ("", architecture) if each in _EXEMPT)
     blocks = shape[0] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0
-    return name.endswith(".weight") and len(shape) > 1 and blocks and not elementwise
+    return name.endswith(".weight") and math.prod(shape[1:]) > 1 and blocks and not exempt

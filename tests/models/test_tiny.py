@@ -1,13 +1,16 @@
 import re
 
 import gguf
+import numpy as np
 import pytest
 import support
 
 from llamaroll.checks.oracle.reference import Reference
 from llamaroll.models import tiny, weights
-from llamaroll.models.architectures import RECURRENT
+from llamaroll.models.architectures import KEYS, RECURRENT
 from llamaroll.native.context import Context, Settings
+from llamaroll.native.model import Model
+from llamaroll.native.quantize import quantize
 from llamaroll.source import bases, store
 
 
@@ -49,10 +52,27 @@ def test_models_come_from_their_seed(tmp_path):
     assert a == b != c
 
 
+def in_q8_0(path):
+    return {each.name for each in gguf.GGUFReader(path).tensors if each.tensor_type == gguf.GGMLQuantizationType.Q8_0}
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [name if name in ("inkling2_loop", "metis16") else pytest.param(name, marks=pytest.mark.slow) for name in KEYS],
+)
+def test_a_quantized_model_has_llama_quantizes_types_and_decodes(library, architecture, tmp_path):
+    tiny.write(ours := tmp_path / "ours.gguf", architecture, library.build.base, quantized=True)
+    quantize(library, tiny.candidates(architecture, library.build.base)[0], theirs := tmp_path / "theirs.gguf", "Q8_0")
+    assert in_q8_0(ours) == in_q8_0(theirs) != set()
+    for path in (ours, theirs):
+        with Model(library, path) as model, Context(model, Settings(replay=True)) as context:
+            assert np.isfinite(context.decode({0: range(9)})[0]).all()
+
+
 @pytest.mark.slow
 def test_a_quantized_model_is_exact_when_patched_and_wrong_on_stock(tmp_path):
     support.llamaroll("models", "qwen35", "--type", "q8_0", "--out", tmp_path)
     path = tmp_path / "qwen35-q8_0.gguf"
-    assert gguf.GGMLQuantizationType.Q8_0 in {tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+    assert in_q8_0(path)
     assert set(support.verdicts("--model", path).values()) == {"exact"}
     assert support.verdicts("--model", path, "--stock", status=1)[path.name, "fork-pending"] == "wrong"
