@@ -15,6 +15,7 @@ ARG BACKEND=cpu
 COPY scripts/container /tmp/container
 RUN /tmp/container runtime "$BACKEND" && rm /tmp/container
 COPY --from=build /out /opt/llamaroll
+COPY LICENSE /opt/llamaroll/LLAMAROLL-LICENSE
 RUN ln -s /opt/llamaroll/bin /app
 # A container's loopback cannot be reached from outside it. What `docker run -p` publishes is the limit instead.
 ENV PATH=/app:$PATH LLAMA_ARG_HOST=0.0.0.0

@@ -11,10 +11,10 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import licences
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
@@ -26,13 +26,13 @@ from llamaroll.build.result import MANIFEST, Build
 from llamaroll.cli import run_command
 from llamaroll.cli.common import NEW_FOLDER, define_option
 from llamaroll.native import common_build, declarations
-from llamaroll.source import recipe
 
 ROOT = Path(__file__).resolve().parent.parent
 GLIBC = "2.17"
 _SUBDIR = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _STB_GLOBAL, _STB_GNU_UNIQUE = 1, 10
 _OWN_CXX = "libstdc++-llamaroll.so"
+_SEARCH = "libcertificates-llamaroll.so"
 _LINKED_BY_VERSION = ("llama", "ggml", "ggml-base", "mtmd")
 """A program that was built against an ordinary llama.cpp asks for these as libNAME.so.1."""
 _CUDA_ARCHITECTURES = "75-real;80-real;86-real;89-real;90;120-real;121-real"
@@ -84,7 +84,7 @@ def stage(backend: str, defines: list[str], into: Path) -> Build:
     for name in _LINKED_BY_VERSION if sys.platform == "linux" else ():
         needs = f"-L{build.lib_dir}", "-Wl,--no-as-needed,-rpath,$ORIGIN", f"-l{name}"
         run(*compiler("CC"), "-shared", "-xc", os.devnull, "-xnone", *needs, "-o", build.lib_dir / f"lib{name}.so.1")
-    (into / "VENDOR-LICENSES").write_text("\n\n".join(_vendored_licences()))
+    (into / "VENDOR-LICENSES").write_text("\n\n".join(licences.vendored()))
     # Repairing the wheel changes the sizes of the files.
     (into / MANIFEST).write_text(json.dumps(build.manifest | {"files": {}}, indent=2) + "\n")
     return build
@@ -104,7 +104,7 @@ def _add_cxx_library(folder: Path, gcc: Path) -> None:
             data[info] = _STB_GLOBAL << 4 | data[info] & 15
     own.write_bytes(data)
     run("patchelf", "--set-soname", own.name, own)
-    for path in [*folder.glob("bin/*"), *folder.glob("*/*.so*")]:
+    for path in _binaries(folder):
         _use_own_cxx_library(path, "$ORIGIN/../lib")
 
 
@@ -115,26 +115,21 @@ def _use_own_cxx_library(path: Path, search_path: str) -> None:
     run("patchelf", "--set-rpath", search_path, path)
 
 
-def _vendored_licences() -> Iterator[str]:
-    """Some libraries in llama.cpp's tree have a file for their licence, and the others end or begin with it."""
-    tree = recipe.choose(edits=False).tree()
-    for path in tree.repo("ls-tree", "-r", "--name-only", tree.id, "vendor", "licenses").splitlines():
-        text = tree.repo("show", f"{tree.id}:{path}")
-        if "LICENSE" in path:
-            yield f"==== {path}\n\n{text}"
-        elif found := re.findall(r"/\*(?:(?!\*/).)*?(?:Permission is hereby|public domain).*?\*/", text, re.S | re.I):
-            yield f"==== {path}\n\n{max(found, key=len)}"
+def _add_certificate_search(folder: Path, openssl: Path) -> None:
+    """Puts scripts/certificates.c before libssl, in every file that needs that."""
+    users = [path for path in _binaries(folder) if "libssl." in run("patchelf", "--print-needed", path)]
+    flags = f"-I{openssl / 'include'}", f"-L{openssl / 'lib'}", "-lssl", "-lcrypto"
+    run(*compiler("CC"), "-shared", "-fPIC", ROOT / "scripts/certificates.c", *flags, "-o", folder / "lib" / _SEARCH)
+    for path in users:
+        run("patchelf", "--add-needed", _SEARCH, path)
 
 
-def _conda_licences(prefixes: list[Path]) -> Iterator[str]:
-    """The packages whose code ends up in the wheel."""
-    for record in (path for prefix in prefixes for path in sorted(prefix.glob("conda-meta/*.json"))):
-        package = json.loads(record.read_text())
-        if package["name"] in ("openssl", "libgomp", "libstdcxx", "libgcc"):
-            folder = Path(package["extracted_package_dir"])
-            for path in sorted([*folder.glob("info/licenses/**/*"), *folder.glob("share/licenses/**/*")]):
-                if path.is_file():
-                    yield f"==== {package['name']} {package['version']} ({package['license']})\n\n{path.read_text()}"
+def _binaries(folder: Path) -> list[Path]:
+    return [*folder.glob("bin/*"), *folder.glob("*/*.so*")]
+
+
+def _libraries(top: Path) -> set[Path]:
+    return {path.relative_to(top) for path in top.rglob("*") if re.search(r"\.(so(\.[\d.]+)?|dylib)$", path.name)}
 
 
 def _wheel(*arguments: str | Path) -> None:
@@ -156,8 +151,10 @@ def make_wheel(backend: str, defines: list[str], prefixes: list[Path], work: Pat
     top = _only(work / "open", "*")
     folder = stage(backend, defines, top / "llamaroll" / bundled.FOLDER.name).folder
     if sys.platform == "linux":
+        _add_certificate_search(folder, prefixes[0])
+    ours = _libraries(top)
+    if sys.platform == "linux":
         _add_cxx_library(folder, prefixes[-1])
-    (folder / "RUNTIME-LICENSES").write_text("\n\n".join(_conda_licences(prefixes)))
     about = _only(top, "*.dist-info/WHEEL")
     tag = "macosx_14_0_arm64" if sys.platform == "darwin" else f"linux_{platform.machine()}"
     about.write_text(about.read_text().replace("Purelib: true", "Purelib: false").replace("none-any", f"none-{tag}"))
@@ -170,6 +167,9 @@ def make_wheel(backend: str, defines: list[str], prefixes: list[Path], work: Pat
     run(*repair, "-w", work / "repaired", _only(work, "*.whl"))
     _wheel("unpack", "-d", work / "final", wheel := _only(work / "repaired", "*.whl"))
     top = _only(work / "final", "*")
+    foreign = [path.name for path in _libraries(top) - ours]
+    foreign += ["libgcc_s.so"] * (sys.platform == "linux")  # GCC links parts of libgcc into every program.
+    (_only(top, f"*/{folder.name}") / "RUNTIME-LICENSES").write_text(licences.of_libraries(foreign, prefixes))
     for path in top.rglob("libcrypto*"):  # The system's settings are for the system's OpenSSL, and can stop this one.
         path.write_bytes(path.read_bytes().replace(b"openssl.cnf\0", b"bundled.cnf\0"))
         if sys.platform == "darwin":
@@ -194,6 +194,7 @@ def make_cuda_wheel(made: Build, work: Path, out: Path) -> Path:
     folder.mkdir(parents=True)
     shutil.copy(made.lib_dir / bundled.CUDA_LIBRARY, folder)
     shutil.copy(made.folder / "LICENSE", folder)
+    shutil.copy(ROOT / "LICENSE", folder / "LLAMAROLL-LICENSE")
     places = (f"llamaroll/{bundled.FOLDER.name}", cuda.WHEELS)
     _use_own_cxx_library(folder / bundled.CUDA_LIBRARY, ":".join(f"$ORIGIN/../{place}/lib" for place in places))
     _files.write(folder / MANIFEST, json.dumps(made.manifest | {"files": {}}, indent=2) + "\n")

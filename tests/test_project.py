@@ -1,5 +1,6 @@
 """The files that GitHub runs, and how a checkout fares on other systems."""
 
+import fnmatch
 import os
 import shlex
 import shutil
@@ -15,6 +16,7 @@ from llamaroll.source import recipe
 
 ACTION = yaml.safe_load((support.ROOT / "action.yml").read_text())
 WORKFLOWS = sorted((support.ROOT / ".github/workflows").glob("*.yml"))
+RELEASE = yaml.safe_load((support.ROOT / ".github/workflows/release.yml").read_text())["jobs"]
 
 
 def test_nothing_is_interpolated_into_a_shell():
@@ -22,6 +24,21 @@ def test_nothing_is_interpolated_into_a_shell():
     scripts = [step["run"] for job in [ACTION["runs"], *jobs] for step in job["steps"] if "run" in step]
     assert scripts
     assert not [script for script in scripts if "${{" in script]
+
+
+def test_a_release_gets_the_wheels_and_no_other_artifact():
+    [download] = [step["with"] for step in RELEASE["draft"]["steps"] if "download-artifact" in step.get("uses", "")]
+    [upload] = [step["with"] for step in RELEASE["wheel"]["steps"] if "upload-artifact" in step.get("uses", "")]
+    names = [upload["name"], "me~llamaroll~A1B2C3.dockerbuild"]
+    assert fnmatch.filter(names, download.get("pattern", "*")) == [upload["name"]]
+
+
+@pytest.mark.parametrize("job", ["wheel", "image"])
+def test_a_job_that_compiles_cuda_first_frees_the_disk(job):
+    steps = [step.get("run") or step["uses"] for step in RELEASE[job]["steps"]]
+    build = next(i for i, step in enumerate(steps) if "--cuda" in step or "build-push" in step)
+    assert ".github/free-disk" in steps[1:build]
+    assert os.access(support.ROOT / ".github/free-disk", os.X_OK)
 
 
 def run_action(folder, **inputs):

@@ -106,6 +106,11 @@ def test_it_has_an_old_tag_each_library_once_and_the_licences(wheel):
         "The ggml authors",
         "==== openssl",
         "==== libgomp",
+        "==== libstdcxx",
+        "==== libgcc",
+        "GNU GENERAL PUBLIC LICENSE",
+        "GCC RUNTIME LIBRARY EXCEPTION",
+        "/gnu/gcc/gcc-",
         "cpp-httplib",
         "xxhash",
         "Niels Lohmann",
@@ -214,6 +219,29 @@ def test_a_wrong_name_or_certificate_is_an_error(installed, bare, hub):
     assert "404" in call(installed / "llamaroll", "serve", "me/other", env=bare | hub, status=2)
     del hub["SSL_CERT_FILE"]
     assert "verification failed" in call(installed / "llamaroll", "serve", "me/talking", env=bare | hub, status=2)
+
+
+@needs("unshare")
+@pytest.mark.parametrize(
+    "place",
+    [
+        "ssl/cert.pem",
+        "ssl/certs/ca-certificates.crt",
+        "pki/tls/certs/ca-bundle.crt",
+        "pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+        "ssl/ca-bundle.pem",
+    ],
+)
+def test_the_certificates_of_each_distribution_are_found(bundle, bare, hub, place, tmp_path):
+    """The server runs without Python, and sees a folder with only that file as /etc."""
+    (path := tmp_path / "etc" / place).parent.mkdir(parents=True)
+    shutil.copy(hub.pop("SSL_CERT_FILE"), path)
+    script = f'{shutil.which("mount")} --bind "$0" /etc && exec "$@"'
+    command = [shutil.which("unshare"), "--map-root-user", "--mount", "/bin/sh", "-c", script, tmp_path / "etc"]
+    command += [bundle / "bin/llama-server", "-hf", "me/talking:Q8_0"]
+    assert "verification failed" in call(*command, env=bare | hub | {"SSL_CERT_FILE": os.devnull}, status=1)
+    with serving(*command, env=bare | hub) as url:
+        assert "Paris" in "".join(stream(url))
 
 
 @needs("chromium")

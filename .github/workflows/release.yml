@@ -17,6 +17,8 @@ jobs:
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v6
+      - if: ${{ runner.os == 'Linux' }}
+        run: .github/free-disk
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
@@ -28,14 +30,16 @@ jobs:
       - name: Install the wheels, and check every architecture on the CPU
         run: |
           python -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install dist/*.whl
+          "$RUNNER_TEMP/venv/bin/pip" install --no-cache-dir dist/*.whl
           cd "$RUNNER_TEMP" && venv/bin/llamaroll check && venv/bin/llamaroll run -- llama-server --version
       - uses: actions/upload-artifact@v7
         with:
-          name: ${{ matrix.runner }}
+          name: dist-${{ matrix.runner }}
           path: dist
+          if-no-files-found: error
 
   image:
+    needs: wheel # An image is published at once, so the checks must have passed.
     strategy:
       fail-fast: false
       matrix:
@@ -51,6 +55,8 @@ jobs:
       packages: write
     steps:
       - uses: actions/checkout@v6
+      - if: ${{ matrix.backend == 'cuda' }}
+        run: .github/free-disk
       - uses: docker/setup-buildx-action@v3
       - if: ${{ vars.REGISTRY && github.ref_type == 'tag' }}
         id: login
@@ -87,6 +93,7 @@ jobs:
     steps:
       - uses: actions/download-artifact@v7
         with:
+          pattern: dist-* # Docker's build records are artifacts too, and cannot be unpacked.
           path: dist
           merge-multiple: true
       - run: gh release create "$GITHUB_REF_NAME" dist/* --draft --repo "$GITHUB_REPOSITORY"
