@@ -15,7 +15,7 @@ from llamaroll.harness import lab, pool
 from llamaroll.harness.lab import Subject
 from llamaroll.harness.pool import CrashError, Worker
 from llamaroll.models import sized, tiny
-from llamaroll.models.architectures import KEYS, choosing
+from llamaroll.models.architectures import KEYS, demanding
 from llamaroll.models.header import architecture_of, files_of
 from llamaroll.native.library import NativeError
 
@@ -54,12 +54,12 @@ class TestedModel:
 
 
 def _routed(build: Build, architectures: Iterable[str]) -> dict[str, Path]:
-    """Returns the test models that choose among experts or cells, for those architectures that can."""
+    """Returns the test models that choose among experts or cells or have odd sizes, where there are such."""
     found = {}
     with ExitStack() as stack:
         worker = functools.cache(lambda: stack.enter_context(closing(Worker(build))))
         for name in architectures:
-            if changes := choosing(name):
+            if changes := demanding(name):
                 with suppress(NativeError):  # The library lacks the architecture, as its plain model will show.
                     found[name] = sized.model(
                         name, changes, lambda keys: worker().call(lab.shapes, keys), base=build.base

@@ -229,3 +229,13 @@ def with_heads_of(architecture: str, size: int) -> Keys:
     changes = {"ssm.state_size": size, "ssm.inner_size": keys["ssm.time_step_rank"] * size}
     # Mamba's loaders insist that the inner size is twice the width.
     return changes if "full_attention_interval" in keys else changes | {"embedding_length": 2 * size}
+
+
+def demanding(architecture: str) -> Keys:
+    """Returns the keys for a CPU that has the same bits. The model chooses, and one of each family has odd sizes."""
+    return choosing(architecture) | _ODD.get(architecture, {})
+
+
+_ODD: dict[str, Keys] = {name: with_heads_of(name, 20) for name in ("bailingmoe3", "clover_moe", "rwkv6")}
+# Mamba's heads follow the width, which must stay whole blocks for a quantized attention cache.
+_ODD |= {name: {"ssm.state_size": 20} for name in ("jamba", "nemotron_h_moe")}
