@@ -236,6 +236,6 @@ def demanding(architecture: str) -> Keys:
     return choosing(architecture) | _ODD.get(architecture, {})
 
 
-_ODD: dict[str, Keys] = {name: with_heads_of(name, 20) for name in ("bailingmoe3", "clover_moe", "rwkv6")}
+_ODD: dict[str, Keys] = {name: with_heads_of(name, 20) for name in ("arwkv7", "bailingmoe3", "clover_moe", "rwkv6")}
 # Mamba's heads follow the width, which must stay whole blocks for a quantized attention cache.
 _ODD |= {name: {"ssm.state_size": 20} for name in ("jamba", "nemotron_h_moe")}

@@ -4,10 +4,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from pathlib import Path
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.client import FIRST_WORD, connected, text
 from llamaroll.checks.server.status import counters
+from llamaroll.harness import lab, llama_server, server_models
+from llamaroll.harness.pool import Worker
 from llamaroll.models.architectures import VOCABULARY, with_heads_of
 
 LOOKUP = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 48)
@@ -140,6 +144,13 @@ def _small_heads(build: Build) -> bool:
     return True
 
 
+def _quantized_norms(build: Build) -> bool:
+    with tempfile.TemporaryDirectory() as folder, closing(Worker(build)) as worker:
+        worker.call(lab.quantize, server_models.model(build, "qwen4exp", "target"), path := Path(folder, "q8"), "Q8_0")
+        with llama_server.serving(build, "-m", path) as server:
+            return len(server.complete(text(9, 1), 3)["tokens"]) == 3
+
+
 CHECKS: dict[str, Callable[[Build], bool]] = {
     "cache-reuse": _cache_reuse,
     "prompt-shifted": _shifted,
@@ -153,4 +164,5 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "shared-window": _shared_window,
     "alora-reuse": _alora_reuse,
     "small-heads": _small_heads,
+    "quantized-norms": _quantized_norms,
 }

@@ -6,7 +6,6 @@ import resource
 import shutil
 import stat
 import time
-from contextlib import contextmanager
 
 import pytest
 import support
@@ -23,18 +22,6 @@ pytestmark = pytest.mark.slow
 
 BOTH = pytest.mark.parametrize("architecture", ["qwen35", "llama"])
 NEW = text(40, 2)
-
-
-@pytest.fixture
-def start(server_build, tmp_path):
-    @contextmanager
-    def start(*flags, env=None, **options):
-        with connected(server_build, "--cache-disk", tmp_path, "--metrics", *flags, env=env, **options) as client:
-            yield client
-            if not client.server.http.is_closed:
-                client.server.stop()
-
-    return start
 
 
 def counts(client):

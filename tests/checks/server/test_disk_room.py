@@ -7,7 +7,6 @@ import time
 
 import pytest
 import support
-from test_disk import BOTH, NEW, counts, start, turn  # noqa: F401
 
 from llamaroll.checks.server import origin, vision
 from llamaroll.checks.server.client import text
@@ -17,6 +16,7 @@ from llamaroll.harness import llama_server, server_models
 
 pytestmark = pytest.mark.slow
 
+NEW = text(40, 2)
 STATE_OF_08B = {"block_count": 24, "full_attention_interval": 4, "attention.head_count_kv": 2}
 STATE_OF_08B |= {"attention.key_length": 256, "attention.value_length": 256}
 STATE_OF_08B |= {"ssm.inner_size": 2048, "ssm.state_size": 128, "ssm.time_step_rank": 16, "ssm.group_count": 16}
@@ -25,7 +25,7 @@ STATE_OF_08B |= {"ssm.inner_size": 2048, "ssm.state_size": 128, "ssm.time_step_r
 @pytest.mark.parametrize(("shared", "length", "count"), [(0, 32, 12), (0, 150, 24), (600, 32, 12), (600, 150, 20)])
 def test_short_requests_do_not_push_a_conversation_out(server_build, tmp_path, shared, length, count):
     model = server_models.model(server_build, "qwen35", "target", STATE_OF_08B)
-    flags = ("-m", model, "-c", 4096, "-t", 2, "--cache-disk", tmp_path, "--cache-disk-size", 512, "--cache-ram", 0)
+    flags = ("-m", model, "-c", 4096, "-t", 1, "--cache-disk", tmp_path, "--cache-disk-size", 512, "--cache-ram", 0)
     with llama_server.serving(server_build, *flags, defaults=True) as server:
         said = text(2400, 1)
         for number in range(6):
@@ -110,7 +110,7 @@ def symbols(tokens):
     return b"".join(token.to_bytes(8, "little") for token in tokens)
 
 
-@BOTH
+@pytest.mark.parametrize("architecture", ["qwen35", "llama"])
 @pytest.mark.parametrize("shared", [0, 5, 300, 512])
 @pytest.mark.parametrize("order", [1, -1], ids=["first", "second"])
 def test_erasing_a_slot_removes_its_conversation_and_no_other(start, tmp_path, architecture, shared, order):
@@ -132,7 +132,7 @@ def test_erasing_a_slot_removes_its_conversation_and_no_other(start, tmp_path, a
 
 def test_erasing_the_only_conversation_leaves_nothing(start, tmp_path):
     with start("-np", 1, "--slot-save-path", tmp_path) as client:
-        turn(client, turn(client, PROMPT))
+        client.ask(PROMPT + client.ask(PROMPT, 30)["tokens"] + NEW, 30)
         client.server.post("/slots/0?action=erase")
         assert not files(tmp_path)
     assert not files(tmp_path)
