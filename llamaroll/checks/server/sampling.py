@@ -1,7 +1,10 @@
-"""Checks of llama-server's sampling on the host."""
+"""Checks of llama-server's sampling, and a request for each of its samplers."""
 
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+
+import httpx2
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.client import FIRST_WORD, text
@@ -17,7 +20,7 @@ SAMPLERS: dict[str, dict[str, object]] = {
     "min-p": {"top_k": 0, "top_p": 1, "min_p": 0.3},
     "typical": {"typical_p": 0.6},
     "top-n-sigma": {"top_n_sigma": 1},
-    "infill": {"samplers": ["top_k", "infill", "temperature"]},
+    "infill": {"samplers": ["top_k", "infill", "temperature"], "top_k": 3},
     "bias": {"logit_bias": [[FIRST_WORD, 3], [FIRST_WORD + 1, False]]},
     "penalties": {"repeat_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5, "repeat_last_n": 16},
     "dry": {"dry_multiplier": 2, "dry_allowed_length": 1, "dry_penalty_last_n": 64},
@@ -58,4 +61,38 @@ def _shortlist(build: Build) -> bool:
     return replies[0] == replies[1] and 4 * most[0] < most[1] == _VOCABULARY
 
 
-CHECKS: dict[str, Callable[[Build], bool]] = {"sampling-shortlist": _shortlist}
+def _serving(build: Build) -> AbstractContextManager[llama_server.Server]:
+    return llama_server.serving(build, "-m", model(build, "llama", "target"), "-t", 1, "-np", 3, "--context-shift")
+
+
+def _beside_backend(build: Build) -> bool:
+    """A request that is sampled on the host gets its probabilities while another slot samples on the backend."""
+    endless = {"prompt": text(9, 1), "ignore_eos": True, "backend_sampling": True, "stream": True}
+    with _serving(build) as running, running.stream("/completion", **endless, id_slot=0) as lines:
+        next(lines)
+        reply = running.complete(text(9, 2), 5, n_probs=2, id_slot=1)
+        return [len(each["top_logprobs"]) for each in reply["completion_probabilities"]] == [2] * 5
+
+
+def _backend_completions(build: Build) -> bool:
+    """Each of several completions is drawn with its own seed, from its first token on."""
+    prompt, fields = text(9, 1), {"backend_sampling": True, "samplers": ["temperature"], "temperature": 1}
+    with _serving(build) as running:
+        alone = [running.complete(prompt, 5, seed=seed, **fields)["tokens"] for seed in (1, 2, 3)]
+        return [each["tokens"] for each in running.complete(prompt, 5, seed=1, n_cmpl=3, **fields)] == alone
+
+
+def _infill_grammar(build: Build) -> bool:
+    """No token is likely enough for the infill sampler, which then makes up an end that the grammar forbids."""
+    body = {"prompt": text(9, 1), "n_predict": 5, "samplers": ["infill"], "seed": 1} | SAMPLERS["grammar"]
+    with _serving(build) as running, suppress(httpx2.TransportError):
+        return running.http.post("/completion", json=body).status_code in (200, 400)
+    return False
+
+
+CHECKS: dict[str, Callable[[Build], bool]] = {
+    "sampling-shortlist": _shortlist,
+    "probs-beside-backend": _beside_backend,
+    "backend-completions": _backend_completions,
+    "infill-grammar": _infill_grammar,
+}

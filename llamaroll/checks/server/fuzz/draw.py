@@ -8,13 +8,16 @@ from llamaroll.checks.server.fuzz.episode import Settings
 from llamaroll.models.architectures import CONTROLS, KEYS
 
 FEATURES = {
+    "backend-sampling": 0.3,
     "busy-save": 0.5,
     "cache-reuse": 0.6,
     "cancel": 0.7,
+    "context-end": 0.5,
     "context-shift": 0.4,
     "damage": 0.5,
     "disk": 0.3,
     "drafts": 0.6,
+    "images": 0.15,
     "lora": 0.35,
     "n-cmpl": 0.6,
     "n-cmpl-shift": 0.5,
@@ -22,6 +25,7 @@ FEATURES = {
     "pace": 0.5,
     "post-sampling": 0.5,
     "restart": 0.2,
+    "samplers": 0.6,
     "save": 0.6,
     "sleep": 0.06,
     "small-batch": 0.5,
@@ -32,6 +36,10 @@ FEATURES = {
 """The chance that an episode uses each feature. A bug that one feature would hide shows in the episodes without it."""
 
 _SHIFTING = {"cache-reuse", "context-shift"}
+FILLING = {"context-end", "context-shift"}
+"""With one of these, slots are small and replies fill them. A server that shifts never reaches the end."""
+_TEXT_ONLY = {*_SHIFTING, *FILLING, "tight-cache"}
+"""A server with a projector does not shift, and we do not count the cells that an image takes."""
 _SLOT_TOKENS = 512
 _SMALLEST_STREAM = 256
 """llama.cpp rounds the cells of a slot that has its own up to this."""
@@ -39,6 +47,8 @@ _SMALLEST_STREAM = 256
 
 def features(generator: random.Random, architecture: str, chances: Mapping[str, float]) -> set[str]:
     drawn = {name for name, chance in chances.items() if generator.random() < chance}
+    if "images" in drawn:
+        drawn -= {name for name in _TEXT_ONLY if chances[name] < 1}
     # An attention model reuses shifted cells, and we can say what it should then answer only for llama with one layer.
     return drawn - _SHIFTING if architecture in CONTROLS.keys() - {"llama"} else drawn
 
@@ -53,6 +63,8 @@ def settings(generator: random.Random, architecture: str, features: set[str], of
         flags["--cache-reuse"] = pick([1, 4, 8, 32])
     if "disk" in features:
         flags |= _some(generator, {"--cache-disk-size": [0.3, 1, 4, 100]}, 1, offered)
+    if "images" in features and not features & _TEXT_ONLY:
+        flags["--image-min-tokens"] = 1
     if "sleep" in features:
         flags["--sleep-idle-seconds"] = 1
     if "--spec-pace" in offered:
@@ -84,6 +96,8 @@ def settings(generator: random.Random, architecture: str, features: set[str], of
             flags |= {"--spec-draft-n-max": pick([1, 3, 8]), "--spec-draft-p-min": 0}
             mtp = kind == "draft-mtp"
             drafter = None if mtp else pick([architecture, architecture, "llama", "mamba2", "rwkv7"])
+            if drafter and "--image-min-tokens" in flags and "rope.dimension_sections" in KEYS[architecture]:
+                drafter = architecture  # A draft model without M-RoPE cannot follow the positions after an image.
     one_layer = architecture in CONTROLS and bool(features & _SHIFTING)
     return Settings(architecture, flags, "lora" in features and not mtp, mtp, drafter, tight, one_layer)
 
@@ -96,15 +110,15 @@ def rollback(generator: random.Random, offered: Collection[str]) -> dict[str, An
 
 
 def _capacity(generator: random.Random, architecture: str, features: set[str]) -> dict[str, Any]:
-    tight, shifts = "tight-cache" in features, "context-shift" in features
+    tight, small = "tight-cache" in features, bool(features & FILLING)
     slots = generator.choice([2, 3, 4, 8] if tight or "n-cmpl" in features else [1, 1, 1, 2, 3, 4, 8])
     unified = tight or generator.random() < 0.6
-    cells = _SLOT_TOKENS if tight else slots * (_SMALLEST_STREAM if shifts else _SLOT_TOKENS)
+    cells = _SLOT_TOKENS if tight else slots * (_SMALLEST_STREAM if small else _SLOT_TOKENS)
     flags: dict[str, Any] = {"-np": slots, "-c": cells, "--kv-unified" if unified else "--no-kv-unified": True}
-    if shifts:
+    if small and unified:
+        flags["--kv-unified-per-slot"] = generator.choice([96, 160, _SMALLEST_STREAM])
+    if "context-shift" in features:
         flags["--context-shift"] = True
-        if unified:
-            flags["--kv-unified-per-slot"] = generator.choice([96, 160, _SMALLEST_STREAM])
         if "attention.sliding_window" in KEYS[architecture]:
             flags["--swa-full"] = True  # otherwise the cache cannot shift
     return flags

@@ -30,11 +30,20 @@ class Settings:
     """Whether the attention model has one layer. Its cells then depend on no earlier token, so shifts are exact."""
 
     @property
+    def context(self) -> int | None:
+        """The tokens that a slot has room for, if the flags say so."""
+        sharing = 1 if "--kv-unified" in self.flags else self.flags.get("-np", 1)
+        return self.flags.get("--kv-unified-per-slot") or self.flags.get("-c", 0) // sharing or None
+
+    @property
     def shifts_at(self) -> int | None:
         """The context of a slot, if the server shifts a slot that is full."""
-        if "--context-shift" not in self.flags:
-            return None
-        return int(self.flags.get("--kv-unified-per-slot") or self.flags["-c"] // self.flags["-np"])
+        return self.context if "--context-shift" in self.flags else None
+
+    @property
+    def images(self) -> bool:
+        """Whether the server has a vision projector."""
+        return "--image-min-tokens" in self.flags
 
     def with_rollback(self, flags: dict[str, Any]) -> "Settings":
         others = {flag: value for flag, value in self.flags.items() if flag not in _ROLLBACK_FLAGS}
@@ -47,6 +56,7 @@ class Settings:
 
     def __str__(self) -> str:
         extras: dict[str, object] = {"one layer": self.one_layer, "an adapter": self.lora, "an MTP head": self.mtp}
+        extras["a projector"] = self.images
         extras[f"a {self.drafter} drafter"] = self.drafter
         names = " and ".join(name for name, present in extras.items() if present)
         return f"{self.architecture}{f' with {names}' if names else ''}, {' '.join(self.words())}"

@@ -5,13 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from llamaroll.checks.server.fuzz import shifts
+from llamaroll.checks.server.fuzz import images, shifts
 from llamaroll.checks.server.fuzz.episode import Settings
 from llamaroll.checks.server.probabilities import TOLERANCE, distance, likeliest
+from llamaroll.checks.server.sampling import SAMPLERS
 from llamaroll.harness.server_models import WORDS
 from llamaroll.models.architectures import VOCABULARY
 
-_SAMPLING = ("temperature", "samplers", "top_k", "seed", "logit_bias", "ignore_eos", "n_probs", "post_sampling_probs")
+_SIMPLE = {"temperature", "samplers", "top_k", "seed", "logit_bias", "ignore_eos", "n_probs", "post_sampling_probs"}
+_SAMPLING = _SIMPLE.union(*SAMPLERS.values(), ["backend_sampling"])
+_END = WORDS.index("</s>")
+_PIECES = ["", "", "", "\n", " ", *WORDS[5:], *(f"w{token}" for token in range(len(WORDS), VOCABULARY))]
+"""What each token adds to a reply's text."""
 
 
 class Failure(Exception):
@@ -40,12 +45,24 @@ class Reply:
             self.timings, self.slot = part["timings"], part["id_slot"]
 
 
-def _check_length(body: Mapping[str, Any], reply: Reply) -> None:
-    """A reply ends at its first stop string, or else at its limit."""
-    stops, text, expected = body.get("stop", []), "", body["n_predict"]
+def room(body: Mapping[str, Any], settings: Settings) -> float:
+    """The tokens that the slot has left for the reply."""
+    return settings.context - len(body["prompt"]) if settings.context and not settings.shifts_at else math.inf
+
+
+def _resumable(body: Mapping[str, Any]) -> bool:
+    """Whether the plain server can go on from the middle of the reply, and we know which tokens it may choose."""
+    top_k = body.get("samplers") == ["top_k", "temperature"] if body["temperature"] else "samplers" not in body
+    return top_k and body.keys() & _SAMPLING <= _SIMPLE and not images.places(body["prompt"])
+
+
+def _check_length(body: Mapping[str, Any], reply: Reply, settings: Settings) -> None:
+    """A reply ends at its first stop string or end token, or else at its limit or at the context's end."""
+    stops, text, expected = body.get("stop", []), "", min(body["n_predict"], room(body, settings))
+    may_end = not body.get("ignore_eos") or "infill" in body.get("samplers", [])  # That sampler makes up an end token.
     for count, token in enumerate(reply.tokens, 1):
-        text += WORDS[token] if token < len(WORDS) else " "
-        if any(stop in text for stop in stops):
+        text += _PIECES[token]
+        if any(stop in text for stop in stops) or (token == _END and may_end):
             expected = min(count, expected)
             break
     if len(reply.tokens) > expected or (reply.timings and len(reply.tokens) < expected):
@@ -77,9 +94,13 @@ def judge(
     """Raises a Failure if the reply is wrong, and otherwise returns its largest distance from the plain server's.
 
     Where the two choose different tokens, and after a shift, the plain server is asked again, to go on from there.
-    With `same_bits`, the two must choose the same tokens, with the same probabilities.
+    With `same_bits`, the two must choose the same tokens, with the same probabilities. Without, a reply that the plain
+    server cannot go on from is compared until the two part.
     """
-    _check_length(body, reply)
+    _check_length(body, reply, settings)
+    resumable = _resumable(body)
+    if not same_bits and not resumable and body.get("post_sampling_probs"):
+        return 0.0  # Rounding can take a token across a sampler's threshold, which changes every probability.
     sampling = {name: body[name] for name in _SAMPLING if name in body}
     contexts = comparable(body, reply, settings)
     ends = [*shifts.places(contexts), len(contexts)]
@@ -101,6 +122,8 @@ def judge(
             raise Failure("wrong answer", f"{where} has a log-probability that is off by {gap:.3g}")
         largest = max(largest, gap)
         if found["id"] != wanted["id"]:
+            if not same_bits and not resumable:
+                break
             expected = []
             if same_bits or not _could_choose(found["id"], question, plain):
                 raise Failure("wrong answer", f"{where} is {found['id']}, where the plain server has {wanted['id']}")
@@ -112,6 +135,6 @@ def _could_choose(token: int, question: dict[str, Any], plain: Callable[[dict[st
     everything = question | {"n_predict": 1, "n_probs": VOCABULARY, "post_sampling_probs": False}
     bias = dict(question.get("logit_bias", []))
     scores = {each: value + bias.get(each, 0) for each, value in likeliest(plain(everything).probabilities[0]).items()}
-    del scores[WORDS.index("</s>")]  # every request has ignore_eos
+    del scores[_END]  # such a request has ignore_eos
     candidates = sorted(scores.values(), reverse=True)[: question["top_k"] if question["temperature"] else 1]
     return bool(scores.get(token, -math.inf) >= candidates[-1] - 2 * TOLERANCE)

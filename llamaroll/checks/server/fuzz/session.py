@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import httpx2
 
-from llamaroll.checks.server.fuzz import disk, oracle
+from llamaroll.checks.server.fuzz import disk, images, oracle
 from llamaroll.checks.server.fuzz.damage import damaged
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Failure, Reply
@@ -97,7 +97,9 @@ class Session:
         elif request.disk == "kill":  # The server is then at work on a request, or on writing it.
             with suppress(httpx2.TimeoutException):
                 if request.path == COMPLETION:
-                    self._server.http.post(COMPLETION, json=request.body, timeout=0.002 + request.delay_ms / 1000)
+                    self._server.http.post(
+                        COMPLETION, json=images.spelled(request.body), timeout=0.002 + request.delay_ms / 1000
+                    )
             self._server.kill()
             self._launch(self._settings)
         elif request.disk == "stop":
@@ -150,7 +152,9 @@ class Session:
         return Outcome(damaged=broken, refused=refused)
 
     def _complete(self, request: Request) -> list[Reply]:
-        with self._server.http.stream("POST", request.path, json=request.body, timeout=_PATIENCE) as response:
+        with self._server.http.stream(
+            "POST", request.path, json=images.spelled(request.body), timeout=_PATIENCE
+        ) as response:
             if response.is_error:
                 response.read()
                 response.raise_for_status()
@@ -168,10 +172,12 @@ class Session:
     def _ask_plain(self, request: Request, index: int, body: dict[str, Any]) -> Reply:
         if "seed" in body:
             body = body | {"seed": body["seed"] + index}  # as the server does for each further completion
+        if "n_cmpl" in request.body:
+            body = body | {"backend_sampling": False}  # The backend cannot draw several tokens from one output.
         if self._settings.lora:
             body = body | {"lora": request.body.get("lora", [{"id": 0, "scale": self._scale}])}
         reply = Reply()
-        reply.add(self._plain.post(COMPLETION, **body, cache_prompt=False))
+        reply.add(self._plain.post(COMPLETION, **images.spelled(body), cache_prompt=False))
         return reply
 
     def _await_idle(self) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from llamaroll._process import run
 from llamaroll.build.result import Build
+from llamaroll.checks.server import vision
 from llamaroll.checks.server.fuzz.episode import Settings
 from llamaroll.checks.server.fuzz.oracle import Failure
 from llamaroll.checks.server.fuzz.session import MOST_CLIENTS, Session
@@ -19,6 +20,7 @@ from llamaroll.harness.llama_server import EXACT, SAME_BITS, Server, bad_disk, s
 from llamaroll.harness.loopback import ServerError
 
 _COMMON = ("-t", 1, "--threads-http", MOST_CLIENTS + 4, "--no-warmup", *EXACT)
+_ENVIRONMENT = SAME_BITS | vision.ENVIRONMENT
 
 
 class Stage:
@@ -51,16 +53,22 @@ class Stage:
     def session(self, settings: Settings) -> Iterator[Session]:
         with self._lock:
             target = self._model(settings)
-            model = ("-m", target, *(("--lora", server_models.adapter(target)) if settings.lora else ()))
+            model: tuple[object, ...] = (
+                "-m",
+                target,
+                *(("--lora", server_models.adapter(target)) if settings.lora else ()),
+            )
+            if settings.images:
+                model += ("--mmproj", vision.projector(), "--image-min-tokens", 1)
             drafter: tuple[object, ...] = ()
             if settings.drafter:
                 own = settings.drafter == settings.architecture
                 drafter = ("-md", target if own else self._model(Settings(settings.drafter)), "-td", 1)
             if model not in self._plain:
-                plain = serving(self._build, *model, *_COMMON, "-c", 1024, env=SAME_BITS)
+                plain = serving(self._build, *model, *_COMMON, "-c", 1024, env=_ENVIRONMENT)
                 self._plain[model] = self._running.enter_context(plain)
         with tempfile.TemporaryDirectory() as folder:
-            fixed, env = (*model, *drafter, *_COMMON, "--metrics", "--slot-save-path", folder), SAME_BITS
+            fixed, env = (*model, *drafter, *_COMMON, "--metrics", "--slot-save-path", folder), _ENVIRONMENT
             if "--cache-disk-size" in settings.flags:
                 fixed = (*fixed, "--cache-disk", folder)
                 if sys.platform == "linux":  # Elsewhere the disk does not fill.

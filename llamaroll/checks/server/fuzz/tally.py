@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from llamaroll.checks.server.fuzz import oracle, shifts
+from llamaroll.checks.server.fuzz import images, oracle, shifts
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Reply
 from llamaroll.checks.server.status import counters
@@ -40,6 +40,9 @@ class Tally:
                 self._completion(number, request, outcome.replies)
             else:
                 name = f"slot {request.path.partition('=')[2]}s"
+                name += " with the disk cache on" * (
+                    name == "slot erases" and "--cache-disk-size" in self._settings.flags
+                )
                 self.reached[name + " of damaged files" * outcome.damaged + " refused" * outcome.refused] += 1
 
     def server(self, server: Server) -> None:
@@ -65,13 +68,18 @@ class Tally:
         reached["cancellations"] += not timings
         reached["requests with several completions"] += len(replies) > 1
         reached["completions that outlived the first"] += sum(len(r.tokens) > len(replies[0].tokens) for r in replies)
-        reached["stop strings met"] += bool(timings) and len(replies[0].tokens) < body["n_predict"]
+        room = oracle.room(body, self._settings)
+        reached["stop strings met"] += bool(timings) and len(replies[0].tokens) < min(body["n_predict"], room)
+        reached["requests with images"] += bool(shown := images.places(body["prompt"]))
+        reached["requests with images that reused a prefix"] += bool(shown) and reused > len(images.OPENING)
+        reached["requests sampled on the backend"] += "backend_sampling" in body
         for reply in replies:
             places = shifts.places(shifts.contexts(body, reply.tokens, self._settings.shifts_at))
             compared = oracle.comparable(body, reply, self._settings)
             accepted = reply.timings.get("draft_n_accepted", 0)
             reached["context shifts"] += len(places)
             reached["context shifts in one of several completions"] += len(places) * (len(replies) > 1)
+            reached["replies that reached the context's end"] += len(reply.tokens) == room
             reached["draft tokens accepted"] += accepted
             reached["draft tokens rejected"] += reply.timings.get("draft_n", 0) - accepted
             reached["tokens compared"] += len(compared)

@@ -5,18 +5,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llamaroll.checks.server.fuzz import damage, disk, draw, shifts
+from llamaroll.checks.server.fuzz import damage, disk, draw, images, shifts
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Reply
+from llamaroll.checks.server.sampling import SAMPLERS
 from llamaroll.harness.server_models import WORDS
 from llamaroll.models.architectures import VOCABULARY
 
 _LONGEST_PROMPT = 320
+_MOST_IMAGES = 2
+"""So many fit into a slot beside the longest prompt and its reply."""
 _MOST_SLEEPS = 2
 """For one episode, since the server takes a second or two to fall asleep."""
 _TOKENS = range(5, VOCABULARY)
-_LETTERS = range(5, len(WORDS))
-"""The tokens that are one character each."""
 _SCALES = (0.0, 0.5, 1.0)
 _SAMPLED = {"temperature": 1, "samplers": ["top_k", "temperature"], "top_k": 3}
 _SHARED_BODY = {"ignore_eos": True, "return_tokens": True, "n_probs": 4}
@@ -40,11 +41,13 @@ class Walk:
         self, generator: random.Random, settings: Settings, features: set[str], offered: Collection[str]
     ) -> None:
         self._random, self._settings, self._features, self._offered = generator, settings, features, offered
-        self._longest = (settings.shifts_at or _LONGEST_PROMPT + 1) - 1
+        self._fills = bool(features & draw.FILLING)
+        self._longest = settings.context - 1 if self._fills and settings.context else _LONGEST_PROMPT
+        self._tokens = images.LETTERS if settings.images else _TOKENS
         self._sleeps = 0
         self._slots: int = settings.flags["-np"]
         # Prompts and replies often keep to these few tokens, so that lookups find drafts and some are accepted.
-        self._alphabet = generator.sample(_LETTERS, 3)
+        self._alphabet = generator.sample(images.LETTERS, 3)
         start = self._fresh(generator.randint(1, 120))
         self._clients = [_Client(list(start)) for _ in range(generator.randint(1, self._slots + 2))]
         self._earlier = [start]
@@ -85,6 +88,8 @@ class Walk:
             return [Request(ADAPTERS, [{"id": 0, "scale": self._random.choice(_SCALES)}])]
         if self._uses("save", 0.25 if "damage" in self._features else 0.15):
             return [self._slot_action()]
+        if self._uses("disk", 0.05):
+            return [Request(f"/slots/{self._latest[1]}?action=erase", {})]
         count = self._random.choice([1, self._random.randint(1, len(self._clients)), len(self._clients)])
         if self._uses("stop", 0.3 if self._settings.tight else 0.1 if "drafts" in self._features else 0.02):
             return self._runs(count)
@@ -114,14 +119,15 @@ class Walk:
         return self._random.randint(1, self._random.choice([min(4, most), min(20, most), most]))
 
     def _fresh(self, count: int) -> list[int]:
-        return self._random.choices(self._alphabet if self._chance(0.4) else _TOKENS, k=count)
+        return self._random.choices(self._alphabet if self._chance(0.4) else self._tokens, k=count)
 
     def _prompt(self, client: _Client, shift_weight: int) -> list[int]:
         text, anywhere = client.text, self._random.randint(0, len(client.text))
         weights = {"extend": 5, "cut": 4, "again": 2, "part": 2, "junction": 2, "splice": 4, "borrow": 3, "new": 0.5}
         # A shift needs a prompt that has lost tokens in the middle, or one that nearly fills its slot.
         weights["splice"] += shift_weight * (self._settings.one_layer and "cache-reuse" in self._features)
-        weights["fill"] = shift_weight * ("context-shift" in self._features)
+        weights["fill"] = shift_weight * self._fills
+        weights["image"] = 3 * self._settings.images
         match self._random.choices(list(weights), list(weights.values()))[0]:
             case "extend":
                 text = text + self._fresh(self._size(60) - 1)
@@ -146,6 +152,12 @@ class Walk:
                 text = self._fresh(self._size(200))
             case "fill":
                 text = (text + self._fresh(self._longest))[: self._longest + 1 - self._size(30)]
+            case "image":
+                kept = self._random.choice([len(text), anywhere])
+                text = [*text[:kept], self._random.choice(images.TOKENS), *self._fresh(self._size(20) - 1)]
+        if self._settings.images:
+            text = text if text[: len(images.OPENING)] == images.OPENING else images.OPENING + text
+            text = text[: min(images.places(text)[_MOST_IMAGES:], default=None)]
         if len(text) > self._longest:
             text = text[: self._random.randint(0, self._longest // 2)]
         return text or self._fresh(self._size(60))
@@ -173,10 +185,7 @@ class Walk:
             body["logit_bias"] = [[token, 50] for token in letters]
             if self._uses("stop", 0.4):
                 body["stop"] = ["".join(WORDS[pick(letters)] for _ in range(self._random.randint(1, 4)))]
-        if self._chance(0.25):
-            body |= _SAMPLED | {"seed": pick(range(1000))}
-            if self._uses("post-sampling", 0.7):
-                body["post_sampling_probs"] = True
+        body |= self._sampling(body.get("logit_bias", []))
         if self._chance(0.1):
             client.slot = pick([None, None, pick(range(self._slots))])
         if self._settings.lora and self._chance(0.2):
@@ -204,7 +213,29 @@ class Walk:
             body["stream"] = True
         if "n_cmpl" in body and "n-cmpl-shift" not in self._features and self._settings.shifts_at:
             body["prompt"] = body["prompt"][: self._longest - body["n_predict"]]
-        return Request(COMPLETION, body | _SHARED_BODY, pick([0, 0, 0, 2, 8]), hang_up)
+        return Request(COMPLETION, _SHARED_BODY | body, pick([0, 0, 0, 2, 8]), hang_up)
+
+    def _sampling(self, bias: list[Any]) -> dict[str, Any]:
+        """The fields for seeded sampling, or none for a greedy reply."""
+        fields: dict[str, Any]
+        # After a shift the plain server starts anew, which only the simplest sampling can be compared across.
+        if not self._settings.one_layer and self._uses("samplers", 0.5):
+            fields = {"temperature": self._random.choice([0, 0.7, 1, 1, 2])}
+            for sampler in self._random.sample([*SAMPLERS.values()], self._random.choice([1, 1, 2, 3])):
+                fields |= sampler
+            if "grammar" in fields and "infill" in fields.get("samplers", []):
+                del fields["samplers"]  # It can make up an end that the grammar forbids, so a server may refuse both.
+            fields["logit_bias"] = bias + fields.get("logit_bias", [])
+        elif self._chance(0.25):
+            fields = dict(_SAMPLED)
+        else:
+            return {}
+        # The server samples on the host if it has to report the probabilities before sampling.
+        if not self._settings.one_layer and self._uses("backend-sampling", 0.7):
+            fields |= {"backend_sampling": True, "post_sampling_probs": True}
+        elif self._uses("post-sampling", 0.7):
+            fields["post_sampling_probs"] = True
+        return fields | {"seed": self._random.randrange(1000)}
 
     def _runs(self, count: int) -> Wave:
         """Requests that repeat one token until a stop string, so that every drafter offers its longest drafts.
