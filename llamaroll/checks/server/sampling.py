@@ -11,6 +11,7 @@ from llamaroll.checks.server.client import FIRST_WORD, text
 from llamaroll.harness import llama_server
 from llamaroll.harness.server_models import model
 
+_GRAMMAR: dict[str, object] = {"grammar": "root ::= [A-Z] [a-z] [!-9]+ root", "ignore_eos": False}
 SAMPLERS: dict[str, dict[str, object]] = {
     "usual": {},
     "temperature": {"samplers": ["temperature"]},
@@ -28,13 +29,8 @@ SAMPLERS: dict[str, dict[str, object]] = {
     "mirostat": {"mirostat": 1},
     "mirostat-2": {"mirostat": 2},
     "adaptive-p": {"samplers": ["min_p", "adaptive_p"], "adaptive_target": 0.3},
-    "grammar": {"grammar": "root ::= [a-m] [n-z] [A-Z0-9]+ root", "ignore_eos": False},
-    "lazy-grammar": {
-        "grammar": "root ::= [A-Z] [g-z] [!-/]+ root",
-        "ignore_eos": False,
-        "grammar_lazy": True,
-        "grammar_triggers": [{"type": 2, "value": "[A-Z]"}],
-    },
+    "grammar": _GRAMMAR,
+    "lazy-grammar": _GRAMMAR | {"grammar_lazy": True, "grammar_triggers": [{"type": 2, "value": "[A-Z]"}]},
     "reasoning-budget": {
         "reasoning_budget_tokens": 3,
         "reasoning_budget_start_tag": "<s>",
@@ -84,7 +80,7 @@ def _backend_completions(build: Build) -> bool:
 
 def _infill_grammar(build: Build) -> bool:
     """No token is likely enough for the infill sampler, which then makes up an end that the grammar forbids."""
-    body = {"prompt": text(9, 1), "n_predict": 5, "samplers": ["infill"], "seed": 1} | SAMPLERS["grammar"]
+    body = {"prompt": text(9, 1), "n_predict": 5, "samplers": ["infill"], "seed": 1} | _GRAMMAR
     with _serving(build) as running, suppress(httpx2.TransportError):
         return running.http.post("/completion", json=body).status_code in (200, 400)
     return False

@@ -12,6 +12,8 @@ MARKS += ["completions that outlived the first", "evictions from the prompt cach
 SHIFTS = ["prompts shifted by --cache-reuse", "tokens compared after a context shift"]
 SHIFTS += ["context shifts in one of several completions"]
 FILES = ["slot restores of damaged files refused", "restarts", "wakes from sleep"]
+ENDS = ["replies that reached the context's end", "requests sampled on the backend", "draft tokens accepted"]
+IMAGES = ["requests with images that reused a prefix", "cache_disk_hits_total", "slot erases with the disk cache on"]
 
 
 def test_a_short_run_finds_nothing(server_build):
@@ -26,6 +28,8 @@ def test_a_short_run_finds_nothing(server_build):
     [
         ("llama", ["cache-reuse", "context-shift", "n-cmpl", "n-cmpl-shift", "overlap"], SHIFTS),
         ("qwen35", ["save", "damage", "restart", "sleep"], FILES),
+        pytest.param("qwen35", ["drafts", "samplers", "backend-sampling", "context-end"], ENDS, marks=pytest.mark.slow),
+        pytest.param("qwen35", ["images", "disk"], IMAGES, marks=pytest.mark.slow),
     ],
 )
 def test_rare_features_are_reached_and_find_nothing(server_build, architecture, use, marks):
@@ -43,7 +47,7 @@ def test_a_long_run_finds_nothing(server_build, tmp_path):
     assert found["findings"] == []
     assert found["reached"]["requests"] >= 20_000
     assert [mark for mark in MARKS if found["reached"][mark] < 100] == []
-    assert [mark for mark in SHIFTS + FILES if found["reached"][mark] < 10] == []
+    assert [mark for mark in SHIFTS + FILES + ENDS + IMAGES if found["reached"][mark] < 10] == []
 
 
 @pytest.mark.slow

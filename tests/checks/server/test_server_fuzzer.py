@@ -9,12 +9,13 @@ from dataclasses import replace
 import pytest
 import support
 
-from llamaroll.checks.server import probabilities
-from llamaroll.checks.server.fuzz import campaign, draw, episode, oracle, shifts, walk
+from llamaroll.checks.server import probabilities, vision
+from llamaroll.checks.server.fuzz import campaign, draw, episode, images, oracle, shifts, walk
 from llamaroll.checks.server.fuzz.damage import Damage, damaged
 from llamaroll.checks.server.fuzz.episode import COMPLETION, Episode, Request, Settings
 from llamaroll.checks.server.fuzz.oracle import Failure, Reply
 from llamaroll.checks.server.fuzz.shrink import shrink
+from llamaroll.checks.server.sampling import SAMPLERS
 from llamaroll.harness import llama_server, server_models
 
 BODY = {"prompt": [9], "n_predict": 2, "temperature": 0, "n_probs": 2, "ignore_eos": True, "return_tokens": True}
@@ -77,6 +78,44 @@ def test_a_value_that_is_not_a_number_is_never_close(places):
 def test_a_reply_must_end_at_its_stop_string():
     with pytest.raises(Failure, match="2 tokens, not 1"):
         oracle.judge(BODY | {"stop": [server_models.WORDS[10]]}, reply((10, TIE), (20, AFTER[10])), SETTINGS, plain)
+
+
+@pytest.mark.parametrize(
+    ("flags", "room"),
+    [
+        ({"-c": 4, "-np": 2, "--no-kv-unified": True}, 1),
+        ({"-c": 3, "-np": 3, "--kv-unified": True}, 2),
+        ({"-c": 9, "-np": 1, "--kv-unified": True, "--kv-unified-per-slot": 2}, 1),
+    ],
+)
+def test_a_reply_must_end_where_the_context_does(flags, room):
+    body, settings = BODY | {"n_predict": 9}, Settings("lfm2", flags)
+    replies = {1: reply((10, TIE)), 2: reply((10, TIE), (20, AFTER[10]))}
+    assert oracle.judge(body, replies.pop(room), settings, plain) == 0
+    with pytest.raises(Failure, match=f"tokens, not {room}"):
+        oracle.judge(body, *replies.values(), settings, plain)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_the_plain_server_gets_each_samplers_fields(name):
+    body, asked = BODY | SAMPLERS[name] | {"backend_sampling": True}, []
+    found = reply((10, TIE), (20, AFTER[10]))
+    oracle.judge(body, found, SETTINGS, lambda question: asked.append(question) or plain(question), same_bits=True)
+    assert [question | {"return_tokens": True} for question in asked] == [body]
+
+
+@pytest.mark.parametrize("fields", [{"mirostat": 2}, {"prompt": [images.TOKENS[0], 9]}])
+def test_a_reply_that_cannot_be_resumed_may_part_only_without_the_same_bits(fields):
+    found = reply((12, TIE), (30, AFTER[11]))
+    assert oracle.judge(BODY | fields, found, SETTINGS, plain) == 0
+    with pytest.raises(Failure, match="is 12, where the plain server has 10"):
+        oracle.judge(BODY | fields, found, SETTINGS, plain, same_bits=True)
+
+
+def test_a_prompt_with_images_is_sent_as_a_string():
+    sent = images.spelled({"prompt": [*images.OPENING, 69, -2, 120, 70, -1]})["prompt"]
+    assert sent == vision.prompt("a<image>b<image>", vision.image(2, 2, 2), vision.image(1, 2, 2))
+    assert images.spelled(BODY) == BODY
 
 
 @pytest.mark.parametrize(
@@ -157,6 +196,13 @@ def test_a_prompt_fits_its_slot_and_a_reply_may_outgrow_it(avoided):
         assert all(0 < len(body["prompt"]) < settings.shifts_at for body, _ in wave)
         outgrown |= {"n_cmpl" in body for body, n in wave if len(body["prompt"]) + n > settings.shifts_at}
     assert outgrown == ({False} if avoided else {False, True})
+
+
+def test_every_sampler_is_drawn_for_the_host_and_for_the_backend():
+    bodies = [body for _, wave in waves({"samplers", "backend-sampling"}) for body, _ in wave if "seed" in body]
+    for name, fields in SAMPLERS.items():
+        drawn = [body for body in bodies if all(body.get(key) == value for key, value in fields.items())]
+        assert {"backend_sampling" in body for body in drawn} == {False, True}, name
 
 
 def test_shrinking_keeps_only_what_the_failure_needs():

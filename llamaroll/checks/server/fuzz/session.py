@@ -172,8 +172,10 @@ class Session:
     def _ask_plain(self, request: Request, index: int, body: dict[str, Any]) -> Reply:
         if "seed" in body:
             body = body | {"seed": body["seed"] + index}  # as the server does for each further completion
-        if "n_cmpl" in request.body:
-            body = body | {"backend_sampling": False}  # The backend cannot draw several tokens from one output.
+        # The backend cannot draw several completions from one output, nor count a draft's tokens for the penalties.
+        penalized = "repeat_penalty" in body and not body.keys() & {"samplers", "mirostat"}
+        if "n_cmpl" in request.body or (penalized and "--spec-type" in self._settings.flags):
+            body = body | {"backend_sampling": False}
         if self._settings.lora:
             body = body | {"lora": request.body.get("lora", [{"id": 0, "scale": self._scale}])}
         reply = Reply()

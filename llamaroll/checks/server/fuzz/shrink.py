@@ -7,8 +7,8 @@ from dataclasses import replace
 from llamaroll.checks.server.fuzz.episode import COMPLETION, Episode, Request
 
 _SECONDS = 20
-_OPTIONAL_FIELDS = ("n_cmpl", "id_slot", "lora", "cache_prompt", "post_sampling_probs", "n_keep", "n_discard")
-_OPTIONAL_FIELDS += ("backend_sampling",)
+_SAMPLING_FIELDS = ("backend_sampling", "post_sampling_probs")
+_OPTIONAL_FIELDS = ("n_cmpl", "id_slot", "lora", "cache_prompt", "n_keep", "n_discard", *_SAMPLING_FIELDS)
 _SHIFT_FLAGS = ("--context-shift", "--kv-unified-per-slot", "--swa-full")
 _CAPACITY_FLAGS = ("-np", "-c", "--kv-unified", "--no-kv-unified", "--spec-type", "--image-min-tokens", *_SHIFT_FLAGS)
 """The requests and the models were chosen to suit these, so without them a correct server could fail too."""
