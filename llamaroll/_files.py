@@ -3,21 +3,23 @@
 import fcntl
 import hashlib
 import json
-import logging
 import os
 import secrets
 import shutil
 import stat
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llamaroll import _places
 from llamaroll._errors import LlamarollError
+from llamaroll._progress import announce
 
-log = logging.getLogger(__name__)
+_SILENT_SECONDS = 0.5
+"""Most locks are held for a moment, and such a wait is not worth a line."""
 
 
 def digest(value: object) -> str:
@@ -50,8 +52,13 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
         except BlockingIOError:
             if not wait:
                 raise
-            log.info("Waiting for another llamaroll that is working on %s", path)
-            fcntl.flock(file, fcntl.LOCK_EX)
+            reason = f"Waiting for another llamaroll that is working on {path}"
+            timer = threading.Timer(_SILENT_SECONDS, announce, [reason])
+            timer.start()
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            finally:
+                timer.cancel()
         try:
             yield file.fileno()
         finally:

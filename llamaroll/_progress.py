@@ -1,4 +1,4 @@
-"""A progress bar."""
+"""Tells the user what a program is waiting for."""
 
 import functools
 import sys
@@ -8,6 +8,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _SECONDS_BETWEEN_LINES = 20
+
+
+def announce(text: str) -> None:
+    """Says why there will be a wait. A log would not do, since a program that calls `load` seldom shows one."""
+    print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager

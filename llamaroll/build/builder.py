@@ -1,10 +1,8 @@
 """Finds a build in the cache, or makes it."""
 
 import json
-import logging
 import math
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,12 +10,11 @@ from typing import Any
 
 from llamaroll import _files, _places
 from llamaroll._cpus import cores
+from llamaroll._progress import announce
 from llamaroll.build.options import NoCompilerError, Options
 from llamaroll.build.result import FORMAT, MANIFEST, Build, count_of
 from llamaroll.build.workshop import Progress, Workshop
 from llamaroll.source.recipe import Recipe
-
-log = logging.getLogger(__name__)
 
 
 def cached() -> Iterator[Build]:
@@ -37,22 +34,29 @@ def usable(folder: Path) -> Build | None:
     return None
 
 
-def _twin(wanted: dict[str, Any], fields: list[str]) -> Build | None:
-    """Finds a build that agrees with a manifest in these fields and in its settings, and has all its CMake targets.
+def _covering(wanted: dict[str, Any], options: Options) -> Build | None:
+    """Finds a build whose manifest has these entries, and which has all that the options ask for, or more."""
+    fitting = (each for each in cached() if wanted.items() <= each.manifest.items() and options.met_by(each.manifest))
+    return next((each for each in fitting if usable(each.folder)), None)
 
-    Rewording a patch, reordering the series or exporting edits gives a new key for the same code.
-    """
-    targets = wanted["options"]["targets"]
-    for build in cached():
-        options = build.manifest["options"]
-        if (
-            all(build.manifest.get(name) == wanted[name] for name in fields)
-            and options | {"targets": targets} == wanted["options"]
-            and set(targets) <= set(options["targets"])
-            and usable(build.folder)
-        ):
-            return build
-    return None
+
+def find(recipe: Recipe, options: Options) -> Build | None:
+    """Finds a build that makes compiling needless. Where something can be compiled, it must be this machine's own."""
+    with suppress(NoCompilerError):
+        machine = options.machine()
+        found = usable(_folder(recipe, _manifest(recipe, options, machine)))
+        if (found := found or _covering(recipe.describe() | machine, options)) or _places.cache_is_writable():
+            return found
+    return ready_made(recipe, options)
+
+
+def _manifest(recipe: Recipe, options: Options, machine: dict[str, object]) -> dict[str, Any]:
+    settings = {"backend": options.backend, "sanitize": options.sanitize, "targets": ["llama", *options.programs]}
+    return {"format": FORMAT} | recipe.describe() | machine | {"options": settings | {"cmake": options.all_defines()}}
+
+
+def _folder(recipe: Recipe, manifest: dict[str, Any]) -> Path:
+    return _places.cache() / "builds" / f"{recipe.name}-{_files.digest(manifest)}"
 
 
 def ready_made(recipe: Recipe, options: Options) -> Build | None:
@@ -81,42 +85,32 @@ def build(
 
     A `notice` is printed on standard error before anything is compiled.
     """
-    try:
-        machine = options.machine()
-    except NoCompilerError:
-        if found := ready_made(recipe, options):
-            return found
-        raise
-    targets = ["llama", *options.programs]
-    settings = {"backend": options.backend, "sanitize": options.sanitize, "targets": targets}
-    how = machine | {"options": settings | {"cmake": options.all_defines()}}
-    manifest: dict[str, Any] = {"format": FORMAT} | recipe.describe() | how
-    folder = _places.cache() / "builds" / f"{recipe.name}-{_files.digest(manifest)}"
-    if found := usable(folder):
+    if found := find(recipe, options):
         return found
-    if not _places.cache_is_writable() and (found := ready_made(recipe, options)):
-        return found
-
+    machine = options.machine()
+    manifest = _manifest(recipe, options, machine)
+    folder, targets = _folder(recipe, manifest), manifest["options"]["targets"]
     place = _places.cache() / "work" / f"{recipe.name}-{_files.digest([machine, options.library_defines()])}"
     with _files.locked(place) as lock:
-        if found := usable(folder):
+        if found := find(recipe, options):
             return found
         _files.remove(folder)
-        log.info("Building llama.cpp %s, %s", recipe.folder or recipe.base.version, count_of(recipe.patches))
+        what = f"{recipe.folder or recipe.base.version}, {count_of(recipe.patches)}"
+        lack = "no such build" + " with these tools" * bool(options.programs)
+        announce(f"Building llama.cpp {what}, since the cache has {lack}")
         tree = recipe.tree()
-        twin = _twin(manifest | {"tree": tree.id}, [*machine, "commit", "tree"])
+        # Rewording a patch, reordering the series or exporting edits gives a new key for the same code.
+        twin = _covering(machine | {"commit": manifest["commit"], "tree": tree.id}, options)
         with _files.staged(folder) as partial:
             if twin:
                 shutil.copytree(twin.folder, partial, symlinks=True, ignore=shutil.ignore_patterns(MANIFEST))
+                manifest["options"] = twin.manifest["options"]
             else:
                 if notice:
-                    print(notice, file=sys.stderr)
+                    announce(notice)
                 workshop = Workshop(place, lock, manifest["cpu_features"])
                 if minutes := _minutes(workshop, options):
-                    print(
-                        f"This compiles llama.cpp once, which takes {minutes} to {3 * minutes} minutes.",
-                        file=sys.stderr,
-                    )
+                    announce(f"This compiles llama.cpp once, which takes {minutes} to {3 * minutes} minutes.")
                 stamp = {"LLAMA_BUILD_COMMIT": str(manifest["commit"])[:9], "LLAMA_BUILD_NUMBER": "0"}
                 stamp["LLAMA_BUILD_SERIES"] = f"llamaroll's series for {recipe.name} (source tree {tree.id[:12]})"
                 workshop.compile(tree, stamp | options.all_defines(), targets, progress)

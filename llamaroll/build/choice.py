@@ -86,6 +86,19 @@ class Choice:
         has_programs = set(programs) <= {*ready.manifest["options"]["targets"], "mtmd", "llama-common"}
         return replace(ready, backend=self.backend or "cpu") if fits and plain and has_programs else None
 
+    def or_better(self, programs: tuple[str, ...] = ()) -> "Choice":
+        """Returns the choice without --quick-build, if the fully optimised build is there already.
+
+        Benchmarks and checks do not ask this. They compare builds of one kind, and need a quick build's RPC server.
+        """
+        full = replace(self, quick_build=False)
+        if not self.quick_build or self.lib:
+            return self
+        is_there = full.prebuilt(programs) or (
+            any(builder.cached()) and builder.find(self.recipe(), full.options(programs))
+        )
+        return full if is_there else self
+
     def build(self, programs: tuple[str, ...] = (), *, notice: str = "") -> Build:
         """Returns the chosen library, and compiles it if need be, after printing the `notice`.
 

@@ -123,6 +123,11 @@ class Options:
             "cpu_features": _cpu_features(),
         }
 
+    def met_by(self, manifest: dict[str, Any]) -> bool:
+        """Returns whether a build has these programs or more, and all that compiling them here would give."""
+        has_ui = manifest["options"]["cmake"].get("LLAMA_BUILD_UI") != "OFF"
+        return self.served_by(manifest) and (has_ui or self.all_defines().get("LLAMA_BUILD_UI") != "ON")
+
     def served_by(self, manifest: dict[str, Any]) -> bool:
         """Returns whether a build has these options and can run on this machine, whichever compiler made it."""
         made = manifest["options"]
@@ -130,6 +135,7 @@ class Options:
         parts = {f"LLAMA_BUILD_{part}": None for part in _PARTS if f"LLAMA_BUILD_{part}" not in self.defines}
         return (
             made["cmake"] | parts == self.library_defines() | parts
+            and (made["backend"], made["sanitize"]) == (self.backend, self.sanitize)
             and set(self.programs) <= set(made["targets"])
             and manifest.get("cmake_scripts", {}) == self._script_hashes()
             and _flags() in ({}, manifest["flags"])

@@ -1,7 +1,6 @@
 """Fetches a llama-cpp-python sdist from the index that pip would use."""
 
 import configparser
-import logging
 import os
 import ssl
 import sys
@@ -17,8 +16,7 @@ from unearth.auth import MultiDomainBasicAuth
 from unearth.fetchers import Fetcher, PyPIClient
 
 from llamaroll._errors import LlamarollError
-
-log = logging.getLogger(__name__)
+from llamaroll._progress import announce
 
 PROJECT = "llama-cpp-python"
 _OFFLINE = "Check the network and pip's index settings, or pass --sdist FILE."
@@ -102,7 +100,7 @@ def newest() -> str:
 
 
 def fetch(version: str, destination: Path) -> None:
-    log.info("Downloading %s %s", PROJECT, version)
+    announce(f"Downloading {PROJECT} {version}")
     with _finder() as finder:
         link = _find(finder, f"{PROJECT}=={version}").link
         with finder.session.get_stream(link.normalized) as response, destination.open("wb") as file:

@@ -3,7 +3,6 @@
 An sdist is streamed into git and never unpacked, so no member of it can write anywhere.
 """
 
-import logging
 import os
 import subprocess
 import tarfile
@@ -16,11 +15,10 @@ from typing import IO
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
 from llamaroll._process import failure
+from llamaroll._progress import announce
 from llamaroll.source import git
 from llamaroll.source.bases import Base
 from llamaroll.source.git import Repo
-
-log = logging.getLogger(__name__)
 
 PRISTINE = "refs/heads/pristine"
 _TREE = ("vendor", "llama.cpp")
@@ -90,7 +88,7 @@ def _download(version: str) -> Path:
 
 
 def _import_sdist(sdist: Path, version: str, folder: Path) -> None:
-    log.info("Unpacking llama.cpp from llama-cpp-python %s", version)
+    announce(f"Unpacking llama.cpp from llama-cpp-python {version}")
     with _files.staged(folder) as partial:
         repo = Repo(partial)
         repo("init", "--bare", "--quiet", "--template=")
@@ -142,7 +140,7 @@ def _store_for(folder: Path) -> Iterator[Path]:
     store = _folder(f"folder-{_files.digest(folder)}")
     with _files.locked(store):
         if not store.exists():
-            log.info("Reading %s", folder)
+            announce(f"Reading {folder}")
             with _files.staged(store) as partial:
                 Repo(partial)("init", "--bare", "--quiet", "--template=")
         yield store

@@ -3,7 +3,6 @@
 It follows patches/ for as long as nobody has changed it. Compiling never writes into it.
 """
 
-import logging
 import os
 import shutil
 import time
@@ -12,12 +11,11 @@ from pathlib import Path
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
+from llamaroll._progress import announce
 from llamaroll.source import apply, store
 from llamaroll.source.bases import Base
 from llamaroll.source.git import Repo, Tree
 from llamaroll.source.patch import Patch
-
-log = logging.getLogger(__name__)
 
 BRANCH = "patched"
 BASE_TAG = "refs/tags/base"
@@ -81,7 +79,7 @@ class Vendor:
         """Checks out `patches` on `base`. The caller must hold the lock, and must have saved any edits."""
         pristine = store.of_base(base, sdist)
         if not self.folder.exists():
-            log.info("Writing the patched tree to %s", self.folder)
+            announce(f"Writing the patched tree to {self.folder}")
             with _files.staged(self.folder) as partial:
                 partial.mkdir()
                 Repo.at(partial)("init", "--quiet", "--template=")

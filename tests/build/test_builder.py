@@ -1,18 +1,25 @@
 import hashlib
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
+import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import support
 import toy
 
+from llamaroll import _files
+from llamaroll.build import builder
 from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS, Options
+from llamaroll.native.library import Library
+from llamaroll.runtime import build_choice
 
 
 def test_json_and_manifest(project):
@@ -132,19 +139,81 @@ def test_the_tools_run_from_a_copy(tmp_path):
         assert "usage" in done.stdout + done.stderr
 
 
-def test_a_build_with_more_programs_serves_for_one_with_fewer(project, monkeypatch):
+@pytest.fixture
+def with_programs(project, monkeypatch):
+    """The choice of a stand-in that has the further targets `one` and `two`."""
     for name, value in project.env.items():
         monkeypatch.setenv(name, value)
     cmake = toy.FILES["CMakeLists.txt"] + "add_library(one src/hidden.c)\nadd_library(two src/hidden.c)\n"
     project.pin({"1.0": (sdist := project.release("1.0", {"CMakeLists.txt": cmake})), "0.9": project.sdist})
+    return Choice(sdist=sdist)
 
+
+def test_a_build_with_more_programs_serves_for_one_with_fewer(project, with_programs, capsys):
     def compiles(*programs):
         for log in project.cache.glob("work/*/build.log"):
             log.unlink()
-        assert all(any(Choice(sdist=sdist).build(programs).lib_dir.glob(f"lib{name}.*")) for name in programs)
-        return any(project.cache.glob("work/*/build.log"))
+        built = with_programs.build(programs)
+        assert all(any(built.lib_dir.glob(f"lib{name}.*")) for name in programs)
+        compiled = any(project.cache.glob("work/*/build.log"))
+        assert ("Building llama.cpp 1.0" in capsys.readouterr().err) == compiled
+        return compiled
 
-    assert [compiles("one"), compiles("one", "two"), compiles("two")] == [True, True, False]
+    assert [compiles("one"), compiles("one", "two"), compiles("two"), compiles()] == [True, True, False, False]
+    assert len(list(builder.cached())) == 2
+
+
+@pytest.mark.slow
+def test_only_a_build_that_is_as_good_serves(project, with_programs, monkeypatch):
+    quick = replace(with_programs, quick_build=True)
+    quickly = quick.build(("one", "two"))
+    assert quick.or_better(("one",)) == quick
+    full = with_programs.build(("one",))
+    assert full.folder != quickly.folder
+    assert (quick.or_better(("one",)).build(("one",)), quick.or_better(("two",)).build(("two",))) == (full, quickly)
+    monkeypatch.setattr(Library, "current", None)
+    monkeypatch.delenv("LLAMA_CPP_LIB_PATH", raising=False)
+    assert build_choice.choose() == full
+    for other in ({"stock": True}, {"define": ("A=1",)}, {"define": ("LLAMA_BUILD_TOOLS=OFF",)}, {"sanitize": True}):
+        choice = replace(with_programs, **other)
+        assert not builder.find(choice.recipe(), choice.options())
+    for folder in project.cache.glob("work/*"):
+        shutil.rmtree(folder)
+    (project.patches / "first.patch").write_text(
+        (project.patches / "first.patch").read_text().replace("A reason", "Why")
+    )
+    assert (
+        replace(with_programs, no_edits=True).build() == replace(with_programs, no_edits=True).build(("one",)) != full
+    )
+    assert not any(project.cache.glob("work/*"))
+
+
+def test_a_server_without_the_web_ui_does_not_serve_where_that_can_be_built(monkeypatch):
+    options = Options(programs=TOOLS)
+    monkeypatch.setattr("llamaroll.build.options.can_build_ui", lambda: False)
+    made = {"backend": "cpu", "sanitize": False, "targets": TOOLS, "cmake": options.all_defines()}
+    manifest = options.machine() | {"options": made}
+    assert options.met_by(manifest)
+    monkeypatch.setattr("llamaroll.build.options.can_build_ui", lambda: True)
+    assert (options.met_by(manifest), Options().met_by(manifest)) == (False, True)
+
+
+@pytest.mark.slow
+def test_load_says_what_it_waits_for(project, monkeypatch):
+    load = [sys.executable, "-c", "import llamaroll, sys; llamaroll.load(sys.argv[1])", support.tiny_model("qwen35")]
+    for name, value in project.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("LLAMA_CPP_LIB_PATH", raising=False)
+    said = subprocess.run(load, capture_output=True, text=True).stderr  # The stand-in then fails to load a model.
+    assert all(words in said for words in ("Downloading", "Unpacking", "Building llama.cpp 1.0, 2 patches, since"))
+    [workshop] = project.cache.glob("work/*")
+    shutil.rmtree(project.cache / "builds")
+    with _files.locked(workshop):
+        run = subprocess.Popen(load, stderr=subprocess.PIPE, text=True)
+        has_spoken = select.select([run.stderr], [], [], 30)[0]
+    said = run.communicate()[1]
+    assert has_spoken
+    assert said.startswith(f"Waiting for another llamaroll that is working on {workshop}\nBuilding")
 
 
 @pytest.mark.parametrize(
