@@ -207,7 +207,7 @@ def hub(model, tmp_path):
 def test_a_model_is_downloaded_over_https(installed, bare, hub, command):
     with serving(installed / "llamaroll", *command, "me/talking:Q8_0", env=bare | hub) as url:
         assert "Paris" in "".join(stream(url))
-        assert httpx2.get(f"{url}/props").json()["rollback"]["window"] == (64 if command == ["serve"] else 4)
+        assert httpx2.get(f"{url}/props").json()["rollback"]["window"] == (7 if command == ["serve"] else 4)
 
 
 def test_a_wrong_name_or_certificate_is_an_error(installed, bare, hub):

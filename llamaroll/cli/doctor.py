@@ -12,6 +12,7 @@ from llamaroll._progress import progress
 from llamaroll.build.choice import Choice
 from llamaroll.build.gpu import with_gpu
 from llamaroll.checks.driver import diagnosis
+from llamaroll.cli import advice, server_settings
 from llamaroll.cli.common import chooses_library, json_option, program
 from llamaroll.cli.fitting import within_memory
 from llamaroll.harness import pool, tested
@@ -56,7 +57,7 @@ def doctor(choice: Choice, model: str, file: str | None, revision: str | None, q
     path = hub.download_model(model, file, revision) if file else Path(model).expanduser()
     architecture, paths = header.architecture_of(path), header.files_of(path)
     say([printable(f"{path.name}: {architecture}" + f", in {len(paths)} files" * (len(paths) > 1))])
-    served = with_gpu(choice)
+    served = with_gpu(choice).or_better()
     checked = served if choice.backend else within_memory(served, path)
     build = checked.build()
     [mine] = tested.models(build, files=[path], placement=checked.placement)
@@ -73,8 +74,12 @@ def doctor(choice: Choice, model: str, file: str | None, revision: str | None, q
         say(page.stock_bugs(stock))
 
     status = core.results.exit_status
-    command = None if status == 1 else page.server_command(program(), served, build, paths[0], modes)
-    say(["", "Serve it with:", printable(f"  {command}")] if command else ["", "Do not serve it with this library."])
+    given = server_settings.given()
+    drafts = advice.drafts(served, build, path, given)
+    flags = [*advice.origin_flags(build, given), *drafts.flags]
+    command = None if status == 1 else page.server_command(program(), served, paths[0], flags)
+    how = ["Serve it with:", printable(f"  {command}"), *drafts.notes()]
+    say(["", *how] if command else ["", "Do not serve it with this library."])
     if as_json:
-        click.echo(page.as_json(paths, modes, core, stock, command))
+        click.echo(page.as_json(paths, modes, core, stock, command, drafts.option))
     return status

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llamaroll.build.choice import Choice
-from llamaroll.build.result import Build
-from llamaroll.checks.driver.diagnosis import SNAPSHOT_WINDOW, Mode
+from llamaroll.checks.driver.diagnosis import Mode
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.scenario.format import Scenario
 from llamaroll.report import files, terminal
@@ -22,28 +21,10 @@ _ABOUT = {
 }
 
 
-def server_flags(build: Build, modes: list[Mode], *, offloaded: bool) -> list[str]:
-    """Returns llama-server's flags. They turn n-gram drafts on only if a rejected draft needs no checkpoint.
-
-    On a GPU, an MTP head drafts if that changes no bit. A recurrent model gets no n-gram drafts there, which would.
-    """
-    if any(mode.exact_head for mode in modes):
-        return ["--spec-type", "draft-mtp"]
-    names, drafts = {mode.name for mode in modes}, ["--spec-type", "ngram-mod"]
-    if offloaded:
-        names &= {"attention"}
-    if "replay" in names and "server-replay" in build.provides:
-        return [*drafts, "--gdn-replay"]
-    if "snapshots" in names and "server-window" in build.provides:
-        return [*drafts, "--rs-window", str(SNAPSHOT_WINDOW)]
-    return drafts if "attention" in names else []
-
-
-def server_command(program: str, choice: Choice, build: Build, model: Path, modes: list[Mode]) -> str:
+def server_command(program: str, choice: Choice, model: Path, flags: list[str]) -> str:
     """Returns the command that serves a model with the chosen library. A library built elsewhere has its own server."""
     run = [] if choice.lib else [program, "run", *choice.without_offload().words(), "--"]
     layers = [] if choice == choice.without_offload() else choice.placement.flags()
-    flags = server_flags(build, modes, offloaded=choice.placement.gpu_layers > 0)
     return shlex.join([*run, "llama-server", "-m", str(model), *layers, *flags])
 
 
@@ -88,7 +69,14 @@ def stock_bugs(stock: Summary | str) -> Iterator[str]:
     yield printable(f"  details: {_stock_command(stock)}")
 
 
-def as_json(paths: list[Path], modes: list[Mode], core: Summary, stock: Summary | str, command: str | None) -> str:
+def as_json(
+    paths: list[Path],
+    modes: list[Mode],
+    core: Summary,
+    stock: Summary | str,
+    command: str | None,
+    option: tuple[str, ...],
+) -> str:
     checked = json.loads(files.as_json(core))
     on_stock: dict[str, object] = {"not_checked": stock, "failures": [], "command": None}
     if isinstance(stock, Summary):
@@ -103,5 +91,6 @@ def as_json(paths: list[Path], modes: list[Mode], core: Summary, stock: Summary 
         **{name: checked[name] for name in ("holds", "build", "results", "notes")},
         "stock": on_stock,
         "server_command": command,
+        "drafts_option": shlex.join(option) if command and option else None,
     }
     return json.dumps(report, indent=2)

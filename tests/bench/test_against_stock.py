@@ -25,6 +25,7 @@ from llamaroll.report import against_stock
 def test_only_a_count_over_its_limit_fails(monkeypatch, figure, ratio, status, ending):
     monkeypatch.setattr(shared, "both", lambda *_: (None, None))
     monkeypatch.setattr(shared, "machine", lambda *_: "a machine")
+    monkeypatch.setattr("llamaroll.cli.bench.against_stock._served", lambda *_: ())
     monkeypatch.setitem(talking.ROWS, "chat", lambda pair: [figure])
     words = ["--against-stock", "--row", "chat", "--kind", "hybrid", "--json"]
     done = CliRunner().invoke(bench, words, standalone_mode=False)
@@ -39,6 +40,8 @@ def test_no_count_is_worse_than_its_limit(stock_server_build, server_build):
     found = support.report("bench", "--against-stock", *rows, "--quick-build")
     stock = {(each["kind"], each["name"]): each["stock"] for each in found["figures"]}
     assert found["passed"]
+    held = ("memory growth", "peak memory", "regenerate, --cache-ram 16", "regenerate in a chat", "the whole chat")
+    assert {("hybrid", f"serve: {name}") for name in held} <= stock.keys()
     assert stock["hybrid", "memory growth"] > 2 * 19, "stock keeps two checkpoints"
     assert [stock[kind, "regenerate, --cache-ram 16"] for kind in talking.MODELS] == [4, 1]
     assert [stock[kind, "stops in a long chat"] for kind in talking.MODELS] == [3, 0]

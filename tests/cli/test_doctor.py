@@ -7,9 +7,12 @@ import support
 from llamaroll import _progress
 from llamaroll.build.choice import Choice
 from llamaroll.checks.driver import diagnosis
+from llamaroll.cli import advice
 from llamaroll.harness import pool, tested
 from llamaroll.native.context import Context, Settings
 from llamaroll.report import doctor
+
+NGRAMS = "--spec-type ngram-mod --spec-ngram-mod-n-max 7"
 
 
 @pytest.mark.slow
@@ -26,8 +29,19 @@ def test_a_split_hybrid_is_exact_and_gets_replay_mode(patched, stock, open_model
     failures = {each["scenario"]: each["verdict"] for each in found["stock"]["failures"]}
     assert failures["moved-cell"] == "wrong"
     assert "isolation" not in failures
-    server = ["llama-server", "-m", str(parts[0]), "--spec-type", "ngram-mod", "--gdn-replay"]
+    server = ["llama-server", "-m", str(parts[0]), "--cors-origins", "localhost", *NGRAMS.split(), "--gdn-replay"]
     assert shlex.split(found["server_command"]) == ["llamaroll", "run", "--", *server]
+
+
+@pytest.mark.slow
+def test_drafts_that_could_change_the_text_are_only_named(patched):
+    found = support.report("doctor", support.tiny_model("llama"), "--quick")
+    assert found["server_command"].endswith(".gguf --cors-origins localhost")
+    assert found["drafts_option"] == f"--same-bits {NGRAMS}"
+    text = support.llamaroll(
+        "doctor", support.tiny_model("qwen35"), "--quick", env={"LLAMA_ARG_FLASH_ATTN": "0"}
+    ).stdout
+    assert "--cors-origins localhost\nDrafts are off" in text
 
 
 def test_stock_is_shown_as_wrong_and_gets_no_command(stock, tmp_path):
@@ -42,10 +56,10 @@ def test_stock_is_shown_as_wrong_and_gets_no_command(stock, tmp_path):
 
 def test_the_modes_and_their_sizes_need_only_the_header_and_decide_the_flags(patched, open_model):
     wanted = {
-        "jamba": (["replay", "checkpoints"], "--spec-type ngram-mod --gdn-replay"),
-        "deepseek4": (["replay", "snapshots", "checkpoints"], "--spec-type ngram-mod --gdn-replay"),
-        "rwkv7": (["replay", "checkpoints"], "--spec-type ngram-mod --gdn-replay"),
-        "llama": (["attention"], "--spec-type ngram-mod"),
+        "jamba": (["replay", "checkpoints"], f"{NGRAMS} --gdn-replay"),
+        "deepseek4": (["replay", "snapshots", "checkpoints"], f"{NGRAMS} --gdn-replay"),
+        "rwkv7": (["replay", "checkpoints"], f"{NGRAMS} --gdn-replay"),
+        "llama": (["attention"], NGRAMS),
     }
 
     def modes(worker, name):
@@ -53,9 +67,7 @@ def test_the_modes_and_their_sizes_need_only_the_header_and_decide_the_flags(pat
         return diagnosis.modes(worker, model)
 
     for name, found in zip(wanted, pool.spread(patched, modes, wanted, jobs=1), strict=True):
-        on_cpu, on_gpu = (" ".join(doctor.server_flags(patched, found, offloaded=each)) for each in (False, True))
-        assert ([mode.name for mode in found], on_cpu) == wanted[name]
-        assert on_gpu == (on_cpu if name == "llama" else "")
+        assert ([mode.name for mode in found], " ".join(advice.ngram_flags(patched, found))) == wanted[name]
         for mode in found if name != "llama" else []:
             settings = Settings(window=mode.window, replay=mode.name == "replay", sequences=1)
             with Context(open_model(name), settings) as context:
@@ -64,14 +76,13 @@ def test_the_modes_and_their_sizes_need_only_the_header_and_decide_the_flags(pat
 
 def test_without_replay_mode_only_a_model_with_snapshots_gets_drafts(patched):
     snapshots, checkpoints = diagnosis.Mode("snapshots", 16, None), diagnosis.Mode("checkpoints", 0, None)
-    flags = doctor.server_flags(patched, [snapshots, checkpoints], offloaded=False)
-    assert flags == ["--spec-type", "ngram-mod", "--rs-window", "16"]
-    assert doctor.server_flags(patched, [checkpoints], offloaded=False) == []
+    assert advice.ngram_flags(patched, [snapshots, checkpoints]) == (*NGRAMS.split(), "--rs-window", "7")
+    assert advice.ngram_flags(patched, [checkpoints]) == ()
 
 
 def test_the_command_keeps_the_choice_of_library(patched, tmp_path):
     def command(choice):
-        return doctor.server_command("llamaroll", choice, patched, tmp_path / "m", []).replace(f"{tmp_path}/", "")
+        return doctor.server_command("llamaroll", choice, tmp_path / "m", []).replace(f"{tmp_path}/", "")
 
     assert command(Choice(backend="cuda", gpu_layers=3)) == "llamaroll run --backend cuda -- llama-server -m m -ngl 3"
     assert command(Choice(lib=tmp_path, include=(tmp_path,))) == "llama-server -m m"

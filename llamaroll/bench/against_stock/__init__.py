@@ -1,1 +1,1 @@
-"""Our llama-server against stock's, both with their default flags."""
+"""Our llama-server against stock's, with its default flags and with those of `serve`."""

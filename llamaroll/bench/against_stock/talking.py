@@ -3,7 +3,7 @@
 import random
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,8 @@ _WORDS = re.findall(r"\b[a-z]+\b", serving.PASSAGE)
 _TOKENS = range(1000, 9000)
 _REPLY = [[_TOKENS.stop, 100]]
 """A logit bias, so that both servers give the same reply."""
+Start = Callable[..., AbstractContextManager[Server]]
+"""Runs a server, with any further flags."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,24 @@ class Pair:
     seconds: float
     """What each server gets for each figure that is timed."""
     draft: int
+    served: tuple[str, ...] = ()
+    """The flags for drafts that `serve` adds."""
 
     def serving(self, build: Build, *flags: object) -> AbstractContextManager[Server]:
         return serving.talking(build, self.model, self.threads, *flags)
+
+    def our_ways(self) -> dict[str, Start]:
+        """Our server as it is, and as `serve` starts it. The keys go before the names of their figures."""
+        ways = {"": (), "serve: ": self.served}
+        return {way: partial(self.serving, self.ours, *flags) for way, flags in ways.items() if flags or not way}
+
+    def figures(
+        self, count: Callable[[Start], Sequence[float]], names: Sequence[str], unit: str, limit: float = 1.0
+    ) -> Iterator[Figure]:
+        stock = count(partial(self.serving, self.stock))
+        for way, start in self.our_ways().items():
+            for name, theirs, ours in zip(names, stock, count(start), strict=True):
+                yield Figure(way + name, unit, theirs, ours, limit)
 
 
 def _decoded(server: Server, prompt: int, reply: int) -> int:
@@ -53,33 +70,31 @@ def _mib(server: Server, field: str) -> float:
 
 
 def memory(pair: Pair) -> Iterator[Figure]:
-    def growth_and_peak(build: Build) -> tuple[float, float]:
-        with pair.serving(build) as server:
+    def growth_and_peak(start: Start) -> tuple[float, float]:
+        with start() as server:
             idle, loading = _mib(server, "VmRSS"), _mib(server, "VmHWM")
             Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # The kernel forgets the peak of loading.
             _decoded(server, 1500, 1200)
             peak = _mib(server, "VmHWM")
             return peak - idle, max(loading, peak)
 
-    names = ("memory growth", "peak memory")
-    for name, stock, ours in zip(names, growth_and_peak(pair.stock), growth_and_peak(pair.ours), strict=True):
-        yield Figure(name, "MiB", stock, ours, _MEMORY_LIMIT)
+    return pair.figures(growth_and_peak, ("memory growth", "peak memory"), "MiB", _MEMORY_LIMIT)
 
 
 def regenerate(pair: Pair) -> Iterator[Figure]:
-    def again(build: Build) -> int:
-        with pair.serving(build, "--cache-ram", 16) as server:
+    def again(start: Start) -> tuple[int]:
+        with start("--cache-ram", 16) as server:
             _decoded(server, 400, 400)
-            return _decoded(server, 400, 1)
+            return (_decoded(server, 400, 1),)
 
-    yield Figure("regenerate, --cache-ram 16", "tokens", again(pair.stock), again(pair.ours))
+    return pair.figures(again, ("regenerate, --cache-ram 16",), "tokens")
 
 
 def chat(pair: Pair) -> Iterator[Figure]:
     """The user regenerates the second reply, and then replaces the second message."""
 
-    def regenerated_and_all(build: Build) -> tuple[int, int]:
-        with closing(Client(partial(pair.serving, build), _WORDS, "chat")) as client:
+    def regenerated_and_all(start: Start) -> tuple[int, int]:
+        with closing(Client(start, _WORDS, "chat")) as client:
 
             def message(role: str) -> Message:
                 return {"role": role, "content": client.text(100)}
@@ -91,17 +106,16 @@ def chat(pair: Pair) -> Iterator[Figure]:
                 client.chat([*history, last], reply)
             return client.counts[2].decoded, sum(each.decoded for each in client.counts)
 
-    names = ("regenerate in a chat", "the whole chat")
-    for name, stock, ours in zip(names, regenerated_and_all(pair.stock), regenerated_and_all(pair.ours), strict=True):
-        yield Figure(name, "tokens", stock, ours)
+    return pair.figures(regenerated_and_all, ("regenerate in a chat", "the whole chat"), "tokens")
 
 
 def time(pair: Pair) -> Iterator[Figure]:
-    with pair.serving(pair.ours) as ours, pair.serving(pair.stock) as stock:
-        for each in cost.compare([ours, stock], seconds=pair.seconds):
-            # A median would hide the cost of checkpoints, which only some turns pay.
-            taken = 1000 / each.tokens_per_second
-            yield Figure(each.work, "ms/token", taken, taken * each.ratio_of_sums, _TIME_LIMIT, each.quartiles)
+    for way, start in pair.our_ways().items():
+        with start() as ours, pair.serving(pair.stock) as stock:
+            for each in cost.compare([ours, stock], seconds=pair.seconds):
+                # A median would hide the cost of checkpoints, which only some turns pay.
+                taken, name = 1000 / each.tokens_per_second, way + each.work
+                yield Figure(name, "ms/token", taken, taken * each.ratio_of_sums, _TIME_LIMIT, each.quartiles)
 
 
 def drafts(pair: Pair) -> Iterator[Figure]:

@@ -1,8 +1,11 @@
 """Finds out quickly how one user's model can roll back, and whether that is exact."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from llamaroll._errors import LlamarollError
+from llamaroll.build.placement import CPU
 from llamaroll.build.result import Build
 from llamaroll.build.workshop import Progress
 from llamaroll.checks.driver import suite
@@ -14,12 +17,14 @@ from llamaroll.harness.pool import CrashError, Worker
 from llamaroll.models import tiny
 from llamaroll.models.architectures import KEYS
 from llamaroll.native.context import Context, Settings
+from llamaroll.native.devices import OffloadError
 from llamaroll.native.library import NativeError
+from llamaroll.native.model import Model
 
-REPLAY_WINDOW = 64
-"""The window that llama-server gives ngram-mod in replay mode."""
-SNAPSHOT_WINDOW = 16
-"""Snapshot mode takes a whole state for each token of its window, so it gets a smaller one."""
+WINDOW = 7
+"""The length of the n-gram drafts that are advised. For each of its tokens, every slot needs a row of logits and a part
+of its window. Longer drafts gain little on a CPU, and exceed the limits of `bench --against-stock`.
+"""
 CORE = (
     "rewind-depths",
     "fork-pending",
@@ -30,6 +35,8 @@ CORE = (
     "replay-fork",
 )
 """These scenarios cover what a server does: rejected drafts, forks, several slots, checkpoints and saves."""
+_USUAL = Settings(window=0, sequences=1, flash=True, flash_kernel="AUTO")
+_HEADS = "llama_model_n_layer_nextn"
 
 
 @dataclass(frozen=True)
@@ -40,42 +47,80 @@ class Mode:
     window: int
     size: int | None
     """The bytes of recurrent memory for one sequence, or None if the library cannot tell."""
-    exact_head: bool = False
-    """Whether the model has an MTP head, and is on a GPU where that head's drafts change no bit."""
 
 
-def modes(worker: Worker, model: tested.TestedModel) -> list[Mode]:
-    """Returns the model's modes, with the best first. No weights are read."""
+@dataclass(frozen=True)
+class Drafting:
+    """What a server's context would promise about drafts."""
+
+    modes: list[Mode]
+    offloaded: bool
+    has_head: bool
+    same_bits: bool
+    same_bits_on_request: bool
+    same_draft_bits: bool
+
+
+@contextmanager
+def _naming(model: tested.TestedModel) -> Iterator[None]:
     try:
-        return worker.call(_granted_modes, model.subjects[0])
+        yield
     except (CrashError, NativeError) as error:
         cause = f"llama.cpp crashed ({error.detail})" if isinstance(error, CrashError) else error
         raise LlamarollError(f"{model.file}: {cause}. Check that the file is whole, and for this llama.cpp.") from None
 
 
+def modes(worker: Worker, model: tested.TestedModel) -> list[Mode]:
+    """Returns the model's modes, with the best first. No weights are read."""
+    with _naming(model):
+        return worker.call(_granted_modes, model.subjects[0])
+
+
+def drafting(worker: Worker, model: tested.TestedModel, *, same_bits: bool | None, usual_cache: bool) -> Drafting:
+    """Makes a context as llama-server would, which is on the CPU if it finds no GPU. No weights are read.
+
+    The usual cache is F16, with flash attention.
+    """
+    with _naming(model):
+        return worker.call(_drafting, model.subjects[0], replace(_USUAL, flash=usual_cache, same_bits=same_bits))
+
+
 def _granted_modes(lab: Lab, subject: Subject) -> list[Mode]:
     with lab.open(subject, header_only=True) as model:
-        found = []
-        for name, window in (("replay", REPLAY_WINDOW), ("snapshots", SNAPSHOT_WINDOW), ("checkpoints", 0)):
-            settings = Settings(window=window, replay=name == "replay", sequences=1, flash=True, flash_kernel="AUTO")
-            with Context(model, settings) as context:
-                if not (model.generates and context.has_memory):
-                    raise LlamarollError(f"{subject.path} does not generate text token by token. Pass a causal model.")
-                exact_head = _has_exact_head(context)
-                if not model.recurrent:
-                    return [Mode("attention", 0, None, exact_head)]
-                if not window or (context.window and context.replay == (name == "replay")):
-                    found.append(Mode(name, context.window, context.recurrent_bytes or None, exact_head))
-        return found
+        return _modes_of(model)
 
 
-def _has_exact_head(context: Context) -> bool:
-    library = context.model.library
-    return bool(
-        library.has("llama_set_same_draft_bits")
-        and library.c.llama_model_n_layer_nextn(context.model.pointer)
-        and library.c.llama_set_same_draft_bits(context.pointer, True)
-    )
+def _modes_of(model: Model) -> list[Mode]:
+    found = []
+    for name, window in (("replay", WINDOW), ("snapshots", WINDOW), ("checkpoints", 0)):
+        with Context(model, replace(_USUAL, window=window, replay=name == "replay")) as context:
+            if not (model.generates and context.has_memory):
+                raise LlamarollError(f"{model.path} does not generate text token by token. Pass a causal model.")
+            if not model.recurrent:
+                return [Mode("attention", 0, None)]
+            if not window or (context.window and context.replay == (name == "replay")):
+                found.append(Mode(name, context.window, context.recurrent_bytes or None))
+    return found
+
+
+def _drafting(lab: Lab, subject: Subject, settings: Settings) -> Drafting:
+    try:
+        model = lab.open(subject, header_only=True)
+    except OffloadError:
+        model = lab.open(replace(subject, placement=CPU), header_only=True)
+    with model, Context(model, settings) as context:
+
+        def grants(function: str) -> bool:
+            return lab.library.has(function) and bool(getattr(lab.library.c, function)(context.pointer, True))
+
+        return Drafting(
+            _modes_of(model),
+            offloaded=bool(model.devices),
+            has_head=lab.library.has(_HEADS) and bool(getattr(lab.library.c, _HEADS)(model.pointer)),
+            same_bits=context.same_bits,
+            same_bits_on_request=grants("llama_set_same_bits"),
+            same_draft_bits=settings.flash and grants("llama_set_same_draft_bits"),
+        )
 
 
 def check_core(build: Build, model: tested.TestedModel, granted: list[Mode], progress: Progress) -> suite.Results:

@@ -14,10 +14,17 @@ from llamaroll.bench.against_stock import stops, talking
 from llamaroll.bench.against_stock.figure import Figure
 from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS
+from llamaroll.build.result import Build
+from llamaroll.cli import advice
 from llamaroll.cli.bench import shared
+from llamaroll.models import smollm
 from llamaroll.report import against_stock
 
 _SECONDS, _DRAFT = 8, 32
+
+
+def _served(choice: Choice, build: Build, model: str) -> tuple[str, ...]:
+    return advice.drafts(choice, build, smollm.cached(model, quantized=True), {}).flags
 
 
 @click.command()
@@ -25,7 +32,7 @@ _SECONDS, _DRAFT = 8, 32
     "--against-stock",
     is_flag=True,
     expose_value=False,
-    help="Instead, compare our server with stock's, under default flags.",
+    help="Instead, compare our server with stock's, under default flags and those of `serve`.",
 )
 @click.option(
     "--row",
@@ -73,13 +80,15 @@ def program(
             if row == "stops":
                 figures = stops.measure(*remote, hybrid=kind == "hybrid")
             else:
-                figures = talking.ROWS[row](
-                    talking.Pair(*builds, talking.MODELS[kind], threads, seconds, draft or _DRAFT)
+                model = talking.MODELS[kind]
+                pair = talking.Pair(
+                    *builds, model, threads, seconds, draft or _DRAFT, _served(choice, builds[1], model)
                 )
+                figures = talking.ROWS[row](pair)
             found += [(kind, row, figure) for figure in figures]
             advance(done, len(jobs))
     fails = any(figure.fails for _, _, figure in found)
     report = {"format": 1, "hardware": machine, "passed": not fails, "figures": against_stock.entries(found)}
-    lines = [f"{machine}. Default flags; less is better.", *against_stock.table(found)]
+    lines = [f"{machine}. Default flags, and those of `serve`; less is better.", *against_stock.table(found)]
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines))
     return int(fails)
