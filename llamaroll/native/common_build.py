@@ -13,6 +13,7 @@ from pathlib import Path
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError
 from llamaroll._process import run
+from llamaroll._progress import announce
 from llamaroll.build import builder
 from llamaroll.build.choice import compile_
 from llamaroll.build.options import ORIGIN, Options, compiler
@@ -94,6 +95,7 @@ def prepare(build: Build) -> tuple[Path, Path]:
         wanted = Options(options["backend"], defines, options["sanitize"], ("llama-common",))
         lender = lender or compile_(source, wanted, notice="Compiling the chat templates' library, once.")
         if not shim.exists():
+            announce("Compiling the chat templates' interface, once.")
             _compile_shim(tree, lender, shim)
     library = _library_in(lender)
     assert library

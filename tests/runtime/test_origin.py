@@ -41,7 +41,9 @@ def opens(model, path):
 
 @pytest.mark.parametrize("identity", [True, False], ids=["identity", "older-library"])
 def test_one_row_of_the_weights_counts_even_if_the_file_keeps_its_time(library, model, tmp_path, monkeypatch, identity):
-    monkeypatch.setattr(library, "has", lambda name, has=library.has: has(name) and (identity or "identity" not in name))
+    monkeypatch.setattr(
+        library, "has", lambda name, has=library.has: has(name) and (identity or "identity" not in name)
+    )
     time.sleep(0.05)
     with llamaroll.load(model) as loaded:
         save(loaded, tmp_path / "saved")
@@ -61,7 +63,7 @@ def test_one_row_of_the_weights_counts_even_if_the_file_keeps_its_time(library, 
 
 def test_a_second_load_does_not_read_the_weights_and_a_damaged_memo_is_ignored(library, model, tmp_path):
     def bytes_read():
-        return int(next(line for line in open("/proc/self/io") if line.startswith("rchar")).split()[1])  # noqa: SIM115, PTH123
+        return int(next(line for line in open("/proc/self/io") if line.startswith("rchar")).split()[1])  # noqa: PTH123
 
     def identity():
         with llamaroll.load(model) as loaded:

@@ -4,7 +4,20 @@ from collections.abc import Callable
 
 from llamaroll.build.result import Build
 from llamaroll.checks.oracle.verdict import Verdict
-from llamaroll.checks.server import adapters, answers, disk, exits, gpus, origin, reuse, sampling, shifts, slots, speculation, status
+from llamaroll.checks.server import (
+    adapters,
+    answers,
+    disk,
+    exits,
+    gpus,
+    origin,
+    reuse,
+    sampling,
+    shifts,
+    slots,
+    speculation,
+    status,
+)
 from llamaroll.checks.server.client import WrongAnswerError
 from llamaroll.harness.loopback import ServerError
 

@@ -89,7 +89,9 @@ def _infill_grammar(build: Build) -> bool:
 def _backend_dynatemp(build: Build) -> bool:
     fields = {"temperature": 1, "dynatemp_range": 0.9, "top_p": 0.5}
     with _serving(build) as running:
-        host, backend = (running.complete(text(9, 1), 40, seed=1, backend_sampling=on, **fields) for on in (False, True))
+        host, backend = (
+            running.complete(text(9, 1), 40, seed=1, backend_sampling=on, **fields) for on in (False, True)
+        )
         return bool(host["tokens"] == backend["tokens"])
 
 

@@ -69,7 +69,9 @@ def read(path: Path, model: Origin) -> StoredSequence:
     tokens = np.frombuffer(body.read(4 * count), "<i4").tolist()
     try:
         index = json.loads(body.read(*_SIZE.unpack(body.read(_SIZE.size)))) if version > 1 else {}
-        stored = _read_indexed(tokens, index, body) if version > 1 else StoredSequence(tokens, body.read(size - 4 * count))
+        stored = (
+            _read_indexed(tokens, index, body) if version > 1 else StoredSequence(tokens, body.read(size - 4 * count))
+        )
         proof = dict(index["origin"]) if version > 2 else {}
     except (ValueError, KeyError, TypeError, OverflowError, struct.error):
         raise damaged from None

@@ -24,9 +24,7 @@ _MIN_CELLS, _MAX_CELLS = 256, 2**30
 class Weights:
     """The weights are freed when nothing refers to this object any more."""
 
-    def __init__(
-        self, native: Model, threads: int, *, on_cpu: bool, mtp: int, same_bits: bool | None
-    ) -> None:
+    def __init__(self, native: Model, threads: int, *, on_cpu: bool, mtp: int, same_bits: bool | None) -> None:
         self.native, self.vocabulary, self.origin = native, Vocabulary(native), Origin(native)
         self.trained_length = native.trained_length or DEFAULT_LENGTH
         self.mtp = mtp
