@@ -7,11 +7,11 @@ from pathlib import Path
 
 from llamaroll._process import run
 from llamaroll.checks.proof.prover import backend_of
-from llamaroll.source import bases, patch, series
+from llamaroll.source import bases, series
 from llamaroll.source.patch import Patch
 from llamaroll.source.series import Series
 
-_PROOF_TRAILERS = ("Proved-By", "Proved-On", "Enables", "Lowers", "Needs", "Caught-By", "Backend")
+_PROOF_TRAILERS = ("Proved-By", "Proved-On", "Enables", "Lowers", "Raises", "Needs", "Caught-By", "Backend")
 _SCENARIOS = "llamaroll/checks/scenario/suite/"
 
 
@@ -60,9 +60,7 @@ def _series_at(root: Path, revision: str, changed: set[str], folder: Path) -> Se
         if name in existed:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(run("git", "show", f"{revision}:./{name}", cwd=root).encode(errors="surrogateescape"))
-    lines = (folder / "series").read_text("utf-8-sig").splitlines() if (folder / "series").exists() else []
-    paths = [folder / f"{name}.patch" for name in map(series.name_on, lines) if name]
-    return Series(folder, {path.stem: patch.read(path) for path in paths if path.exists()}, {})
+    return series.read(folder) if (folder / "series").exists() else Series(folder, {}, {}, {})
 
 
 def _substance(entry: Patch | None) -> object:

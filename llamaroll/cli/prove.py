@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import click
 
@@ -11,7 +10,7 @@ from llamaroll.checks.proof.prover import Proof
 from llamaroll.checks.proof.prover import prove as run
 from llamaroll.cli.common import backend_option, base_option, define_option, json_option, quick_option
 from llamaroll.report import terminal
-from llamaroll.source import vendor
+from llamaroll.source import series, vendor
 
 
 @click.command()
@@ -37,7 +36,7 @@ def prove(
     options = Choice(backend=backend, define=define, quick_build=quick_build).options()
     if not names and options.backend == "cpu":
         options = replace(options, quick=True)
-    proved, caught = run([Path(name).name.removesuffix(".patch") for name in names], base, compile_, options)
+    proved, caught = run([series.name_of(name.rpartition("patches/")[2]) for name in names], base, compile_, options)
 
     def entries(proofs: list[Proof], word: str) -> list[dict[str, object]]:
         return [{word if key == "holds" else key: value for key, value in vars(proof).items()} for proof in proofs]

@@ -10,6 +10,7 @@ from llamaroll._errors import LlamarollError
 from llamaroll.build.choice import compile_
 from llamaroll.checks.upstream import fixes, submission, verification
 from llamaroll.cli.common import NEW_FOLDER, json_option
+from llamaroll.source import series
 
 
 @click.command()
@@ -23,7 +24,7 @@ def send(names: tuple[str, ...], out: Path, verify: bool, as_json: bool) -> int:
     This sends nothing, and writes no post.
     """
     full = fixes.newest()
-    chosen = fixes.find(full, [Path(name).name.removesuffix(".patch") for name in names])
+    chosen = fixes.find(full, [series.name_of(name.rpartition("patches/")[2]) for name in names])
     for fix in chosen:
         if (out / fix.name).exists():
             raise LlamarollError(f"{out / fix.name} exists, and may hold your edits. Remove it, or name another --out.")

@@ -2,8 +2,8 @@
 
 import email.utils
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from llamaroll._errors import LlamarollError
 from llamaroll._process import CommandError
@@ -24,6 +24,8 @@ class Applied:
     patches: list[Patch]
     conflicts: dict[str, str]
     """The place or the reason of the failure, for each patch that did not apply."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """The commit of each patch that did."""
 
     def require_all(self) -> "Applied":
         if self.conflicts:
@@ -32,22 +34,21 @@ class Applied:
         return self
 
 
-def apply(
-    repo: Repo, commit: str, patches: Iterable[Patch], *, absent: Collection[str] = (), time: str = TIME
-) -> Applied:
-    """Commits each patch that applies on top of `commit`. A patch that needs an `absent` or failed one fails too."""
+def apply(repo: Repo, commit: str, patches: Iterable[Patch], *, time: str = TIME) -> Applied:
+    """Commits each patch that applies on top of `commit`. A patch that needs a failed one fails too."""
     applied: list[Patch] = []
     conflicts: dict[str, str] = {}
+    commits: dict[str, str] = {}
     with repo.scratch_index() as git:
         git("read-tree", commit)
         for patch in patches:
-            if missing := [name for name in patch.trailer("Needs") if name in absent or name in conflicts]:
+            if missing := [name for name in patch.trailer("Needs") if name in conflicts]:
                 conflicts[patch.name] = f"it needs {missing[0]}"
             elif conflict := _apply_to_index(git, patch):
                 conflicts[patch.name] = conflict
             else:
                 name, address = email.utils.parseaddr(patch.author)
-                commit = git(
+                commit = commits[patch.name] = git(
                     *("commit-tree", git("write-tree"), "-p", commit),
                     stdin=patch.with_trailer(NAME_TRAILER, [patch.name]).message,
                     GIT_AUTHOR_NAME=name or address,
@@ -56,7 +57,7 @@ def apply(
                     GIT_COMMITTER_DATE=time,
                 )
                 applied.append(patch)
-    return Applied(commit, applied, conflicts)
+    return Applied(commit, applied, conflicts, commits)
 
 
 def patch_of(git: Repo, commit: str) -> Patch:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llamaroll import _files
 from llamaroll._errors import LlamarollError
-from llamaroll.source import apply, bases, series, series_file, vendor
+from llamaroll.source import apply, bases, feature, series, series_file, vendor
 from llamaroll.source.patch import Patch
 from llamaroll.source.series import Series
 from llamaroll.source.vendor import Vendor
@@ -37,49 +37,62 @@ def write_series(tree: Vendor, base: str) -> list[Path]:
     if tree.git("rev-list", "--merges", f"{vendor.BASE_TAG}..HEAD"):
         raise LlamarollError(f"{tree.folder} has a merge commit. Rebase it into a straight line, then export again.")
     files: dict[Path, str | None] = {}
-    names: list[str] = []
+    paths: dict[str, Path] = {}
     for commit, new in tree.commits():
-        if new.name in names or not new.diff or not re.fullmatch(r"\w[\w.+-]*", new.name):
+        if new.name in paths or not new.diff or not re.fullmatch(r"\w[\w.+-]*", new.name):
             raise LlamarollError(
                 f"commit {commit[:8]} ({new.name}) is empty, or its name is taken or no file name. "
                 f"Drop it, or give it its own `{apply.NAME_TRAILER}:` trailer."
             )
-        names.append(new.name)
+        paths[new.name] = old.paths.get(new.name) or _folder_after(old, paths) / f"{new.name}.patch"
         if new.name in old.patches:
             # Line numbers drift as other patches change. A patch that still gives the commit keeps its text.
             known = old.get(new.name, base).with_trailer("Needs", None)
             if tree.git.tree(apply.apply(tree.git, f"{commit}^", [known]).commit) == tree.git.tree(commit):
                 new = replace(new, diff=known.diff)
-        files |= _files_for(old, new, base)
+        files |= _files_for(old, new.name, paths[new.name], new, base)
     for entry in old.for_base(base):
-        if entry.name not in names:
-            others = [version for version in entry.bases if version != base]
-            main = old.patches[entry.name].with_trailer("Bases", others).render() if others else None
-            files |= {old.folder / f"{entry.name}.patch": main, old.variant_path(entry.name, base): None}
-    kept = [name for name in old.patches if files.get(old.folder / f"{name}.patch", "") is not None]
-    files[old.folder / "series"] = series_file.rewritten(old, kept, names)
+        if entry.name not in paths:
+            files |= _files_for(old, entry.name, old.paths[entry.name], None, base)
+    kept = [name for name, path in old.paths.items() if files.get(path, "") is not None]
+    files[old.folder / "series"] = series_file.rewritten(old, kept, paths)
     return [path for path, text in files.items() if _update(path, text)]
 
 
-def _files_for(old: Series, new: Patch, base: str) -> dict[Path, str | None]:
-    main, variant = old.folder / f"{new.name}.patch", old.variant_path(new.name, base)
-    known = old.patches.get(new.name)
-    versions = list(dict.fromkeys([*(known.bases if known else []), base]))
-    if not new.trailer("Upstream-Status"):
-        new = new.with_trailer("Upstream-Status", ["Pending"])
-    new = new.with_trailer("Bases", versions)
-    sharers = [v for v in versions if v != base and not old.variant_path(new.name, v).exists()]
-    if known is None or new.diff == known.diff or not sharers:
-        return {main: new.render(), variant: None}
-    if base == bases.get().version and not variant.exists():
-        # The main file holds the default base's diff. The other bases keep their old diff, as variants.
-        return {main: new.render(), **{old.variant_path(new.name, v): _variant(known) for v in sharers}}
-    return {main: replace(new, diff=known.diff).render(), variant: _variant(new)}
+def _folder_after(old: Series, earlier: dict[str, Path]) -> Path:
+    """A new patch joins the folder of the one before it, unless that belongs to a feature or to one base."""
+    last = next(reversed(earlier.values()), old.folder / "series")
+    return old.folder if series.is_feature(last) or last.parent.name in bases.pinned() else last.parent
+
+
+def _files_for(old: Series, name: str, main: Path, new: Patch | None, base: str) -> dict[Path, str | None]:
+    """Returns the text of each file of a patch, or None for one that is to go. `new` is None if the base drops it."""
+    known = old.patches.get(name)
+    diffs = {version: old.get(name, version).diff for version in known.bases} if known else {}
+    own = feature.files_in(main.parent) if series.is_feature(main) else {}
+    files: dict[Path, str | None] = dict.fromkeys([*own.values(), *(old.variant_path(name, v) for v in diffs), main])
+    diffs = diffs | {base: new.diff} if new else {version: diff for version, diff in diffs.items() if version != base}
+    if not (entry := new or known) or not diffs:
+        return files
+    if not entry.trailer("Upstream-Status"):
+        entry = entry.with_trailer("Upstream-Status", ["Pending"])
+    # The main file has the default base's diff. A base whose diff differs from that has a variant.
+    main_diff = diffs.get(bases.get().version) or (
+        known.diff if known and known.diff in diffs.values() else next(iter(diffs.values()))
+    )
+    texts = feature.created_by(main_diff) if series.is_feature(main) else {}
+    files |= {main.parent / "files" / file: text for file, text in texts.items()}
+    for version, diff in diffs.items():
+        if diff != main_diff:
+            files[old.variant_path(name, version)] = _variant(replace(entry, diff=feature.hooks_of(diff, texts)))
+    return files | {
+        main: replace(entry.with_trailer("Bases", list(diffs)), diff=feature.hooks_of(main_diff, texts)).render()
+    }
 
 
 def _variant(patch: Patch) -> str:
     return replace(
-        patch, message=f"{patch.subject}\n\nThe reason and the trailers are in ../{patch.name}.patch.\n"
+        patch, message=f"{patch.subject}\n\nThe reason and the trailers are in the patch that the series file names.\n"
     ).render()
 
 

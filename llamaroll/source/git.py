@@ -53,6 +53,13 @@ class Repo:
         except CommandError:
             return None
 
+    def text(self, commit: str, file: str) -> str:
+        """A file that does not exist is empty."""
+        try:
+            return self.raw("cat-file", "blob", f"{commit}:{file}")
+        except CommandError:
+            return ""
+
     def tree(self, revision: str) -> str:
         return self("rev-parse", f"{revision}^{{tree}}")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from llamaroll.source import apply, bases, series, store, three_way
 from llamaroll.source.apply import Applied
 from llamaroll.source.git import Repo
-from llamaroll.source.patch import Patch
+from llamaroll.source.patch import Patch, parts
 
 NOTE_TRAILER = "Merge-Note"
 """It tells a reviewer where a patch did not merge as git would have merged it."""
@@ -44,8 +44,9 @@ def needs(patch: Patch, every: Iterable[Patch]) -> list[str]:
 
 def _without_tests(patch: Patch) -> Patch:
     """Upstream's tests change most between releases, and a fix is right without them."""
-    parts = re.split(r"^(?=diff --git )", patch.diff, flags=re.MULTILINE)
-    return replace(patch, diff="".join(part for part in parts if not part.startswith("diff --git a/tests/")))
+    return replace(
+        patch, diff="".join(part for file, part in parts(patch.diff).items() if not file.startswith("tests/"))
+    )
 
 
 class Merger:
@@ -59,9 +60,7 @@ class Merger:
     def _commits_of(self, version: str) -> tuple[Repo, dict[str, str]]:
         """Returns a base's store, and the commit of each patch there."""
         source = store.of_base(bases.get(version))
-        applied = apply.apply(source, store.PRISTINE, self._series.for_base(version))
-        commits = source("rev-list", "--reverse", f"{store.PRISTINE}..{applied.commit}").split()
-        return source, dict(zip((patch.name for patch in applied.patches), commits, strict=True))
+        return source, apply.apply(source, store.PRISTINE, self._series.for_base(version)).commits
 
     def carry(self, commit: str, patches: Iterable[Patch], *, absent: Mapping[str, str] = {}) -> Applied:
         """Commits what fits. A patch whose change the tree has already is neither applied nor a conflict.
@@ -101,13 +100,13 @@ class Merger:
         if not (ours := commits.get(name)):
             return {}
         files = source("diff-tree", "-r", "--name-only", "--no-commit-id", ours, "--", ":!tests/").splitlines()
-        return {file: (_text(source, f"{ours}^", file), _text(source, ours, file)) for file in files}
+        return {file: (source.text(f"{ours}^", file), source.text(ours, file)) for file in files}
 
     def _attempt(self, commit: str, variant: _Variant, variants: list[_Variant]) -> _Attempt:
         """A tree may lie between two bases, so a file that `variant` does not fit takes its change from another."""
         attempt = _Attempt()
         for file, change in variant.items():
-            theirs = _text(self._repo, commit, file)
+            theirs = self._repo.text(commit, file)
             changes = [change, *(each[file] for each in variants if each is not variant and file in each)]
             if not theirs and change[0] and _OF_ONE_ARCHITECTURE.search(file):
                 attempt.absent.append(file)
@@ -137,8 +136,3 @@ class Merger:
                 mode = (git("ls-files", "--stage", "--", file) or "100644").split()[0]
                 git("update-index", "--add", "--cacheinfo", mode, git("hash-object", "-w", "--stdin", stdin=text), file)
             return git.raw("diff-index", "--cached", "--patch", "--binary", commit)
-
-
-def _text(repo: Repo, commit: str, file: str) -> str:
-    """A file that does not exist is empty."""
-    return repo.raw("cat-file", "blob", f"{commit}:{file}") if repo.ask("rev-parse", f"{commit}:{file}") else ""

@@ -58,6 +58,12 @@ class Patch:
         return f"{head}\n{body}---\n{self.diff}"
 
 
+def parts(diff: str) -> dict[str, str]:
+    """Splits a diff of git's by the files that it changes."""
+    found = re.split(r"^(?=diff --git )", diff, flags=re.MULTILINE)
+    return {part.partition("\n")[0].rpartition(" b/")[2]: part for part in found if part}
+
+
 def read(path: Path) -> Patch:
     """Reads a file that holds one patch."""
     patches = read_all(path)

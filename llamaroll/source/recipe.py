@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llamaroll import _files, _places
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.source import apply, bases, merge, patch, series, store, vendor
+from llamaroll.source import apply, bases, leaving, merge, patch, series, store, vendor
 from llamaroll.source.bases import Base
 from llamaroll.source.git import Repo, Tree
 from llamaroll.source.patch import Patch
@@ -59,17 +59,13 @@ class Recipe:
         return Tree(repo, repo.tree(applied.require_all().commit))
 
     def without(self, names: Collection[str]) -> "Recipe":
-        """Leaves out these patches, and those that need them or that no longer apply."""
+        """Leaves out these patches, and those that need them or that change what they wrote."""
         for name in names:
             if name not in (known := [entry.name for entry in self.patches]):
                 raise unknown("patch of this build,", name, known)
         if self.edits:
             return self._edited_without(self.edits, names)
-        repo, commit = self.pristine()
-        rest = [entry for entry in self.patches if entry.name not in names]
-        if dependants := set(apply.apply(repo, commit, rest, absent=names).conflicts):
-            dependants -= apply.apply(repo, commit, self.patches).conflicts.keys()  # These conflict in any case.
-        return replace(self, patches=tuple(entry for entry in rest if entry.name not in dependants))
+        return replace(self, patches=tuple(leaving.without(*self.pristine(), self.patches, names)))
 
     def _edited_without(self, edits: Tree, names: Collection[str]) -> "Recipe":
         """Applies the edited tree's other commits to the base again, and then its uncommitted edits."""
@@ -79,7 +75,9 @@ class Recipe:
         if whole.conflicts:
             raise LlamarollError(f"the commits in {git.work_tree} are not a straight line. Rebase them, {advice}.")
         uncommitted = Patch("uncommitted", "Edits\n", git.raw("diff-tree", "-p", "--binary", whole.commit, edits.id))
-        rest = apply.apply(git, vendor.BASE_TAG, [entry for entry in commits if entry.name not in names], absent=names)
+        rest = apply.apply(
+            git, vendor.BASE_TAG, leaving.without(git, git("rev-parse", vendor.BASE_TAG), commits, names)
+        )
         result = apply.apply(git, rest.commit, [uncommitted] if uncommitted.diff else [])
         if where := result.conflicts.get(uncommitted.name):
             raise LlamarollError(
@@ -131,7 +129,8 @@ def choose(
         recipe = replace(recipe, patches=tuple(entry for entry in recipe.patches if entry.name not in later))
     if unwanted := [*without, *(entry.name for entry in recipe.patches if entry.name in later)]:
         wanted, recipe = recipe.patches, recipe.without(unwanted)
-        if dependants := [entry.name for entry in wanted if entry not in recipe.patches and entry.name not in unwanted]:
+        named = {*unwanted, *(entry.name for entry in recipe.patches)}
+        if dependants := [entry.name for entry in wanted if entry.name not in named]:
             log.warning("Also leaving out what depends on that: %s", ", ".join(dependants))
     if folder and recipe.patches:
         recipe = _fitted(recipe)

@@ -2,14 +2,14 @@
 
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from llamaroll import _places
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.source import bases, patch
+from llamaroll.source import bases, feature, patch
 from llamaroll.source.patch import Patch
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Series:
     """The patches in their order, each as its main file has it."""
     groups: dict[str, list[str]]
     """The names of the patches under each heading of the series file. Patches above the first heading have no group."""
+    paths: dict[str, Path]
+    """The main file of each patch."""
 
     def group_of(self, name: str) -> str | None:
         return next((group for group, names in self.groups.items() if name in names), None)
@@ -38,24 +40,40 @@ class Series:
         """Returns a patch for one base. It has the main file's message, and the diff of the base's variant, if any."""
         if name not in self.patches:
             raise unknown("patch", name, self.patches)
-        return _with_variant(self.patches[name], self.variant_path(name, base))
+        main = self.patches[name]
+        if not (variant := self.variant_path(name, base)).exists():
+            return main
+        return replace(main, diff=_read(variant, self.paths[name]).diff)
 
     def for_base(self, base: str) -> list[Patch]:
         return [self.get(name, base) for name, found in self.patches.items() if base in found.bases]
 
     def faults(self, base: str) -> list[Patch]:
         every = [patch.read(path) for path in sorted((self.folder / "faults").glob("*.patch"))]
-        variants = self.folder / "faults" / base
-        return [_with_variant(fault, variants / f"{fault.name}.patch") for fault in every if base in fault.bases]
+        variants = {path.stem: patch.read(path) for path in (self.folder / "faults" / base).glob("*.patch")}
+        return [replace(fault, diff=variants.get(fault.name, fault).diff) for fault in every if base in fault.bases]
 
 
-def _with_variant(main: Patch, variant: Path) -> Patch:
-    return replace(main, diff=patch.read(variant).diff) if variant.exists() else main
+def _read(path: Path, main: Path) -> Patch:
+    """Reads a patch's main file or a variant, with the files of its feature if it is one."""
+    found = patch.read(path)
+    return replace(found, diff=feature.whole(found.diff, main.parent)) if is_feature(main) else found
 
 
-def name_on(line: str) -> str:
-    """Returns the patch that a line of the series file names, or an empty string."""
-    return line.partition("#")[0].strip().removesuffix(".patch")
+def is_feature(main: Path) -> bool:
+    return main.name == feature.HOOKS and not (main.parent / "series").exists()
+
+
+def path_on(line: str) -> str:
+    """Returns the file that a line of the series file names, or an empty string."""
+    found = line.partition("#")[0].strip().replace("\\", "/").removesuffix(".patch")
+    return found and f"{found}.patch"
+
+
+def name_of(path: str) -> str:
+    """A patch has the name of its file, and a feature that of its folders, as in replay-cuda."""
+    file = PurePosixPath(path)
+    return "-".join(file.parent.parts) if file.name == feature.HOOKS and file.parent.parts else file.stem
 
 
 def group_on(line: str) -> str:
@@ -66,40 +84,44 @@ def group_on(line: str) -> str:
 
 def load() -> Series:
     """Reads the series, and checks that every entry has its file and that every file has its entry."""
-    folder = _places.patches()
+    found = read(_places.patches())
+    for entry in found.patches.values():
+        _check_trailers(entry)
+    for file in sorted(set(found.folder.glob("**/*.patch")) - set(found.paths.values())):
+        base = file.parent.relative_to(found.folder).as_posix()
+        if {"faults", "files"} & set(base.split("/")):
+            continue
+        if file.stem not in found.patches or not re.fullmatch(r"\d[\w.]*", base):
+            raise LlamarollError(f"{file} is not in the series file. List it there, or delete it.")
+        if base not in found.patches[file.stem].bases:
+            raise LlamarollError(f"{file} is a variant for {base}, which is not among its Bases. Add it, or delete it.")
+    return found
+
+
+def read(folder: Path) -> Series:
     path = folder / "series"
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise LlamarollError(f"cannot read {path} ({error}). Restore it, as UTF-8 text.") from None
-    if (found := re.search(r"^# format: (\d+)", text, re.MULTILINE)) and int(found[1]) > FORMAT:
-        raise LlamarollError(f"{path} has format {found[1]}, which is too new. Upgrade llamaroll.")
-    patches: dict[str, Patch] = {}
-    groups: dict[str, list[str]] = {}
+    if (version := re.search(r"^# format: (\d+)", text, re.MULTILINE)) and int(version[1]) > FORMAT:
+        raise LlamarollError(f"{path} has format {version[1]}, which is too new. Upgrade llamaroll.")
+    found = Series(folder, {}, {}, {})
     members: list[str] = []
     for number, line in enumerate(text.splitlines(), 1):
         if group := group_on(line):
-            if group in groups:
+            if group in found.groups:
                 raise LlamarollError(f"{path}, line {number}: the group {group} is listed twice. Rename or remove one.")
-            members = groups[group] = []
-        if not (name := name_on(line)):
+            members = found.groups[group] = []
+        if not (file := path_on(line)):
             continue
-        if name in patches:
+        if (name := name_of(file)) in found.patches:
             raise LlamarollError(f"{path}, line {number}: {name} is listed twice. Remove one.")
-        if "/" in name or not (folder / f"{name}.patch").is_file():
-            raise LlamarollError(f"{path}, line {number}: there is no {name}.patch. Add it, or remove the line.")
-        patches[name] = patch.read(folder / f"{name}.patch")
-        _check_trailers(patches[name])
+        if file.startswith("/") or ".." in file.split("/") or not (main := folder / file).is_file():
+            raise LlamarollError(f"{path}, line {number}: there is no {file} in {folder}. Add it, or remove the line.")
+        found.patches[name], found.paths[name] = replace(_read(main, main), name=name), main
         members.append(name)
-    for file in sorted(folder.glob("**/*.patch")):
-        base = file.parent.name
-        if folder / "faults" in file.parents:
-            continue
-        if file.stem not in patches:
-            raise LlamarollError(f"{file} is not in the series file. List it there, or delete it.")
-        if file.parent != folder and base not in patches[file.stem].bases:
-            raise LlamarollError(f"{file} is a variant for {base}, which is not among its Bases. Add it, or delete it.")
-    return Series(folder, patches, groups)
+    return found
 
 
 def _check_trailers(entry: Patch) -> None:

@@ -1,18 +1,19 @@
 """Rewrites the series file after an export, and keeps its comments and its group headings."""
 
 from difflib import SequenceMatcher
+from pathlib import Path
 
 from llamaroll.source import series
 from llamaroll.source.series import Series
 
 
-def rewritten(old: Series, kept: list[str], names: list[str]) -> str:
-    """Returns the new text. `names` are the exported base's patches in order, and `kept` are the old ones that remain.
+def rewritten(old: Series, kept: list[str], paths: dict[str, Path]) -> str:
+    """Returns the new text. `paths` has the exported base's patches in order, and `kept` are the old ones that remain.
 
     A comment stays with the patch or the heading that follows it.
     """
     text = (old.folder / "series").read_bytes().decode()
-    order = _merge_order(kept, names)
+    order = _merge_order(kept, names := list(paths))
     if order == list(old.patches):
         return text
     lines = text.removeprefix("\ufeff").splitlines()
@@ -26,11 +27,11 @@ def rewritten(old: Series, kept: list[str], names: list[str]) -> str:
         if series.group_on(line):
             sections.append(pending)
             pending = []
-        elif name := series.name_on(line):
+        elif name := series.name_of(series.path_on(line)):
             blocks[name], section_of[name], pending = pending, len(sections) - 1, []
     section_of |= _place(names, section_of)
     for name in order:
-        sections[section_of[name]] += blocks.get(name, [f"{name}.patch"])
+        sections[section_of[name]] += blocks.get(name) or [paths[name].relative_to(old.folder).as_posix()]
     return "\n".join([*(line for section in sections for line in section), *pending]) + "\n"
 
 

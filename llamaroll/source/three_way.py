@@ -27,6 +27,13 @@ def by_lines(git: Repo, theirs: str, before: str, after: str) -> str | None:
             return None
 
 
+def diff(git: Repo, file: str, before: str, after: str) -> str:
+    """Returns the part of a patch that gives an existing file another text."""
+    blobs = (git("hash-object", "-w", "--stdin", stdin=text) for text in (before, after))
+    _, mark, hunks = git.raw("diff", *blobs).partition("\n@@")
+    return f"diff --git a/{file} b/{file}\n--- a/{file}\n+++ b/{file}{mark}{hunks}" if hunks else ""
+
+
 def by_words(theirs: str, before: str, after: str) -> str | None:
     """Also merges changes that touch each other or share a line, as long as no word is changed on both sides."""
     old, *sides = (text.splitlines(keepends=True) for text in (before, theirs, after))

@@ -82,7 +82,7 @@ static int fuzz(server_disk_store & store) {
         for (int n = 1 + rng() % 3; n > 0; --n) {
             const int32_t values[] = { 0, -1, 1, 255, 256, 257, 270, 271, INT32_MAX, INT32_MIN, (int32_t) rng() };
 
-            memcpy(bad.data() + (rng() % 2 ? 40 + rng() % 18*4 : rng() % (bad.size() - 3)), values + rng() % std::size(values), 4);
+            memcpy(bad.data() + (rng() % 2 ? 40 + rng() % 20*4 : rng() % (bad.size() - 3)), values + rng() % std::size(values), 4);
         }
 
         server_disk_file::header head;

@@ -48,6 +48,6 @@ def test_version_2_is_as_the_docs_say(source, tmp_path):
     for kind, bit, first, symbols in (("cells", 0, 0, (5, 6)), ("state", 1, 1, (6,))):
         own = bytes([name[0] ^ bit]) + name[1:]
         data = (tmp_path / "prompt-cache" / own[:1].hex() / f"{own[:16].hex()}-1.{kind}").read_bytes()
-        fields = struct.unpack(f"<4sI32siiQ3Q8x8sQii{len(symbols)}q8x3s", data)
+        fields = struct.unpack(f"<4sI32siiQ3Q8x8sQQii{len(symbols)}q8x3s", data)
         parent = name[:8] if bit else bytes(8)
-        assert fields == (b"LPDC", 2, own, first, 2, 0, 3, 0, 0, parent, 0, 0, 2 * bit, *symbols, bytes([1, 2, 3]))
+        assert fields == (b"LPDC", 2, own, first, 2, 0, 3, 0, 0, parent, 0, 0, 0, 2 * bit, *symbols, bytes([1, 2, 3]))

@@ -151,3 +151,11 @@ def test_a_round_copies_no_list_of_tokens(load, drafter):
         list(itertools.islice(reply, 3))
         peaks.append(peak_of(reply.__next__))
     assert peaks[1] < peaks[0] + 20_000
+
+
+def test_a_state_with_other_rope_factors_is_decoded_again(load, tmp_path):
+    model = load("llama", text=True, **{"rope.scaling.original_context_length": 512})
+    (sequence := model.context(length=512).sequence()).extend(TEXT[:100])
+    sequence.save(tmp_path / "saved")
+    loaded = [model.context(length=length).load(tmp_path / "saved") for length in (512, 1024)]
+    assert [each._inner.state().agreed for each in loaded] == [100, 0]

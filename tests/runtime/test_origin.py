@@ -94,7 +94,12 @@ def test_a_model_keeps_its_identity_when_replaced_and_loses_it_when_written_to(l
         new.replace(model)
         save(loaded, tmp_path / "saved")
         assert (opens(old, tmp_path / "saved"), opens(model, tmp_path / "saved")) == (True, False)
+        old.touch()
+        save(loaded, tmp_path / "saved")
+        before = old.stat()
+        time.sleep(0.05)
         origin.flip(old, "token_embd.weight", TEXT[0])
+        os.utime(old, ns=(before.st_atime_ns, before.st_mtime_ns))
         with pytest.raises(llamaroll.SavedSequenceError, match="has changed since it was loaded"):
             save(loaded, tmp_path / "saved")
 

@@ -52,15 +52,25 @@ class Proof:
         return not self.holds and not self.needs_backend
 
 
-def _are_server_checks(checks: list[str]) -> bool:
-    return bool(checks) and all(name in catalogue.CHECKS for name in checks)
+def _by_kind(checks: list[str]) -> list[list[str]]:
+    """Separates the scenarios from the checks of llama-server."""
+    kinds = ([name for name in checks if (name in catalogue.CHECKS) == server] for server in (False, True))
+    return [kind for kind in kinds if kind]
+
+
+def _all_of(name: str, parts: list[Proof], trailers: str) -> Proof:
+    """Joins the proofs by each kind of check that a patch or a fault names. All of them must hold."""
+    reason = "; ".join(part.reason for part in parts) or f"it has no {trailers} trailer"
+    verdicts = {key: value for part in parts for key, value in part.architectures.items()}
+    holds = bool(parts) and all(part.holds for part in parts)
+    return Proof(name, holds, reason, verdicts, [check for part in parts for check in part.checks])
 
 
 def needs_server(patch: Patch, patches: Mapping[str, Patch]) -> bool:
     """Returns whether the proof of a patch or a fault, or the proof that it borrows, runs llama-server."""
     if (enabled := patch.trailer("Enables")) and enabled[0] in patches:
         return needs_server(patches[enabled[0]], {name: each for name, each in patches.items() if each is not patch})
-    return _are_server_checks(patch.trailer("Proved-By") + patch.trailer("Caught-By"))
+    return not catalogue.CHECKS.keys().isdisjoint(patch.trailer("Proved-By") + patch.trailer("Caught-By"))
 
 
 def backend_of(patch: Patch, patches: Mapping[str, Patch]) -> str | None:
@@ -105,7 +115,7 @@ class Prover:
         def ask_server(build: Build) -> dict[str, str]:
             return {name: catalogue.verdict(build, name) for name in checks}
 
-        if _are_server_checks(checks):
+        if checks and checks[0] in catalogue.CHECKS:
             return {"llama-server": self._cached(source, checks, ask_server, server=True)}
         architectures = self._architectures(patch)
         if not architectures or not checks:
@@ -140,20 +150,20 @@ class Prover:
             return entry
         log.info("Proving %s", name)
         without = self._full.without([name])
-        dependants = [each.name for each in self._full.patches if each not in without.patches and each is not patch]
+        kept = {name, *(each.name for each in without.patches)}
+        dependants = [other for other in self._patches if other not in kept]
         if enabled := patch.trailer("Enables"):
-            proof = self._borrow(name, enabled[0], dependants)
-        elif counts := patch.trailer("Lowers"):
-            proof = self._by_count(patch, counts[0], without)
-        elif scenarios := patch.trailer("Proved-By"):
-            worst, amiss = self._compare(patch, scenarios, without)
-            shown = [arch for arch, verdict in worst.items() if verdict not in _SHOWS_NOTHING]
-            holds = bool(shown) and (len(shown) == len(worst) or not patch.trailer("Proved-On"))
-            reason = amiss or f"its checks fail on {len(shown)} of {len(worst)} architectures without it"
-            proof = Proof(name, holds, reason, worst, scenarios)
-        else:
-            proof = Proof(name, False, "it has no Proved-By, Enables or Lowers trailer")
-        return replace(proof, dependants=dependants)
+            return replace(self._borrow(name, enabled[0], dependants), dependants=dependants)
+        parts = [self._by_checks(patch, checks, without) for checks in _by_kind(patch.trailer("Proved-By"))]
+        parts += [self._by_count(patch, count, without, "without it", "with it") for count in patch.trailer("Lowers")]
+        return replace(_all_of(name, parts, "Proved-By, Enables or Lowers"), dependants=dependants)
+
+    def _by_checks(self, patch: Patch, checks: list[str], without: Recipe) -> Proof:
+        worst, amiss = self._compare(patch, checks, without)
+        shown = [arch for arch, verdict in worst.items() if verdict not in _SHOWS_NOTHING]
+        holds = bool(shown) and (len(shown) == len(worst) or not patch.trailer("Proved-On"))
+        reason = amiss or f"its checks fail on {len(shown)} of {len(worst)} architectures without it"
+        return Proof(patch.name, holds, reason, worst, checks)
 
     def _borrow(self, name: str, enabled: str, dependants: list[str]) -> Proof:
         if enabled not in dependants:
@@ -162,7 +172,7 @@ class Prover:
         reason = f"it borrows the proof of {enabled}, which depends on it. For {enabled}, {proof.reason}"
         return replace(proof, name=name, reason=reason, borrowed_from=enabled)
 
-    def _by_count(self, patch: Patch, count: str, without: Recipe) -> Proof:
+    def _by_count(self, patch: Patch, count: str, without: Recipe, *sides: str) -> Proof:
         if count not in jobs.COUNTS:
             raise unknown(f"count in {patch.name}.patch,", count, jobs.COUNTS)
         architectures = self._architectures(patch)
@@ -183,23 +193,25 @@ class Prover:
             name: "more" if before[name] > n else "fewer" if before[name] < n else "exact" for name, n in after.items()
         }
         holds = "more" in changes.values() and "fewer" not in changes.values()
-        reason = f"{count}: {sum(before[name] for name in after)} without it, {sum(after.values())} with it"
+        reason = f"{count}: {sum(before[name] for name in after)} {sides[0]}, {sum(after.values())} {sides[1]}"
         return Proof(patch.name, holds, reason, changes, [count])
 
     def fault(self, fault: Patch) -> Proof:
         if entry := self._elsewhere(fault):
             return entry
         log.info("Planting %s", fault.name)
-        if not (scenarios := fault.trailer("Caught-By")):
-            return Proof(fault.name, False, "it has no Caught-By trailer")
-        worst, amiss = self._compare(fault, scenarios, self._full.plus([fault]))
-        caught = [architecture for architecture, verdict in worst.items() if Verdict(verdict).failed]
-        reason = amiss or f"its checks fail on {len(caught)} of {len(worst)} architectures with it"
-        return Proof(fault.name, bool(caught), reason, worst, scenarios)
+        planted = self._full.plus([fault])
+        parts = [self._by_count(fault, count, planted, "with it", "without it") for count in fault.trailer("Raises")]
+        for checks in _by_kind(fault.trailer("Caught-By")):
+            worst, amiss = self._compare(fault, checks, planted)
+            caught = [architecture for architecture, verdict in worst.items() if Verdict(verdict).failed]
+            reason = amiss or f"its checks fail on {len(caught)} of {len(worst)} architectures with it"
+            parts.append(Proof(fault.name, bool(caught), reason, worst, checks))
+        return _all_of(fault.name, parts, "Caught-By or Raises")
 
     def is_upstream(self, patch: Patch) -> bool:
         """Returns whether the patch's own scenarios pass on the stock base."""
-        if _are_server_checks(patch.trailer("Proved-By")):
+        if needs_server(patch, {}):
             return False  # This is not known, because building the stock tools takes too long for a listing.
         table = self._verdicts(replace(self._full, patches=()), patch, patch.trailer("Proved-By"))
         verdicts = {verdict for cells in table.values() for verdict in cells.values()}

@@ -86,6 +86,14 @@ def _draft_cache(build: Build) -> bool:
         return all(reply["content"] == right["content"] and reply["timings"].get("draft_n") for reply in replies)
 
 
+def _drafter_full(build: Build) -> bool:
+    """The target has no cells, and the two prompts have more tokens than its draft model has."""
+    drafter = ("--spec-type", "draft-simple", "-md", server_models.model(build, "llama", "drafter"), "-td", 1)
+    flags = ("-np", 2, "-c", 512, "--kv-unified", "--cache-ram", 0, *drafter)
+    with connected(build, *flags, architecture="mamba2") as client:
+        return all(client.ask(text(400, slot), 20, id_slot=slot)["timings"]["draft_n"] for slot in (0, 1))
+
+
 def _deferred(build: Build) -> bool:
     """A save and then a request wait for the only slot. The save takes its turn without occupying the slot."""
     endless = {"prompt": text(9, 1), "ignore_eos": True, "stream": True}
@@ -158,6 +166,7 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "draft-probs": _draft_probs,
     "draft-batch": _draft_batch,
     "draft-cache": _draft_cache,
+    "drafter-full": _drafter_full,
     "deferred-task": _deferred,
     "waiting-slot": _waiting_slot,
     "lora-cells": _lora_cells,

@@ -112,9 +112,14 @@ class Engine:
     def store(self, sequence: SequenceState) -> StoredSequence:
         self._settle(sequence, len(sequence.tokens))
         head = self.native.save_head(sequence.slot.id) if isinstance(self.native, ContextWithHead) else b""
+        state = sequence.slot.save(partial=False)
         return StoredSequence(
-            list(sequence.tokens), sequence.slot.save(partial=False), sequence.checkpoints.copy(), head
+            list(sequence.tokens), state, sequence.checkpoints.copy(), head, long_rope=self._long_rope
         )
+
+    @property
+    def _long_rope(self) -> bool:
+        return 0 < self.native.model.long_rope_after < self._cells
 
     def adopt(self, sequence: SequenceState, stored: StoredSequence) -> None:
         """Replace a sequence's contents. If this context cannot read the state, the tokens are decoded when needed."""
@@ -126,8 +131,12 @@ class Engine:
         sequence.append(list(stored.tokens))
         if isinstance(self.native, ContextWithHead):
             self.native.restore_head(sequence.slot.id, stored.head)
-        restored = stored.state and sequence.slot.restore(stored.state, partial=False)
-        if restored and sequence.slot.length() <= len(stored.tokens):
+        usable = stored.state and stored.long_rope in (None, self._long_rope)
+        if (
+            usable
+            and sequence.slot.restore(stored.state, partial=False)
+            and sequence.slot.length() <= len(stored.tokens)
+        ):
             sequence.agreed, sequence.checkpoints = len(stored.tokens), stored.checkpoints.copy()
             sequence.logits = found.logits if (found := sequence.checkpoints.at(len(stored.tokens))) else None
             self._evict()

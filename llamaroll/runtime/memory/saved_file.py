@@ -32,7 +32,7 @@ def write(path: Path, model: Origin, stored: StoredSequence) -> None:
     states.append(stored.head)
     index["head"] = len(stored.head)
     index["pins"] = sorted(stored.checkpoints.pins)
-    index["origin"] = model.proof()
+    index["origin"], index["long_rope"] = model.proof(), stored.long_rope
     if stored.conversation is not None:
         index["conversation"] = stored.conversation
     text, tokens = json.dumps(index).encode(), np.array(stored.tokens, "<i4").tobytes()
@@ -86,7 +86,7 @@ def read(path: Path, model: Origin) -> StoredSequence:
 def _read_indexed(tokens: list[int], index: dict[str, Any], body: io.BytesIO) -> StoredSequence:
     stored = StoredSequence(tokens, body.read(index["state"]), Checkpoints(landmarks=dict(index["landmarks"])))
     stored.checkpoints.pins = frozenset(index.get("pins", ()))
-    stored.conversation = index.get("conversation")
+    stored.conversation, stored.long_rope = index.get("conversation"), index.get("long_rope")
     for each in index["checkpoints"]:
         state, logits = body.read(each["state"]), np.frombuffer(body.read(each["logits"]), "<f4")
         stored.checkpoints.kept.append(Checkpoint(each["position"], state, logits if logits.size else None))

@@ -74,6 +74,8 @@ class StoredSequence:
     """What the model's MTP head remembers of the tokens, if the context has one."""
     conversation: dict[str, Any] | None = None
     """The messages, tools and variables, if the sequence is a conversation's."""
+    long_rope: bool | None = None
+    """Whether the state has the RoPE factors of a long context, as Phi-3's can. Earlier files do not say."""
 
 
 @dataclass(eq=False)

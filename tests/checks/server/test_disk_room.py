@@ -130,9 +130,30 @@ def test_erasing_a_slot_removes_its_conversation_and_no_other(start, tmp_path, a
         assert client.again(said[0], NEW) >= 600
 
 
-def test_erasing_the_only_conversation_leaves_nothing(start, tmp_path):
+def test_an_idle_slot_that_has_lost_its_cells_is_erased_too(start, tmp_path):
+    one, other = ([*text(20, 1), *text(400, seed)] for seed in (2, 3))
+    with start("--slot-save-path", tmp_path) as client:
+        client.ask(one, id_slot=0)
+        client.ask(other, id_slot=1)
+        client.server.post("/slots/0?action=erase")
+    assert not any(symbols(one[at : at + 6]) in stored(tmp_path) for at in range(20, 400))
+    with start() as client:
+        assert (client.again(other, NEW), client.again(one, NEW)) == (0, 420)
+
+
+def test_erasing_a_shared_beginning_keeps_the_conversations_after_it(start, tmp_path):
     with start("-np", 1, "--slot-save-path", tmp_path) as client:
-        client.ask(PROMPT + client.ask(PROMPT, 30)["tokens"] + NEW, 30)
+        client.ask(PROMPT + text(300, 2))
+        client.ask(PROMPT, 1)
+        client.server.post("/slots/0?action=erase")
+    with start() as client:
+        assert client.again(PROMPT + text(300, 2), NEW) == 0
+
+
+@pytest.mark.parametrize("length", [600, 523])
+def test_erasing_the_only_conversation_leaves_nothing(start, tmp_path, length):
+    with start("-np", 1, "--slot-save-path", tmp_path, "--gdn-replay", "--rs-window", 16) as client:
+        client.ask(PROMPT[:length] + client.ask(PROMPT[:length], 30)["tokens"] + NEW, 30)
         client.server.post("/slots/0?action=erase")
         assert not files(tmp_path)
     assert not files(tmp_path)
