@@ -116,7 +116,7 @@ def test_a_library_that_cannot_check_the_origin_decodes_the_tokens_again(library
 
 FORKS = """
 import llamaroll, os, sys
-model = llamaroll.load(sys.argv[1], threads=1)
+model = llamaroll.load(sys.argv[1], threads=1, build=sys.argv[3])
 if not os.fork():
     model.context().sequence().save(sys.argv[2])
     model.close()
@@ -127,4 +127,4 @@ model.context().load(sys.argv[2])
 
 
 def test_a_process_that_forks_while_the_weights_are_hashed_can_save(library, model, tmp_path):
-    support.python("-c", FORKS, model, tmp_path / "saved", timeout=60)
+    support.python("-c", FORKS, model, tmp_path / "saved", library.build.folder, timeout=60)
