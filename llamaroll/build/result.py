@@ -73,6 +73,12 @@ class Build:
         return self.manifest.get("base")
 
     @property
+    def lacks_ui(self) -> bool:
+        """Whether its server is known to have no web UI. A tree that is no pinned base may always embed one."""
+        names = ("LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI")
+        return bool(self.base) and all(self.manifest["options"]["cmake"].get(name, "OFF") == "OFF" for name in names)
+
+    @property
     def title(self) -> str:
         if not self.manifest:
             return f"the library in {self.lib_dir}"

@@ -66,6 +66,8 @@ def serve(choice: Choice, model: str, flags: tuple[str, ...]) -> None:
         words += ["-t", str(_cpus.threads())]  # llama.cpp's own count ignores a container's quota.
     if not build.base and "cors-origins" not in given:  # A tree that lacks the flag ignores its variable.
         os.environ["LLAMA_ARG_CORS_ORIGINS"] = advice.OWN_ORIGIN
+    if build.lacks_ui and not given.keys() & {"path", "static-path"}:
+        os.environ["LLAMA_ARG_STATIC_PATH"] = str(Path(__file__).with_name("chat"))
     drafts = advice.drafts(choice, build, path, given)
     words += [*advice.origin_flags(build, given), *drafts.flags]
     for note in drafts.notes():

@@ -11,6 +11,7 @@ import support
 
 from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS
+from llamaroll.build.result import Build
 from llamaroll.checks.server.gpus import NEW_CUDA
 from llamaroll.cli import advice, server_settings
 from llamaroll.harness import lab, llama_server, rpc, server_models
@@ -114,6 +115,36 @@ def test_flags_override_variables_and_those_the_files(tmp_path, monkeypatch):
     os.environ.update(LLAMA_ARG_FLASH_ATTN="off", LLAMA_ARG_THREADS="3", LLAMA_ARG_NO_CONTEXT_SHIFT="")
     wanted |= {"flash-attn": "off", "context-shift": "0", "threads": "4", "same-bits": "1"}
     assert server_settings.given(["--same_bits", "--threads", "4"]) == wanted
+
+
+@pytest.mark.slow
+def test_a_build_without_the_web_ui_serves_a_chat_page_unless_the_user_chooses(server_build, tmp_path):
+    model = server_models.model(server_build, "qwen35", "target")
+    (tmp_path / "index.html").write_text("my own page")
+
+    def page(*flags, env=None):
+        with served(model, *flags, env=env) as (http, _):
+            return http.get("/")
+
+    found = page("--api-key", "secret")
+    assert found.headers["Content-Type"].startswith("text/html")
+    assert "v1/chat/completions" in found.text
+    assert page("--path", tmp_path).text == page(env={"LLAMA_ARG_STATIC_PATH": str(tmp_path)}).text == "my own page"
+    assert page("--no-ui").status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("base", "settings", "wanted"),
+    [
+        ("0.3.38", {"LLAMA_BUILD_UI": "OFF", "LLAMA_USE_PREBUILT_UI": "OFF"}, True),
+        ("0.3.38", {"LLAMA_USE_PREBUILT_UI": "OFF"}, True),
+        ("0.3.38", {"LLAMA_BUILD_UI": "ON", "LLAMA_USE_PREBUILT_UI": "OFF"}, False),
+        ("0.3.38", {"LLAMA_BUILD_UI": "OFF", "LLAMA_USE_PREBUILT_UI": "1"}, False),
+        (None, {"LLAMA_BUILD_UI": "OFF", "LLAMA_USE_PREBUILT_UI": "OFF"}, False),
+    ],
+)
+def test_the_chat_page_never_hides_a_web_ui(tmp_path, base, settings, wanted):
+    assert Build(tmp_path, (), {"base": base, "options": {"cmake": settings}}).lacks_ui == wanted
 
 
 @pytest.mark.slow
