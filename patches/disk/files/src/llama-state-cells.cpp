@@ -28,11 +28,11 @@ template <typename T> struct io_buffer : llama_io_cells {
     }
 
     size_t get_offset(const ggml_tensor * tensor, size_t offset, size_t n) const {
-        if (row0 > 0 && offset % tensor->nb[2] + row0*tensor->nb[1] + n > tensor->nb[2]) {
+        if (row0 > 0 && offset % tensor->nb[2] + row0 * tensor->nb[1] + n > tensor->nb[2]) {
             throw std::runtime_error("the cells do not fit in the cache");
         }
 
-        return offset + row0*tensor->nb[1];
+        return offset + row0 * tensor->nb[1];
     }
 };
 
@@ -53,9 +53,7 @@ struct io_write : llama_io_write_i, io_buffer<uint8_t> {
 };
 
 struct io_read : llama_io_read_i, io_buffer<const uint8_t> {
-    void read(void * dst, size_t n) override {
-        memcpy(dst, take(n), n);
-    }
+    void read(void * dst, size_t n) override { memcpy(dst, take(n), n); }
 
     void read_tensor(ggml_tensor * tensor, size_t offset, size_t n) override {
         ggml_backend_tensor_set(tensor, take(n), get_offset(tensor, offset, n), n);
@@ -79,7 +77,8 @@ llama_memory_i & get_memory(llama_context * ctx, llama_seq_id seq_id) {
 
 } // namespace
 
-size_t llama_state_seq_get_cells(llama_context * ctx, uint8_t * dst, size_t size, llama_seq_id seq_id, llama_pos p0, llama_pos p1) {
+size_t llama_state_seq_get_cells(llama_context * ctx, uint8_t * dst, size_t size, llama_seq_id seq_id, llama_pos p0,
+                                 llama_pos p1) {
     io_write io;
 
     io.data = dst;

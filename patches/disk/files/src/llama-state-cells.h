@@ -1,9 +1,6 @@
 #pragma once
 
-#include "llama.h"
-
-// internal: only what a partial state leaves out, for the positions that the io has as its llama_io_cells
-#define LLAMA_STATE_SEQ_FLAGS_CELLS (1u << 18)
+#include "llama-ext.h"
 
 struct llama_io_cells {
     virtual ~llama_io_cells() = default;
@@ -15,7 +12,5 @@ struct llama_io_cells {
     uint32_t row0 = 0;
 
     // throws if the io is another one
-    template <typename T> static llama_io_cells & of(T & io) {
-        return dynamic_cast<llama_io_cells &>(io);
-    }
+    template <typename T> static llama_io_cells & of(T & io) { return dynamic_cast<llama_io_cells &>(io); }
 };

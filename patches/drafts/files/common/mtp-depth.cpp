@@ -11,22 +11,28 @@ static const int32_t DEPTH_USUAL = common_params_speculative_draft().n_max;
 static constexpr int32_t N_CHEAP = 16;
 
 // each token of the depth would then take a whole state
-static bool takes_snapshots(const common_params_speculative & spec, const llama_model * model, const llama_context_params & cparams) {
+static bool takes_snapshots(const common_params_speculative & spec, const llama_model * model,
+                            const llama_context_params & cparams) {
     return (llama_model_is_recurrent(model) || llama_model_is_hybrid(model)) &&
-        (!(spec.gdn_auto || spec.gdn_replay) || llama_model_get_replay_cost(model, cparams.offload_kqv) != LLAMA_REPLAY_COST_FREE);
+           (!(spec.gdn_auto || spec.gdn_replay) ||
+            llama_model_get_replay_cost(model, cparams.offload_kqv) != LLAMA_REPLAY_COST_FREE);
 }
 
-void common_mtp_depth_choose(common_params_speculative & spec, const llama_model * model, llama_context_params & cparams) {
+void common_mtp_depth_choose(common_params_speculative & spec, const llama_model * model,
+                             llama_context_params & cparams) {
     if (!spec.draft.n_max_by_model || spec.draft.n_max == 0) {
         return;
     }
 
     // without that kernel a batch of 4 takes much longer than one of 3. with it, a further token takes 0.015 of a plain
     // one, unless it brings its own experts or passes through layers on the CPU
-    const bool is_cheap = llama_model_n_expert(model) == 0 && llama_model_is_offloaded(model) && !takes_snapshots(spec, model, cparams);
+    const bool is_cheap =
+        llama_model_n_expert(model) == 0 && llama_model_is_offloaded(model) && !takes_snapshots(spec, model, cparams);
 
     // never more than before, since the caller has set its limit on outputs by that
-    spec.draft.n_max = std::min(spec.draft.n_max, !llama_model_has_few_tokens_kernel(model) ? 2 : is_cheap ? COMMON_MTP_DEPTH_MAX : DEPTH_USUAL);
+    spec.draft.n_max = std::min(spec.draft.n_max, !llama_model_has_few_tokens_kernel(model) ? 2
+                                                  : is_cheap                                ? COMMON_MTP_DEPTH_MAX
+                                                                                            : DEPTH_USUAL);
 
     cparams.n_rs_seq = spec.need_n_rs_seq();
 }
@@ -37,5 +43,6 @@ int32_t common_mtp_depth_limit(const common_params_speculative & spec, int32_t n
         return type == COMMON_SPECULATIVE_TYPE_NONE || type == COMMON_SPECULATIVE_TYPE_DRAFT_MTP;
     });
 
-    return spec.draft.n_max_by_model && is_alone ? std::min(n_draft, std::max(DEPTH_USUAL, N_CHEAP/n_slots - 1)) : n_draft;
+    return spec.draft.n_max_by_model && is_alone ? std::min(n_draft, std::max(DEPTH_USUAL, N_CHEAP / n_slots - 1))
+                                                 : n_draft;
 }

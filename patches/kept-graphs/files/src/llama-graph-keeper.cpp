@@ -43,7 +43,8 @@ void llama_graph_keeper::forget() {
     bound_inputs.clear();
 }
 
-llama_graph_keeper::graph * llama_graph_keeper::find(const llama_ubatch & ubatch, uint32_t n_outputs, int64_t max_nodes) {
+llama_graph_keeper::graph * llama_graph_keeper::find(const llama_ubatch & ubatch, uint32_t n_outputs,
+                                                     int64_t max_nodes) {
     // the end of a prompt has a few outputs, and its shape seldom comes again
     if (ubatch.n_tokens > N_TOKENS || (n_outputs > 0 && n_outputs < ubatch.n_tokens)) {
         return &others;
@@ -60,7 +61,11 @@ llama_graph_keeper::graph * llama_graph_keeper::find(const llama_ubatch & ubatch
 
     if (it == kept.end()) {
         if (kept.size() < N_GRAPHS && (kept.empty() || kept.back().active)) {
-            kept.push_back({ {}, std::make_unique<llm_graph_result>(max_nodes), ggml_backend_sched_ptr(ggml_backend_sched_new_holder(sched)), nullptr, {} });
+            kept.push_back({ {},
+                             std::make_unique<llm_graph_result>(max_nodes),
+                             ggml_backend_sched_ptr(ggml_backend_sched_new_holder(sched)),
+                             nullptr,
+                             {} });
         }
 
         it = std::prev(kept.end());
@@ -78,7 +83,8 @@ llama_graph_keeper::graph * llama_graph_keeper::find(const llama_ubatch & ubatch
     return &*it;
 }
 
-llm_graph_result * llama_graph_keeper::select(const llama_ubatch & ubatch, uint32_t n_outputs, llm_graph_result * usual, llm_graph_result * & active) {
+llm_graph_result * llama_graph_keeper::select(const llama_ubatch & ubatch, uint32_t n_outputs, llm_graph_result * usual,
+                                              llm_graph_result *& active) {
     if (!enabled) {
         return usual;
     }
@@ -169,5 +175,5 @@ size_t llama_graph_keeper::get_captured_size(ggml_backend_t backend, size_t n_no
         n_devices += get_backend_name(ggml_backend_sched_get_backend(sched, i)) == "CUDA";
     }
 
-    return N_GRAPHS*CAPTURED_NODE_SIZE*n_nodes/n_devices;
+    return N_GRAPHS * CAPTURED_NODE_SIZE * n_nodes / n_devices;
 }

@@ -8,13 +8,13 @@
 
 // keeps a graph for each small shape of ubatch, so that drafts of changing length build none again
 //
-// only one graph runs at a time, so all of them lie in the compute buffers of the context's scheduler. what a kept graph
-// takes is its nodes on the host, and whatever a backend has captured of it
+// only one graph runs at a time, so all of them lie in the compute buffers of the context's scheduler. what a kept
+// graph takes is its nodes on the host, and whatever a backend has captured of it
 //
 // a scheduler that never allocates holds each graph's splits. they change places with those of the context's scheduler
 // for as long as that graph is the current one
 class llama_graph_keeper {
-public:
+  public:
     static constexpr uint32_t N_GRAPHS = 16;
     static constexpr uint32_t N_TOKENS = 64;
 
@@ -23,7 +23,8 @@ public:
 
     // returns the result to use for a ubatch, which is `usual` if its graph is not one to keep
     // `active` is the result whose graph the scheduler has, or null, both before and after
-    llm_graph_result * select(const llama_ubatch & ubatch, uint32_t n_outputs, llm_graph_result * usual, llm_graph_result * & active);
+    llm_graph_result * select(const llama_ubatch & ubatch, uint32_t n_outputs, llm_graph_result * usual,
+                              llm_graph_result *& active);
 
     // call once a new graph is allocated
     void built(llm_graph_result & res);
@@ -31,7 +32,7 @@ public:
     // an allowance for the device memory in which a backend captures its share of the kept graphs, if each has n_nodes
     size_t get_captured_size(ggml_backend_t backend, size_t n_nodes) const;
 
-private:
+  private:
     struct graph {
         std::vector<int64_t> shape; // empty for the usual results
 

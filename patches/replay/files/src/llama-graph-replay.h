@@ -10,13 +10,13 @@ class llama_memory_replay;
 
 // as llm_graph_replay::build_linear_attn, for the other modes. it takes one token after another, whatever the ubatch
 ggml_tensor * llm_build_linear_attn(const llm_graph_context & g, llm_graph_input_rs * inp, ggml_tensor * s,
-        ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, ggml_tensor * slope);
+                                    ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, ggml_tensor * slope);
 
 // reads and writes a llama_memory_replay in a graph
 //
 // slots, ring offsets and log lengths are the values of index inputs, so a rollback never changes the graph
 class llm_graph_replay {
-public:
+  public:
     // with reserve, the graph is the largest that a ubatch of this shape can need
     llm_graph_replay(ggml_context * ctx, const llama_memory_replay & mem, const llama_ubatch & ubatch, bool reserve);
 
@@ -32,32 +32,36 @@ public:
 
     // the output of ggml_gated_delta_net and of ggml_ssm_scan, {n_embd_head, n_head, n_seq_tokens, n_seqs}
     // these advance the state tensor s and its log
-    ggml_tensor * build_delta_net(ggml_cgraph * gf, ggml_tensor * s,
-            ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, ggml_tensor * g, ggml_tensor * b);
+    ggml_tensor * build_delta_net(ggml_cgraph * gf, ggml_tensor * s, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v,
+                                  ggml_tensor * g, ggml_tensor * b);
 
-    ggml_tensor * build_ssm_scan(ggml_cgraph * gf, ggml_tensor * s,
-            ggml_tensor * x, ggml_tensor * dt, ggml_tensor * A, ggml_tensor * B, ggml_tensor * C);
+    ggml_tensor * build_ssm_scan(ggml_cgraph * gf, ggml_tensor * s, ggml_tensor * x, ggml_tensor * dt, ggml_tensor * A,
+                                 ggml_tensor * B, ggml_tensor * C);
 
     // the output of linear attention whose state decays by exp(-slope) per token, with one slope per head
-    ggml_tensor * build_linear_attn(ggml_cgraph * gf, ggml_tensor * s, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, ggml_tensor * slope);
+    ggml_tensor * build_linear_attn(ggml_cgraph * gf, ggml_tensor * s, ggml_tensor * q, ggml_tensor * k,
+                                    ggml_tensor * v, ggml_tensor * slope);
 
     // stores the inputs of the token shifts of a layer, each {n_embd, n_seq_tokens, n_seqs}
     void build_token_shift_store(ggml_cgraph * gf, int il, const std::vector<ggml_tensor *> & inputs);
 
     // one of the ops of RWKV, given r, the inputs that change the state, and the state
-    using wkv_fn = std::function<ggml_tensor * (ggml_tensor * r, const std::vector<ggml_tensor *> & inputs, ggml_tensor * state)>;
+    using wkv_fn =
+        std::function<ggml_tensor *(ggml_tensor * r, const std::vector<ggml_tensor *> & inputs, ggml_tensor * state)>;
 
     // the output of that op, {n_embd*n_tokens}; r and the inputs are {head_size, n_head, n_tokens}
-    ggml_tensor * build_wkv(ggml_cgraph * gf, ggml_tensor * s, ggml_tensor * r, std::vector<ggml_tensor *> inputs, const wkv_fn & fn);
+    ggml_tensor * build_wkv(ggml_cgraph * gf, ggml_tensor * s, ggml_tensor * r, std::vector<ggml_tensor *> inputs,
+                            const wkv_fn & fn);
 
-private:
+  private:
     // the inputs of the recurrence that the log keeps, each {_, _, n_seq_tokens, n_seqs}
     using fields_t = std::vector<ggml_tensor *>;
 
     // runs the recurrence on q and the fields, from the rows ids of the state tensor s
     // if states is not null, it has those rows already
     // the result has the outputs, then the final states
-    using recurrence_fn = std::function<ggml_tensor * (ggml_tensor * s, ggml_tensor * ids, ggml_tensor * states, ggml_tensor * q, const fields_t & fields)>;
+    using recurrence_fn = std::function<ggml_tensor *(ggml_tensor * s, ggml_tensor * ids, ggml_tensor * states,
+                                                      ggml_tensor * q, const fields_t & fields)>;
 
     struct pass_rows {
         ggml_tensor * src; // I32 [n_seqs]
@@ -109,8 +113,10 @@ private:
     ggml_tensor * pack(const fields_t & fields, int64_t n) const;
 
     // build_recurrence as one op, or nullptr if that cannot run on s
-    ggml_tensor * build_in_place(ggml_cgraph * gf, ggml_replay_type type, ggml_tensor * s, ggml_tensor * q, const fields_t & fields, ggml_tensor * last);
+    ggml_tensor * build_in_place(ggml_cgraph * gf, ggml_replay_type type, ggml_tensor * s, ggml_tensor * q,
+                                 const fields_t & fields, ggml_tensor * last);
 
     // q has the shape of the first field, and the output that of the second
-    ggml_tensor * build_recurrence(ggml_cgraph * gf, ggml_tensor * s, ggml_tensor * q, const fields_t & fields, const recurrence_fn & fn);
+    ggml_tensor * build_recurrence(ggml_cgraph * gf, ggml_tensor * s, ggml_tensor * q, const fields_t & fields,
+                                   const recurrence_fn & fn);
 };

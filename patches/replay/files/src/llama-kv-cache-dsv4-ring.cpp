@@ -1,7 +1,7 @@
 // saves and loads the compressor states of DSV4 in replay mode
 //
-// a state is saved as a smaller ring: the rows that the compressor reads, and one more for each token that can be rolled
-// back. with none of those, this is what llama_dsv4_comp_state::state_write writes
+// a state is saved as a smaller ring: the rows that the compressor reads, and one more for each token that can be
+// rolled back. with none of those, this is what llama_dsv4_comp_state::state_write writes
 
 #include "llama-kv-cache-dsv4.h"
 
@@ -15,7 +15,8 @@ void llama_dsv4_comp_state::ring_visit(const std::vector<ring_span> & spans, con
     const uint32_t version = 1;
     const uint32_t n_read  = state_size - n_extra;
 
-    for (const uint32_t x : { version, ratio, n_read, n_embd_state, (uint32_t) spans.size(), (uint32_t) layers.size() }) {
+    for (const uint32_t x :
+         { version, ratio, n_read, n_embd_state, (uint32_t) spans.size(), (uint32_t) layers.size() }) {
         val(x);
     }
 
@@ -23,7 +24,7 @@ void llama_dsv4_comp_state::ring_visit(const std::vector<ring_span> & spans, con
         val(layer.il);
 
         for (ggml_tensor * t : { layer.kv, layer.score }) {
-            val((int32_t)  t->type);
+            val((int32_t) t->type);
             val((uint64_t) t->ne[0]);
             val((uint64_t) n_read);
             val((uint64_t) t->nb[1]);
@@ -32,8 +33,8 @@ void llama_dsv4_comp_state::ring_visit(const std::vector<ring_span> & spans, con
                 const int64_t n = n_read + span.n_rewind;
 
                 // saved row r has the last position that is r modulo n, which is negative if there is none
-                for (int64_t r = 0; r < n; ) {
-                    const int64_t back  = (span.pos_max + n - r) % n;
+                for (int64_t r = 0; r < n;) {
+                    const int64_t back = (span.pos_max + n - r) % n;
 
                     // saved with a wider window
                     if (back >= state_size) {
@@ -45,7 +46,7 @@ void llama_dsv4_comp_state::ring_visit(const std::vector<ring_span> & spans, con
                     const int64_t row   = (span.pos_max - back + state_size) % state_size;
                     const int64_t n_run = std::min({ n - r, back + 1, state_size - row });
 
-                    rows(t, span.stream*t->nb[2] + row*t->nb[1], n_run*t->nb[1]);
+                    rows(t, span.stream * t->nb[2] + row * t->nb[1], n_run * t->nb[1]);
 
                     r += n_run;
                 }
@@ -55,9 +56,9 @@ void llama_dsv4_comp_state::ring_visit(const std::vector<ring_span> & spans, con
 }
 
 void llama_dsv4_comp_state::ring_write(llama_io_write_i & io, const std::vector<ring_span> & spans) const {
-    ring_visit(spans,
-            [&](auto x) { io.write(&x, sizeof(x)); },
-            [&](ggml_tensor * t, size_t offs, size_t size) { io.write_tensor(t, offs, size); });
+    ring_visit(
+        spans, [&](auto x) { io.write(&x, sizeof(x)); },
+        [&](ggml_tensor * t, size_t offs, size_t size) { io.write_tensor(t, offs, size); });
 }
 
 void llama_dsv4_comp_state::ring_read(llama_io_read_i & io, const std::vector<ring_span> & spans) {

@@ -29,7 +29,7 @@ void llama_io_pipe::write_tensor(ggml_tensor * tensor, size_t offset, size_t siz
 }
 
 void llama_io_pipe::read(void * dst, size_t size) {
-    for (auto * out = (uint8_t *) dst; size > 0; ) {
+    for (auto * out = (uint8_t *) dst; size > 0;) {
         if (parts.empty()) {
             GGML_ASSERT(rest);
             return rest->read(out, size);
@@ -45,7 +45,7 @@ void llama_io_pipe::read(void * dst, size_t size) {
             memcpy(out, cur.data.data() + cur.begin, n);
         }
 
-        out  += n;
+        out += n;
         size -= n;
 
         if ((cur.begin += n) == cur.end) {
@@ -81,19 +81,19 @@ void require(bool ok, const char * what) {
 std::vector<float> get_decays(const llama_model & model, int il, int64_t n_head) {
     if (const ggml_tensor * A = model.layers[il].ssm_a) {
         std::vector<float> res(ggml_nelements(A));
-        ggml_backend_tensor_get(A, res.data(), 0, res.size()*sizeof(float));
+        ggml_backend_tensor_get(A, res.data(), 0, res.size() * sizeof(float));
 
         return res;
     }
 
     // MiniMax-01 computes them, see its graph and build_linear_attn
     const float ratio = powf(2, -powf(2, -(log2f(n_head) - 3)));
-    const float scale = 1.0 - 1.0*il/(model.hparams.n_layer() - 1) + 1e-5;
+    const float scale = 1.0 - 1.0 * il / (model.hparams.n_layer() - 1) + 1e-5;
 
     std::vector<float> res;
 
     for (int h = 0; h < n_head; ++h) {
-        res.push_back(ratio*powf(ratio, h)*scale/-32.0f);
+        res.push_back(ratio * powf(ratio, h) * scale / -32.0f);
     }
 
     return res;
@@ -104,13 +104,13 @@ void run_log(const llama_model & model, ggml_backend_t backend, int il, float * 
     const auto   shape  = llama_memory_replay::get_shape(model);
     const auto & fields = shape.fields;
 
-    const ggml_context_ptr owner(ggml_init({ 32*ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true }));
+    const ggml_context_ptr owner(ggml_init({ 32 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true }));
 
     ggml_context * ctx = owner.get();
 
     const int64_t n_state = model.hparams.n_embd_s();
     const int64_t n_v     = fields[1].first;
-    const int64_t n_col   = n_state/n_v;
+    const int64_t n_col   = n_state / n_v;
 
     ggml_tensor * s    = ggml_new_tensor_1d(ctx, GGML_TYPE_F32, n_state);
     ggml_tensor * rows = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, shape.n_logged(), n);
@@ -122,9 +122,9 @@ void run_log(const llama_model & model, ggml_backend_t backend, int il, float * 
 
     const auto next = [&](int64_t n_embd, int64_t ne0) {
         ggml_tensor * res = ggml_view_2d(ctx, rows, n_embd, n, rows->nb[1], offs);
-        offs += n_embd*sizeof(float);
+        offs += n_embd * sizeof(float);
 
-        return ggml_cont_3d(ctx, res, ne0, n_embd/ne0, n);
+        return ggml_cont_3d(ctx, res, ne0, n_embd / ne0, n);
     };
 
     // the outputs are not used, so k stands in for q
@@ -151,19 +151,20 @@ void run_log(const llama_model & model, ggml_backend_t backend, int il, float * 
         const int64_t n_head = fields[3].first;
 
         ggml_tensor * v = next(n_v, n_col);
-        ggml_tensor * g = next(fields[2].first, fields[2].first/n_head);
+        ggml_tensor * g = next(fields[2].first, fields[2].first / n_head);
 
-        res = ggml_gated_delta_net(ctx, k, k, v, g, next(n_head, 1), ggml_reshape_3d(ctx, s, n_col, n_col, n_head), /*K=*/1);
+        res = ggml_gated_delta_net(ctx, k, k, v, g, next(n_head, 1), ggml_reshape_3d(ctx, s, n_col, n_col, n_head),
+                                   /*K=*/1);
     } else {
         const int64_t n_head = fields[2].first;
 
-        ggml_tensor * x  = next(n_v, n_v/n_head);
+        ggml_tensor * x  = next(n_v, n_v / n_head);
         ggml_tensor * dt = ggml_reshape_2d(ctx, next(n_head, n_head), n_head, n);
 
         decays = get_decays(model, il, n_head);
 
-        A   = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, decays.size()/n_head, n_head);
-        res = ggml_ssm_scan(ctx, ggml_reshape_3d(ctx, s, n_col, n_v/n_head, n_head), x, dt, A, k, k, ids, /*K=*/1);
+        A   = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, decays.size() / n_head, n_head);
+        res = ggml_ssm_scan(ctx, ggml_reshape_3d(ctx, s, n_col, n_v / n_head, n_head), x, dt, A, k, k, ids, /*K=*/1);
     }
 
     ggml_cgraph * gf = ggml_new_graph(ctx);
@@ -172,9 +173,9 @@ void run_log(const llama_model & model, ggml_backend_t backend, int il, float * 
     const ggml_backend_buffer_ptr buf(ggml_backend_alloc_ctx_tensors(ctx, backend));
     require(!!buf, "failed to allocate memory to fold a replay log");
 
-    ggml_backend_tensor_set(s,    state, 0, ggml_nbytes(s));
-    ggml_backend_tensor_set(rows, log,   0, ggml_nbytes(rows));
-    ggml_backend_tensor_memset(ids, 0,   0, ggml_nbytes(ids));
+    ggml_backend_tensor_set(s, state, 0, ggml_nbytes(s));
+    ggml_backend_tensor_set(rows, log, 0, ggml_nbytes(rows));
+    ggml_backend_tensor_memset(ids, 0, 0, ggml_nbytes(ids));
 
     if (A) {
         ggml_backend_tensor_set(A, decays.data(), 0, ggml_nbytes(A));
@@ -183,13 +184,13 @@ void run_log(const llama_model & model, ggml_backend_t backend, int il, float * 
     require(ggml_backend_graph_compute(backend, gf) == GGML_STATUS_SUCCESS, "failed to fold a replay log");
 
     // each op puts the state after its outputs
-    ggml_backend_tensor_get(res, state, n*n_v*sizeof(float), ggml_nbytes(s));
+    ggml_backend_tensor_get(res, state, n * n_v * sizeof(float), ggml_nbytes(s));
 }
 
 struct folder {
     const llama_model & model;
 
-    llama_io_read_i  & src;
+    llama_io_read_i &  src;
     llama_io_write_i & dst;
 
     int64_t n_keep;
@@ -211,14 +212,12 @@ struct folder {
         return val;
     }
 
-    int64_t n_kept(int64_t n_log) const {
-        return std::clamp<int64_t>(n_keep, 0, n_log);
-    }
+    int64_t n_kept(int64_t n_log) const { return std::clamp<int64_t>(n_keep, 0, n_log); }
 
     // the rows that each cell has in the next tensor
     std::vector<std::vector<float>> take_rows(int64_t n_embd, int64_t n_own, bool with_log) {
         require(size_only || take<int32_t>() == GGML_TYPE_F32, "mismatched type of a recurrent tensor");
-        require(size_only || take<uint64_t>() == n_embd*sizeof(float), "mismatched row size of a recurrent tensor");
+        require(size_only || take<uint64_t>() == n_embd * sizeof(float), "mismatched row size of a recurrent tensor");
 
         std::vector<std::vector<float>> res;
 
@@ -226,11 +225,11 @@ struct folder {
             auto & rows = res.emplace_back();
 
             // row by row, since a damaged state can claim any number of them
-            for (int64_t i = 0; i < n_own + with_log*n_log && n_embd > 0; ++i) {
-                rows.resize((i + 1)*n_embd);
+            for (int64_t i = 0; i < n_own + with_log * n_log && n_embd > 0; ++i) {
+                rows.resize((i + 1) * n_embd);
 
                 if (!size_only) {
-                    src.read(rows.data() + i*n_embd, n_embd*sizeof(float));
+                    src.read(rows.data() + i * n_embd, n_embd * sizeof(float));
                 }
             }
         }
@@ -239,21 +238,22 @@ struct folder {
     }
 
     // the newest of them
-    void put_rows(const std::vector<std::vector<float>> & cells, int64_t n_embd, int64_t n_own, bool with_log, bool with_type = true) {
+    void put_rows(const std::vector<std::vector<float>> & cells, int64_t n_embd, int64_t n_own, bool with_log,
+                  bool with_type = true) {
         if (with_type) {
             put<int32_t>(GGML_TYPE_F32);
         }
-        put<uint64_t>(n_embd*sizeof(float));
+        put<uint64_t>(n_embd * sizeof(float));
 
         for (size_t c = 0; c < cells.size() && n_embd > 0; ++c) {
-            const size_t n = (n_own + with_log*n_kept(n_logs[c]))*n_embd;
+            const size_t n = (n_own + with_log * n_kept(n_logs[c])) * n_embd;
 
-            dst.write(cells[c].data() + cells[c].size() - n, n*sizeof(float));
+            dst.write(cells[c].data() + cells[c].size() - n, n * sizeof(float));
         }
     }
 
     void copy_conv(int64_t n_all, int64_t n_conv, bool is_ple) {
-        const int64_t n_embd = n_all/n_conv;
+        const int64_t n_embd = n_all / n_conv;
 
         auto cells = take_rows(n_embd, n_conv, true);
 
@@ -268,7 +268,7 @@ struct folder {
             rows.resize(n_all);
 
             for (int64_t i = 0; i < n_all; ++i) {
-                rows[i] = last[(i % n_conv)*n_embd + i/n_conv];
+                rows[i] = last[(i % n_conv) * n_embd + i / n_conv];
             }
         }
 
@@ -299,11 +299,10 @@ struct folder {
 
 } // namespace
 
-void llama_memory_fold(
-        const llama_model & model, const llama_memory_recurrent & mem, llama_io_read_i & src, llama_io_write_i & dst,
-        int64_t n_keep, int64_t n_fit, bool size_only) {
-    const auto & hp   = model.hparams;
-    const auto  shape = llama_memory_replay::get_shape(model);
+void llama_memory_fold(const llama_model & model, const llama_memory_recurrent & mem, llama_io_read_i & src,
+                       llama_io_write_i & dst, int64_t n_keep, int64_t n_fit, bool size_only) {
+    const auto & hp    = model.hparams;
+    const auto   shape = llama_memory_replay::get_shape(model);
 
     folder f = { model, src, dst, n_keep, size_only };
 
@@ -341,12 +340,13 @@ void llama_memory_fold(
         f.n_logs.push_back(pos.size());
     }
 
-    const bool fits = n_keep >= 0 && std::all_of(f.n_logs.begin(), f.n_logs.end(), [&](int64_t n) { return n <= n_fit; });
+    const bool fits =
+        n_keep >= 0 && std::all_of(f.n_logs.begin(), f.n_logs.end(), [&](int64_t n) { return n <= n_fit; });
 
     for (size_t c = 0; c < n_cells && n_keep >= 0; ++c) {
         const uint32_t n = f.put<uint32_t>(fits ? f.n_logs[c] : f.n_kept(f.n_logs[c]));
 
-        dst.write(positions[c].data() + f.n_logs[c] - n, n*sizeof(llama_pos));
+        dst.write(positions[c].data() + f.n_logs[c] - n, n * sizeof(llama_pos));
     }
 
     if (fits) {
@@ -358,7 +358,7 @@ void llama_memory_fold(
             f.copy_conv(hp.n_embd_r(), shape.n_conv_r, false);
         }
         if (mem.p_l[il]) {
-            f.copy_conv(hp.ple_conv_state(), (hp.ple_conv_kernel - 1)*hp.ple_ngram_size, true);
+            f.copy_conv(hp.ple_conv_state(), (hp.ple_conv_kernel - 1) * hp.ple_ngram_size, true);
         }
     }
 

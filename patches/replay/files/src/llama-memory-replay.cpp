@@ -7,7 +7,6 @@
 #include "llama-io.h"
 #include "llama-memory-fold.h"
 #include "llama-model.h"
-#include "llama-state-cells.h"
 
 #include <algorithm>
 #include <cstring>
@@ -55,7 +54,8 @@ bool in_range(llama_pos pos, llama_pos p0, llama_pos p1) {
 } // namespace
 
 int64_t llama_replay_shape::n_logged() const {
-    return std::accumulate(fields.begin(), fields.end(), int64_t(0), [](int64_t sum, const auto & field) { return sum + field.first; });
+    return std::accumulate(fields.begin(), fields.end(), int64_t(0),
+                           [](int64_t sum, const auto & field) { return sum + field.first; });
 }
 
 llama_replay_shape llama_memory_replay::get_shape(const llama_model & model) {
@@ -70,7 +70,7 @@ llama_replay_shape llama_memory_replay::get_shape(const llama_model & model) {
         case LLM_ARCH_QWEN4EXP:
         case LLM_ARCH_CLOVER_MOE:
         case LLM_ARCH_ZONOS3:
-            return delta_net_shape(n_conv, hp.ssm_d_state*n_group, hp.ssm_d_inner, hp.ssm_dt_rank, hp.ssm_dt_rank);
+            return delta_net_shape(n_conv, hp.ssm_d_state * n_group, hp.ssm_d_inner, hp.ssm_dt_rank, hp.ssm_dt_rank);
         case LLM_ARCH_QWEN3NEXT: // repeats k for each head of v
             return delta_net_shape(n_conv, hp.ssm_d_inner, hp.ssm_d_inner, hp.ssm_dt_rank, hp.ssm_dt_rank);
         case LLM_ARCH_KIMI_K3:
@@ -78,38 +78,35 @@ llama_replay_shape llama_memory_replay::get_shape(const llama_model & model) {
         case LLM_ARCH_KIMI_LINEAR:
         case LLM_ARCH_GLM5_NEXT:
         case LLM_ARCH_BAILINGMOE3:
-            return delta_net_shape(n_conv, hp.n_embd_head_kda*hp.n_head(), hp.n_embd_head_kda*hp.n_head(), hp.n_embd_head_kda*hp.n_head(), hp.n_head());
+            return delta_net_shape(n_conv, hp.n_embd_head_kda * hp.n_head(), hp.n_embd_head_kda * hp.n_head(),
+                                   hp.n_embd_head_kda * hp.n_head(), hp.n_head());
         case LLM_ARCH_MAMBA2:
         case LLM_ARCH_NEMOTRON_H:
         case LLM_ARCH_NEMOTRON_H_MOE:
         case LLM_ARCH_FALCON_H1:
         case LLM_ARCH_GRANITE_HYBRID:
         case LLM_ARCH_METIS16:
-        case LLM_ARCH_PLAMO2:
-            return ssm_shape(n_conv, hp.ssm_d_state*n_group, hp.ssm_d_inner, hp.ssm_dt_rank);
+        case LLM_ARCH_PLAMO2:         return ssm_shape(n_conv, hp.ssm_d_state * n_group, hp.ssm_d_inner, hp.ssm_dt_rank);
         case LLM_ARCH_MAMBA:
-        case LLM_ARCH_JAMBA:
-            return ssm_shape(n_conv, hp.ssm_d_state, hp.ssm_d_inner, hp.ssm_d_inner);
+        case LLM_ARCH_JAMBA:          return ssm_shape(n_conv, hp.ssm_d_state, hp.ssm_d_inner, hp.ssm_d_inner);
         case LLM_ARCH_MINIMAX_01: // its conv history is empty
-            return ssm_shape(1, hp.n_embd_head_la*hp.n_head(), hp.n_embd_head_la*hp.n_head(), hp.n_head());
+            return ssm_shape(1, hp.n_embd_head_la * hp.n_head(), hp.n_embd_head_la * hp.n_head(), hp.n_head());
         // the token shift is a conv history of one token; k, v, w, and in RWKV-7 also a, b
         case LLM_ARCH_RWKV6:
-        case LLM_ARCH_RWKV6QWEN2:
-            return { 1, 0, { { hp.n_embd, -0.0f }, { hp.n_embd, 0.0f }, { hp.n_embd, 1.0f } } };
+        case LLM_ARCH_RWKV6QWEN2: return { 1, 0, { { hp.n_embd, -0.0f }, { hp.n_embd, 0.0f }, { hp.n_embd, 1.0f } } };
         case LLM_ARCH_RWKV7:
         case LLM_ARCH_ARWKV7:
-            return { 1, 0, { { hp.n_embd, -0.0f }, { hp.n_embd, 0.0f }, { hp.n_embd, 1.0f }, { 2*hp.n_embd, 0.0f } } };
+            return { 1,
+                     0,
+                     { { hp.n_embd, -0.0f }, { hp.n_embd, 0.0f }, { hp.n_embd, 1.0f }, { 2 * hp.n_embd, 0.0f } } };
         // only conv histories
         case LLM_ARCH_LFM2:
         case LLM_ARCH_LFM2MOE:
         case LLM_ARCH_LFM3:
         case LLM_ARCH_INKLING2:
-        case LLM_ARCH_INKLING2_LOOP:
-            return { std::max(hp.n_shortconv_l_cache, 1u) - 1, 0 };
-        case LLM_ARCH_ZAYA1:
-            return { 2*n_conv, 1 };
-        default:
-            return {};
+        case LLM_ARCH_INKLING2_LOOP: return { std::max(hp.n_shortconv_l_cache, 1u) - 1, 0 };
+        case LLM_ARCH_ZAYA1:         return { 2 * n_conv, 1 };
+        default:                     return {};
     }
 }
 
@@ -117,13 +114,9 @@ llama_replay_shape llama_memory_replay::get_shape(const llama_model & model) {
 // llama_memory_replay
 //
 
-llama_memory_replay::llama_memory_replay(
-        const llama_model & model,
-                     bool   no_alloc,
-                     bool   offload,
-                 uint32_t   n_seq_max,
-                 uint32_t   n_rs_seq,
-    const layer_filter_cb & filter) : llama_memory_recurrent(model.hparams, no_alloc, n_seq_max), seqs(n_seq_max) {
+llama_memory_replay::llama_memory_replay(const llama_model & model, bool no_alloc, bool offload, uint32_t n_seq_max,
+                                         uint32_t n_rs_seq, const layer_filter_cb & filter) :
+    llama_memory_recurrent(model.hparams, no_alloc, n_seq_max), seqs(n_seq_max) {
     const int32_t n_layer = hparams.n_layer();
 
     const llama_replay_shape shape = get_shape(model);
@@ -136,7 +129,7 @@ llama_memory_replay::llama_memory_replay(
     }
 
     n_states = !padding.empty() && n_rs_seq > N_NARROW ? 2 : 1;
-    n_ring   = n_rs_seq + (n_states - 1)*N_SLACK;
+    n_ring   = n_rs_seq + (n_states - 1) * N_SLACK;
 
     cells.resize(size);
 
@@ -156,7 +149,7 @@ llama_memory_replay::llama_memory_replay(
 
         auto & entry = ctx_map[ggml_backend_buft_name(buft_l)];
         if (!entry.second) {
-            entry = { buft_l, ggml_context_ptr(ggml_init({ 4*n_layer*ggml_tensor_overhead(), nullptr, true })) };
+            entry = { buft_l, ggml_context_ptr(ggml_init({ 4 * n_layer * ggml_tensor_overhead(), nullptr, true })) };
         }
 
         ggml_context * ctx = entry.second.get();
@@ -165,14 +158,14 @@ llama_memory_replay::llama_memory_replay(
         }
 
         const auto new_ring = [&](const char * name, uint32_t n_embd, uint32_t n_rows, uint32_t n_pad) {
-            ggml_tensor * t = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, n_embd, (int64_t) n_rows*size + n_pad);
-            rings[t] = n_rows;
+            ggml_tensor * t = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, n_embd, (int64_t) n_rows * size + n_pad);
+            rings[t]        = n_rows;
 
             return ggml_format_name(t, "cache_%s_l%d", name, il);
         };
 
         const auto new_conv = [&](const char * name, uint32_t n_embd, uint32_t n_conv) {
-            return new_ring(name, n_embd/n_conv, n_ring + n_conv, 0);
+            return new_ring(name, n_embd / n_conv, n_ring + n_conv, 0);
         };
 
         r_l[il] = new_conv("r", hparams.n_embd_r(), shape.n_conv_r);
@@ -180,7 +173,8 @@ llama_memory_replay::llama_memory_replay(
         if (shape.n_conv_s > 0) {
             s_l[il] = new_conv("s", hparams.n_embd_s(), shape.n_conv_s);
         } else {
-            s_l[il] = ggml_format_name(ggml_new_tensor_2d(ctx, GGML_TYPE_F32, hparams.n_embd_s(), n_states*size), "cache_s_l%d", il);
+            s_l[il] = ggml_format_name(ggml_new_tensor_2d(ctx, GGML_TYPE_F32, hparams.n_embd_s(), n_states * size),
+                                       "cache_s_l%d", il);
         }
 
         if (!padding.empty()) {
@@ -188,7 +182,8 @@ llama_memory_replay::llama_memory_replay(
         }
 
         if (hparams.ple_conv_state() > 0 && hparams.is_ple(il)) {
-            p_l[il] = new_conv("ple_r", hparams.ple_conv_state(), (hparams.ple_conv_kernel - 1)*hparams.ple_ngram_size);
+            p_l[il] =
+                new_conv("ple_r", hparams.ple_conv_state(), (hparams.ple_conv_kernel - 1) * hparams.ple_ngram_size);
         }
     }
 
@@ -196,7 +191,8 @@ llama_memory_replay::llama_memory_replay(
         ggml_backend_buffer_t buf = ctxs_bufs.emplace(std::move(entry.second), entry.first, "rs cache");
 
         LLAMA_LOG_INFO("%s: %10s RS buffer size = %8.2f MiB (%u seqs, log of %u tokens)\n", __func__,
-                ggml_backend_buffer_name(buf), ggml_backend_buffer_get_size(buf)/1024.0/1024.0, size, n_ring);
+                       ggml_backend_buffer_name(buf), ggml_backend_buffer_get_size(buf) / 1024.0 / 1024.0, size,
+                       n_ring);
     }
 }
 
@@ -213,7 +209,8 @@ bool llama_memory_replay::supports(const llama_model & model) {
         return model.split_mode() != LLAMA_SPLIT_MODE_TENSOR && model.hparams.causal_attn;
     }
 
-    return !model.hparams.vocab_only && model.split_mode() != LLAMA_SPLIT_MODE_TENSOR && model.hparams.causal_attn && get_shape(model).n_conv_r > 0;
+    return !model.hparams.vocab_only && model.split_mode() != LLAMA_SPLIT_MODE_TENSOR && model.hparams.causal_attn &&
+           get_shape(model).n_conv_r > 0;
 }
 
 void llama_memory_replay::clear(bool data) {
@@ -276,7 +273,8 @@ void llama_memory_replay::seq_cp(llama_seq_id seq_id_src, llama_seq_id seq_id_ds
     seqs[seq_id_dst] = seqs[seq_id_src];
 
     if (p0 > 0 || (p1 >= 0 && !seq_rm(seq_id_dst, p1, -1))) {
-        LLAMA_LOG_ERROR("%s: cannot copy this part of a recurrent state, leaving seq_id %d empty\n", __func__, seq_id_dst);
+        LLAMA_LOG_ERROR("%s: cannot copy this part of a recurrent state, leaving seq_id %d empty\n", __func__,
+                        seq_id_dst);
         seqs[seq_id_dst] = {};
     }
 }
@@ -329,7 +327,8 @@ bool llama_memory_replay::prepare(const std::vector<llama_ubatch> & ubatches) {
     for (const auto & ubatch : ubatches) {
         for (uint32_t s = 0; s < ubatch.n_seqs_unq; ++s) {
             if ((uint32_t) ubatch.seq_id_unq[s] >= size) {
-                LLAMA_LOG_ERROR("%s: seq_id=%d >= n_seq_max=%u Try using a bigger --parallel value\n", __func__, ubatch.seq_id_unq[s], size);
+                LLAMA_LOG_ERROR("%s: seq_id=%d >= n_seq_max=%u Try using a bigger --parallel value\n", __func__,
+                                ubatch.seq_id_unq[s], size);
                 return false;
             }
         }
@@ -348,10 +347,10 @@ bool llama_memory_replay::find_slot(const llama_ubatch & ubatch) {
     steps.clear();
 
     for (uint32_t s = 0; s < n; ++s) {
-        const uint32_t i = s*n_tokens;
+        const uint32_t i = s * n_tokens;
 
         auto & seq_ids = cells[s].seq_id;
-        seq_ids = { ubatch.seq_id[i], ubatch.seq_id[i] + ubatch.n_seq_id[i] };
+        seq_ids        = { ubatch.seq_id[i], ubatch.seq_id[i] + ubatch.n_seq_id[i] };
 
         seq_state seq = seqs[ubatch.seq_id[i][0]];
 
@@ -376,8 +375,9 @@ bool llama_memory_replay::find_slot(const llama_ubatch & ubatch) {
     return true;
 }
 
-std::vector<llama_memory_replay::pass> llama_memory_replay::advance(seq_state & seq, const llama_pos * pos, int64_t n_tokens) const {
-    const int32_t row_anchor = seq.slot*n_states;
+std::vector<llama_memory_replay::pass> llama_memory_replay::advance(seq_state & seq, const llama_pos * pos,
+                                                                    int64_t n_tokens) const {
+    const int32_t row_anchor = seq.slot * n_states;
     const int32_t row_near   = row_anchor + 1;
 
     const int64_t start = seq.n_past;
@@ -407,13 +407,13 @@ std::vector<llama_memory_replay::pass> llama_memory_replay::advance(seq_state & 
     const auto up_to = [&](int64_t i1, int64_t i_anchor, int64_t i_near, int32_t dst) -> pass {
         const bool from_near = i_anchor < i_near && (i_near < i1 || (i_near == i1 && dst == row_near));
 
-        return from_near ? pass { i_near, i1, row_near, dst } : pass { i_anchor, i1, row_anchor, dst };
+        return from_near ? pass{ i_near, i1, row_near, dst } : pass{ i_anchor, i1, row_anchor, dst };
     };
 
     return {
-        up_to(anchor,     old_anchor, old_near,   row_anchor),
-        up_to(seq.n_near, anchor,     old_near,   row_near),
-        up_to(end,        anchor,     seq.n_near, -1),
+        up_to(anchor, old_anchor, old_near, row_anchor),
+        up_to(seq.n_near, anchor, old_near, row_near),
+        up_to(end, anchor, seq.n_near, -1),
     };
 }
 
@@ -452,10 +452,10 @@ bool llama_memory_replay::has_kernel(const llama_model & model, ggml_backend_dev
 
     l.is_delta = fields.size() == 4;
     l.n_head   = fields.back().first;
-    l.n_row    = fields[1].first/l.n_head;
-    l.n_col    = model.hparams.n_embd_s()/fields[1].first;
-    l.n_head_k = fields[0].first/l.n_col;
-    l.n_decay  = l.is_delta ? fields[2].first/l.n_head : l.n_row == 1 ? l.n_col : 1;
+    l.n_row    = fields[1].first / l.n_head;
+    l.n_col    = model.hparams.n_embd_s() / fields[1].first;
+    l.n_head_k = fields[0].first / l.n_col;
+    l.n_decay  = l.is_delta ? fields[2].first / l.n_head : l.n_row == 1 ? l.n_col : 1;
 
     return ggml_backend_dev_try_replay(dev, ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), &l);
 }
@@ -500,7 +500,7 @@ uint32_t llama_memory_replay::get_n_conv(const ggml_tensor * t) const {
 }
 
 int32_t llama_memory_replay::get_row(int32_t slot, uint32_t n_rows, int64_t i) {
-    return slot*n_rows + (i + n_rows) % n_rows;
+    return slot * n_rows + (i + n_rows) % n_rows;
 }
 
 bool llama_memory_replay::has_seq(llama_seq_id seq_id) const {
@@ -523,7 +523,7 @@ int32_t llama_memory_replay::find_free_slot() {
     // the first sequence in an empty memory gets slot 0, and the buffers may have held anything before
     for (const auto & [_, log] : logs) {
         if (slot == 0) {
-            ggml_backend_tensor_set(log, padding.data(), (log->ne[1] - 1)*log->nb[1], log->nb[1]);
+            ggml_backend_tensor_set(log, padding.data(), (log->ne[1] - 1) * log->nb[1], log->nb[1]);
         }
     }
 
@@ -546,14 +546,15 @@ std::vector<ggml_tensor *> llama_memory_replay::state_tensors(bool with_logs) co
     return res;
 }
 
-std::vector<std::pair<uint32_t, uint32_t>> llama_memory_replay::state_rows(const ggml_tensor * t, const seq_state & seq) const {
+std::vector<std::pair<uint32_t, uint32_t>> llama_memory_replay::state_rows(const ggml_tensor * t,
+                                                                           const seq_state &   seq) const {
     if (ggml_is_empty(t)) {
         return {};
     }
 
     // the near state is not saved: the next ubatch makes it again
     if (!rings.count(t)) {
-        return { { seq.slot*n_states, 1 } };
+        return { { seq.slot * n_states, 1 } };
     }
 
     const uint32_t n_rows = get_n_rows(t);
@@ -596,7 +597,7 @@ void llama_memory_replay::state_write(llama_io_write_i & io, llama_seq_id seq_id
 
     for (const llama_seq_id id : ids) {
         write_val<llama_pos>(io, seqs[id].pos.back());
-        write_val<uint32_t> (io, seq_id == -1);
+        write_val<uint32_t>(io, seq_id == -1);
 
         if (seq_id == -1) {
             write_val(io, id);
@@ -608,16 +609,16 @@ void llama_memory_replay::state_write(llama_io_write_i & io, llama_seq_id seq_id
 
     for (const llama_seq_id id : ids) {
         write_val<uint32_t>(io, seqs[id].n_log());
-        io.write(seqs[id].pos.data(), seqs[id].n_log()*sizeof(llama_pos));
+        io.write(seqs[id].pos.data(), seqs[id].n_log() * sizeof(llama_pos));
     }
 
     for (auto * t : state_tensors(true)) {
-        write_val<int32_t> (io, t->type);
+        write_val<int32_t>(io, t->type);
         write_val<uint64_t>(io, t->nb[1]);
 
         for (const llama_seq_id id : ids) {
             for (const auto & [row, n_rows] : state_rows(t, seqs[id])) {
-                io.write_tensor(t, (row + (seqs[id].is_near && !rings.count(t)))*t->nb[1], n_rows*t->nb[1]);
+                io.write_tensor(t, (row + (seqs[id].is_near && !rings.count(t))) * t->nb[1], n_rows * t->nb[1]);
             }
         }
     }
@@ -660,7 +661,8 @@ void llama_memory_replay::state_read_impl(llama_io_read_i & io, llama_seq_id seq
     const uint32_t format  = read_val<uint32_t>(io);
     const bool     has_log = format == STATE_FORMAT;
 
-    require(has_log || (format == 0 && !(flags & LLAMA_STATE_SEQ_FLAGS_ON_DEVICE)), "unknown format of the recurrent state");
+    require(has_log || (format == 0 && !(flags & LLAMA_STATE_SEQ_FLAGS_ON_DEVICE)),
+            "unknown format of the recurrent state");
     require(read_val<uint32_t>(io) == hparams.n_layer(), "mismatched layer count");
 
     for (auto & cell : saved) {
@@ -668,7 +670,7 @@ void llama_memory_replay::state_read_impl(llama_io_read_i & io, llama_seq_id seq
         require(cell.n_past <= n_ring, "the replay log of the state is longer than n_rs_seq");
 
         cell.pos.insert(cell.pos.begin(), cell.n_past, 0);
-        io.read(cell.pos.data(), cell.n_past*sizeof(llama_pos));
+        io.read(cell.pos.data(), cell.n_past * sizeof(llama_pos));
 
         std::replace_if(seqs.begin(), seqs.end(), [&](const seq_state & seq) { return seq.slot == cell.slot; }, cell);
     }
@@ -680,26 +682,26 @@ void llama_memory_replay::state_read_impl(llama_io_read_i & io, llama_seq_id seq
         if (has_log || std::find(p_l.begin(), p_l.end(), t) == p_l.end()) {
             require(read_val<int32_t>(io) == t->type, "mismatched type of a recurrent tensor");
         }
-        require(read_val<uint64_t>(io) == t->nb[1]*std::max(n_cols, 1u), "mismatched row size of a recurrent tensor");
+        require(read_val<uint64_t>(io) == t->nb[1] * std::max(n_cols, 1u), "mismatched row size of a recurrent tensor");
 
         for (const auto & cell : saved) {
             if (n_cols == 0) {
                 for (const auto & [row, n_rows] : state_rows(t, cell)) {
-                    io.read_tensor(t, row*t->nb[1], n_rows*t->nb[1]);
+                    io.read_tensor(t, row * t->nb[1], n_rows * t->nb[1]);
                 }
                 continue;
             }
 
-            std::vector<float> cols(n_cols*t->ne[0]);
+            std::vector<float> cols(n_cols * t->ne[0]);
             std::vector<float> rows(cols.size());
 
-            io.read(cols.data(), cols.size()*sizeof(float));
+            io.read(cols.data(), cols.size() * sizeof(float));
 
             for (size_t i = 0; i < cols.size(); ++i) {
-                rows[(i % n_cols)*t->ne[0] + i/n_cols] = cols[i];
+                rows[(i % n_cols) * t->ne[0] + i / n_cols] = cols[i];
             }
 
-            ggml_backend_tensor_set(t, rows.data(), state_rows(t, cell)[0].first*t->nb[1], n_cols*t->nb[1]);
+            ggml_backend_tensor_set(t, rows.data(), state_rows(t, cell)[0].first * t->nb[1], n_cols * t->nb[1]);
         }
     }
 }
@@ -711,9 +713,8 @@ void llama_memory_replay::state_read_impl(llama_io_read_i & io, llama_seq_id seq
 namespace {
 
 // a memory that loads what any mode and window has saved
-template <typename T>
-class llama_memory_folding : public T {
-public:
+template <typename T> class llama_memory_folding : public T {
+  public:
     template <typename... Args>
     llama_memory_folding(const llama_model & model, Args... args) : T(model, args...), model(model) {}
 
@@ -750,7 +751,7 @@ public:
         T::state_read(pipe, seq_id, flags);
     }
 
-private:
+  private:
     static constexpr bool is_replay = std::is_same_v<T, llama_memory_replay>;
 
     const llama_model & model;
@@ -758,19 +759,13 @@ private:
 
 } // namespace
 
-llama_memory_recurrent * llama_memory_recurrent::create(
-        const llama_model & model,
-                     bool   no_alloc,
-                ggml_type   type_r,
-                ggml_type   type_s,
-                     bool   offload,
-                 uint32_t   mem_size,
-                 uint32_t   n_seq_max,
-                 uint32_t   n_rs_seq,
-            llama_rs_mode   rs_mode,
-    const layer_filter_cb & filter) {
+llama_memory_recurrent * llama_memory_recurrent::create(const llama_model & model, bool no_alloc, ggml_type type_r,
+                                                        ggml_type type_s, bool offload, uint32_t mem_size,
+                                                        uint32_t n_seq_max, uint32_t n_rs_seq, llama_rs_mode rs_mode,
+                                                        const layer_filter_cb & filter) {
     if (rs_mode >= LLAMA_RS_MODE_REPLAY) {
-        auto * res = new llama_memory_folding<llama_memory_replay>(model, no_alloc, offload, n_seq_max, n_rs_seq, filter);
+        auto * res =
+            new llama_memory_folding<llama_memory_replay>(model, no_alloc, offload, n_seq_max, n_rs_seq, filter);
 
         // RWKV has no kernel
         if (rs_mode == LLAMA_RS_MODE_REPLAY && model.hparams.wkv_head_size == 0) {
@@ -780,7 +775,8 @@ llama_memory_recurrent * llama_memory_recurrent::create(
         return res;
     }
 
-    return new llama_memory_folding<llama_memory_recurrent>(model, no_alloc, type_r, type_s, offload, mem_size, n_seq_max, n_rs_seq, filter);
+    return new llama_memory_folding<llama_memory_recurrent>(model, no_alloc, type_r, type_s, offload, mem_size,
+                                                            n_seq_max, n_rs_seq, filter);
 }
 
 static llama_replay_cost get_replay_cost(const llama_model & model, ggml_backend_dev_t dev) {
@@ -789,10 +785,12 @@ static llama_replay_cost get_replay_cost(const llama_model & model, ggml_backend
     const bool is_mamba1 = model.arch == LLM_ARCH_MAMBA || model.arch == LLM_ARCH_JAMBA;
 
     if (ggml_backend_dev_type(dev) == GGML_BACKEND_DEVICE_TYPE_CPU) {
-        return is_rwkv || is_mamba1 || !ggml_backend_dev_supports_replay(dev) ? LLAMA_REPLAY_COST_SLOW : LLAMA_REPLAY_COST_FREE;
+        return is_rwkv || is_mamba1 || !ggml_backend_dev_supports_replay(dev) ? LLAMA_REPLAY_COST_SLOW
+                                                                              : LLAMA_REPLAY_COST_FREE;
     }
 
-    if (is_rwkv || llama_memory_replay::get_shape(model).fields.empty() || !llama_memory_replay::has_kernel(model, dev)) {
+    if (is_rwkv || llama_memory_replay::get_shape(model).fields.empty() ||
+        !llama_memory_replay::has_kernel(model, dev)) {
         return LLAMA_REPLAY_COST_PORTABLE;
     }
 

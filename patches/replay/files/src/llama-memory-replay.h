@@ -24,8 +24,8 @@ struct llama_replay_shape {
 // recurrent memory that rolls back without snapshots
 //
 // the stored state, or anchor, lags behind its sequence, and a log keeps what the recurrence was given for the tokens
-// since. a rollback only shortens the log. a ubatch runs the log and then its own tokens, and moves the anchor no nearer
-// than n_rs_seq tokens before its end, so nothing that can still be rolled back is ever part of the anchor
+// since. a rollback only shortens the log. a ubatch runs the log and then its own tokens, and moves the anchor no
+// nearer than n_rs_seq tokens before its end, so nothing that can still be rolled back is ever part of the anchor
 //
 // with a wide window, running the whole log would slow every token. a second state then stays near the end:
 //
@@ -42,14 +42,9 @@ struct llama_replay_shape {
 //
 // the cells of the base class only list the sequences of the current ubatch
 class llama_memory_replay : public llama_memory_recurrent {
-public:
-    llama_memory_replay(
-            const llama_model & model,
-                         bool   no_alloc,
-                         bool   offload,
-                     uint32_t   n_seq_max,
-                     uint32_t   n_rs_seq,
-        const layer_filter_cb & filter);
+  public:
+    llama_memory_replay(const llama_model & model, bool no_alloc, bool offload, uint32_t n_seq_max, uint32_t n_rs_seq,
+                        const layer_filter_cb & filter);
 
     // in the place of s_trans, where llama_memory_recurrent accepts only 0: "RPL", then the version
     static constexpr uint32_t STATE_FORMAT = 0x014c5052;
@@ -70,11 +65,11 @@ public:
 
     void clear(bool data) override;
 
-    bool seq_rm  (llama_seq_id seq_id,                              llama_pos p0, llama_pos p1) override;
-    void seq_cp  (llama_seq_id seq_id_src, llama_seq_id seq_id_dst, llama_pos p0, llama_pos p1) override;
-    void seq_keep(llama_seq_id seq_id)                                                          override;
-    void seq_add (llama_seq_id seq_id,                              llama_pos p0, llama_pos p1, llama_pos shift) override;
-    void seq_div (llama_seq_id seq_id,                              llama_pos p0, llama_pos p1, int d) override;
+    bool seq_rm(llama_seq_id seq_id, llama_pos p0, llama_pos p1) override;
+    void seq_cp(llama_seq_id seq_id_src, llama_seq_id seq_id_dst, llama_pos p0, llama_pos p1) override;
+    void seq_keep(llama_seq_id seq_id) override;
+    void seq_add(llama_seq_id seq_id, llama_pos p0, llama_pos p1, llama_pos shift) override;
+    void seq_div(llama_seq_id seq_id, llama_pos p0, llama_pos p1, int d) override;
 
     llama_pos seq_pos_min(llama_seq_id seq_id) const override;
     llama_pos seq_pos_max(llama_seq_id seq_id) const override;
@@ -82,7 +77,7 @@ public:
     bool seq_can_rewind(llama_seq_id seq_id, llama_pos p0) const override;
 
     void state_write(llama_io_write_i & io, llama_seq_id seq_id = -1, llama_state_seq_flags flags = 0) const override;
-    void state_read (llama_io_read_i  & io, llama_seq_id seq_id = -1, llama_state_seq_flags flags = 0) override;
+    void state_read(llama_io_read_i & io, llama_seq_id seq_id = -1, llama_state_seq_flags flags = 0) override;
 
     //
     // llama_memory_recurrent
@@ -151,11 +146,11 @@ public:
     // the row of token i in a ring; i is negative for the zeros before a sequence
     static int32_t get_row(int32_t slot, uint32_t n_rows, int64_t i);
 
-private:
+  private:
     struct seq_state {
         int32_t slot   = -1;
-        int64_t n_past =  0;
-        int64_t n_near =  0; // number of tokens in the near state; it is unused unless that is more than the anchor has
+        int64_t n_past = 0;
+        int64_t n_near = 0; // number of tokens in the near state; it is unused unless that is more than the anchor has
 
         // the position of the anchor, then that of each token in the log
         std::vector<llama_pos> pos = { -1 };
@@ -189,3 +184,6 @@ private:
 
     void state_read_impl(llama_io_read_i & io, llama_seq_id seq_id, llama_state_seq_flags flags);
 };
+
+// the mode that LLAMA_GDN_REPLAY asks for. LLAMA_RS_WINDOW replaces a window of 0
+llama_rs_mode llama_rs_mode_from_env(uint32_t & n_rs_seq);

@@ -26,7 +26,7 @@ static bool is_free(const common_params & params, const llama_model * model) {
 
     // without the kernel for a few tokens, more than 4 read the weights twice
     return n_draft > 0 && n_draft < (llama_model_has_few_tokens_kernel(model) ? GGML_FEW_TOKENS : 4) &&
-        std::none_of(spec.types.begin(), spec.types.end(), is_ngram);
+           std::none_of(spec.types.begin(), spec.types.end(), is_ngram);
 }
 
 // the logits of a few tokens after a prompt, in batches of n. empty on failure
@@ -34,7 +34,7 @@ static std::vector<float> decode_few(llama_context * ctx, int32_t n_tokens, int3
     const llama_model * model = llama_get_model(ctx);
 
     const int32_t n_vocab  = llama_vocab_n_tokens(llama_model_get_vocab(model));
-    const int32_t n_prompt = (int32_t) llama_n_ctx_seq(ctx) >= 2*N_PADDED ? N_PADDED : N_PADDED/2;
+    const int32_t n_prompt = (int32_t) llama_n_ctx_seq(ctx) >= 2 * N_PADDED ? N_PADDED : N_PADDED / 2;
 
     std::vector<float> res;
     std::vector<float> zeros;
@@ -47,7 +47,7 @@ static std::vector<float> decode_few(llama_context * ctx, int32_t n_tokens, int3
         batch.clear();
 
         while (batch.size() < (is_prompt ? std::min<int32_t>(llama_n_batch(ctx), n_prompt - pos) : n)) {
-            batch.add((pos + batch.size())*7919 % n_vocab, pos + batch.size(), 0, !is_prompt);
+            batch.add((pos + batch.size()) * 7919 % n_vocab, pos + batch.size(), 0, !is_prompt);
         }
 
         common_batch_set_zero_state(batch, model, zeros);
@@ -79,7 +79,9 @@ static std::vector<float> decode_few(llama_context * ctx, int32_t n_tokens, int3
 // the promise rests on kernels that are chosen by card and format, so it is tried on the ones at hand
 static bool is_kept(const common_params & params, llama_context * ctx) {
     const int32_t n_widest = std::min<int32_t>({
-        GGML_FEW_TOKENS, common_speculative_n_max(&params.speculative) + 1, (int32_t) llama_n_ubatch(ctx),
+        GGML_FEW_TOKENS,
+        common_speculative_n_max(&params.speculative) + 1,
+        (int32_t) llama_n_ubatch(ctx),
         params.n_outputs_max > 0 ? params.n_outputs_max : INT32_MAX,
         params.sampling.backend_sampling ? params.n_outputs_max_per_seq : INT32_MAX,
     });
@@ -89,7 +91,8 @@ static bool is_kept(const common_params & params, llama_context * ctx) {
     for (int32_t n = 2; n <= n_widest; ++n) {
         const std::vector<float> drafted = decode_few(ctx, n, n);
 
-        if (drafted.empty() || drafted.size() > plain.size() || !std::equal(drafted.begin(), drafted.end(), plain.begin())) {
+        if (drafted.empty() || drafted.size() > plain.size() ||
+            !std::equal(drafted.begin(), drafted.end(), plain.begin())) {
             return false;
         }
     }
@@ -104,12 +107,15 @@ bool common_set_same_bits(const common_params & params, llama_context * ctx) {
 
     const bool is_asked = params.same_bits > 0;
 
-    if (params.embedding || !(is_asked || is_free(params, llama_get_model(ctx))) || !llama_set_same_draft_bits(ctx, true)) {
+    if (params.embedding || !(is_asked || is_free(params, llama_get_model(ctx))) ||
+        !llama_set_same_draft_bits(ctx, true)) {
         return !is_asked;
     }
 
     if (!is_kept(params, ctx)) {
-        LOG_WRN("%s: on this GPU, drafts round otherwise than plain tokens even with --same-bits, so they can change the text\n", __func__);
+        LOG_WRN(
+            "%s: on this GPU, drafts round otherwise than plain tokens even with --same-bits, so they can change the text\n",
+            __func__);
 
         llama_set_same_draft_bits(ctx, false);
 
@@ -120,5 +126,7 @@ bool common_set_same_bits(const common_params & params, llama_context * ctx) {
 }
 
 int32_t common_same_bits_limit_draft(const llama_context * ctx, int32_t n_cells, int32_t n_draft) {
-    return llama_get_same_draft_bits(ctx) ? std::min({ n_draft, GGML_FEW_TOKENS - 1, N_PADDED - 1 - n_cells % N_PADDED }) : n_draft;
+    return llama_get_same_draft_bits(ctx)
+               ? std::min({ n_draft, GGML_FEW_TOKENS - 1, N_PADDED - 1 - n_cells % N_PADDED })
+               : n_draft;
 }

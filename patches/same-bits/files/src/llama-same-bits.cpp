@@ -2,6 +2,8 @@
 
 #include "ggml-same-bits.h"
 
+#include "llama-context.h"
+#include "llama-few-tokens.h"
 #include "llama-graph.h"
 #include "llama-impl.h"
 #include "llama-kv-cache-dsa-iswa.h"
@@ -18,39 +20,44 @@ namespace {
 
 // for each slice of a ubatch, the columns of its mask in the order of their positions
 class llm_graph_input_cell_order : public llm_graph_input_i {
-public:
+  public:
     void set_input(const llama_ubatch * ubatch) override {
         const int64_t n_cols = order->ne[0];
-        const int64_t n_tps  = ubatch->n_tokens/order->ne[1];
+        const int64_t n_tps  = ubatch->n_tokens / order->ne[1];
 
         for (int64_t s = 0; s < order->ne[1]; ++s) {
-            const llama_kv_cells & cells = kv->get_cells(ubatch->seq_id[s*n_tps][0]);
+            const llama_kv_cells & cells = kv->get_cells(ubatch->seq_id[s * n_tps][0]);
 
             // a token attends to the cells of its first sequence
             std::vector<llama_seq_id> seqs;
 
-            for (int64_t i = s*n_tps; i < (s + 1)*n_tps; ++i) {
+            for (int64_t i = s * n_tps; i < (s + 1) * n_tps; ++i) {
                 if (std::find(seqs.begin(), seqs.end(), ubatch->seq_id[i][0]) == seqs.end()) {
                     seqs.push_back(ubatch->seq_id[i][0]);
                 }
             }
 
-            const auto get_cell = [&](int32_t col) { return rows ? ((const int32_t *) rows->data)[s*n_cols + col] : col; };
+            const auto get_cell = [&](int32_t col) {
+                return rows ? ((const int32_t *) rows->data)[s * n_cols + col] : col;
+            };
 
             const auto is_before = [&](int32_t a, int32_t b) {
                 a = get_cell(a);
                 b = get_cell(b);
 
-                return cells.pos_get(a) != cells.pos_get(b) ? cells.pos_get(a) < cells.pos_get(b) : cells.ext_get(b).is_2d_gt(cells.ext_get(a).x, cells.ext_get(a).y);
+                return cells.pos_get(a) != cells.pos_get(b)
+                           ? cells.pos_get(a) < cells.pos_get(b)
+                           : cells.ext_get(b).is_2d_gt(cells.ext_get(a).x, cells.ext_get(a).y);
             };
 
-            int32_t * begin = (int32_t *) order->data + s*n_cols;
+            int32_t * begin = (int32_t *) order->data + s * n_cols;
             int32_t * end   = begin;
 
             for (int32_t col = 0; col < n_cols; ++col) {
                 const int32_t cell = get_cell(col);
 
-                if (cell >= 0 && (rows || std::any_of(seqs.begin(), seqs.end(), [&](llama_seq_id seq) { return cells.seq_has(cell, seq); }))) {
+                if (cell >= 0 && (rows || std::any_of(seqs.begin(), seqs.end(),
+                                                      [&](llama_seq_id seq) { return cells.seq_has(cell, seq); }))) {
                     *end++ = col;
                 }
             }
@@ -64,12 +71,10 @@ public:
     }
 
     // its shape is that of a mask, which has its own say
-    bool can_reuse(const llm_graph_params &) override {
-        return true;
-    }
+    bool can_reuse(const llm_graph_params &) override { return true; }
 
     const llama_kv_cache * kv;
-    const ggml_tensor    * rows; // the cells of the columns, if they differ
+    const ggml_tensor *    rows; // the cells of the columns, if they differ
 
     ggml_tensor * order;
 };
@@ -79,7 +84,9 @@ const llama_kv_cache * find_cache(const llama_memory_i * mem, const ggml_tensor 
     if (const auto * kv = dynamic_cast<const llama_kv_cache *>(mem)) {
         const auto ids = kv->get_layer_ids();
 
-        return std::any_of(ids.begin(), ids.end(), [&](uint32_t il) { return kv->get_k_storage(il) == keys; }) ? kv : nullptr;
+        return std::any_of(ids.begin(), ids.end(), [&](uint32_t il) { return kv->get_k_storage(il) == keys; })
+                   ? kv
+                   : nullptr;
     }
 
     const auto either = [&](const llama_memory_i * a, const llama_memory_i * b = nullptr) {
@@ -88,20 +95,35 @@ const llama_kv_cache * find_cache(const llama_memory_i * mem, const ggml_tensor 
         return res ? res : find_cache(b, keys);
     };
 
-    if (const auto * m = dynamic_cast<const llama_kv_cache_iswa      *>(mem)) { return either(m->get_base(),     m->get_swa());     }
-    if (const auto * m = dynamic_cast<const llama_kv_cache_dsa       *>(mem)) { return either(m->get_mla(),      m->get_lid());     }
-    if (const auto * m = dynamic_cast<const llama_kv_cache_dsa_iswa  *>(mem)) { return either(m->get_dsa(),      m->get_swa());     }
-    if (const auto * m = dynamic_cast<const llama_kv_cache_dsv4      *>(mem)) { return either(m->get_raw());                        }
-    if (const auto * m = dynamic_cast<const llama_memory_hybrid_idx  *>(mem)) { return either(m->get_mem_attn(), m->get_mem_idx()); }
-    if (const auto * m = dynamic_cast<const llama_memory_hybrid      *>(mem)) { return either(m->get_mem_attn());                   }
-    if (const auto * m = dynamic_cast<const llama_memory_hybrid_iswa *>(mem)) { return either(m->get_mem_attn());                   }
+    if (const auto * m = dynamic_cast<const llama_kv_cache_iswa *>(mem)) {
+        return either(m->get_base(), m->get_swa());
+    }
+    if (const auto * m = dynamic_cast<const llama_kv_cache_dsa *>(mem)) {
+        return either(m->get_mla(), m->get_lid());
+    }
+    if (const auto * m = dynamic_cast<const llama_kv_cache_dsa_iswa *>(mem)) {
+        return either(m->get_dsa(), m->get_swa());
+    }
+    if (const auto * m = dynamic_cast<const llama_kv_cache_dsv4 *>(mem)) {
+        return either(m->get_raw());
+    }
+    if (const auto * m = dynamic_cast<const llama_memory_hybrid_idx *>(mem)) {
+        return either(m->get_mem_attn(), m->get_mem_idx());
+    }
+    if (const auto * m = dynamic_cast<const llama_memory_hybrid *>(mem)) {
+        return either(m->get_mem_attn());
+    }
+    if (const auto * m = dynamic_cast<const llama_memory_hybrid_iswa *>(mem)) {
+        return either(m->get_mem_attn());
+    }
 
     return nullptr;
 }
 
 // the view of a cache that these keys start with, or null
 const ggml_tensor * find_view(const ggml_tensor * k) {
-    static const ggml_op copies[] = { GGML_OP_VIEW, GGML_OP_RESHAPE, GGML_OP_PERMUTE, GGML_OP_CPY, GGML_OP_CONT, GGML_OP_CONCAT, GGML_OP_REPEAT };
+    static const ggml_op copies[] = { GGML_OP_VIEW, GGML_OP_RESHAPE, GGML_OP_PERMUTE, GGML_OP_CPY,
+                                      GGML_OP_CONT, GGML_OP_CONCAT,  GGML_OP_REPEAT };
 
     for (; k->src[0]; k = k->src[0]) {
         if (k->op == GGML_OP_VIEW && k->src[0]->op == GGML_OP_NONE) {
@@ -119,20 +141,23 @@ const ggml_tensor * find_view(const ggml_tensor * k) {
 bool is_tuned(const llama_model & model) {
     ggml_backend_reg_t reg = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
 
-    const auto fn = (ggml_backend_same_bits_is_tuned_t) ggml_backend_reg_get_proc_address(reg, "ggml_backend_same_bits_is_tuned");
+    const auto fn =
+        (ggml_backend_same_bits_is_tuned_t) ggml_backend_reg_get_proc_address(reg, "ggml_backend_same_bits_is_tuned");
 
     return fn && std::all_of(model.tensors_by_name.begin(), model.tensors_by_name.end(), [&](const auto & named) {
-        const ggml_tensor * t = named.second;
+               const ggml_tensor * t = named.second;
 
-        return ggml_is_vector(t) || t->type == GGML_TYPE_I32 || (t == model.tok_embd && t != model.output) || fn(t);
-    });
+               return ggml_is_vector(t) || t->type == GGML_TYPE_I32 || (t == model.tok_embd && t != model.output) ||
+                      fn(t);
+           });
 }
 
 } // namespace
 
 bool llama_same_bits_possible(const llama_model & model) {
     // these attend in ways of their own
-    const bool is_other = model.arch == LLM_ARCH_MINIMAX_M3 || model.arch == LLM_ARCH_GROK || llama_model_has_encoder(&model) || !model.hparams.causal_attn;
+    const bool is_other = model.arch == LLM_ARCH_MINIMAX_M3 || model.arch == LLM_ARCH_GROK ||
+                          llama_model_has_encoder(&model) || !model.hparams.causal_attn;
 
     return model.devices.empty() && !is_other;
 }
@@ -146,7 +171,8 @@ bool llama_same_bits_wanted(const llama_model & model, const llama_context_param
         LLAMA_LOG_WARN("%s: ignoring LLAMA_SAME_BITS=%s, expected 0 or 1\n", __func__, env);
     }
 
-    if (model.hparams.vocab_only || !(llm_arch_is_recurrent(model.arch) || llm_arch_is_hybrid(model.arch) || llm_arch_supports_rs_rollback(model.arch))) {
+    if (model.hparams.vocab_only || !(llm_arch_is_recurrent(model.arch) || llm_arch_is_hybrid(model.arch) ||
+                                      llm_arch_supports_rs_rollback(model.arch))) {
         return false;
     }
 
@@ -155,12 +181,14 @@ bool llama_same_bits_wanted(const llama_model & model, const llama_context_param
         return false;
     }
 
-    const bool has_usual_cache = params.flash_attn_type != LLAMA_FLASH_ATTN_TYPE_DISABLED && params.type_k == GGML_TYPE_F16 && params.type_v == GGML_TYPE_F16;
+    const bool has_usual_cache = params.flash_attn_type != LLAMA_FLASH_ATTN_TYPE_DISABLED &&
+                                 params.type_k == GGML_TYPE_F16 && params.type_v == GGML_TYPE_F16;
 
     return (has_usual_cache || llm_arch_is_recurrent(model.arch)) && is_tuned(model);
 }
 
-void llama_same_bits_apply(llm_graph_result & res, llama_memory_i * memory, ggml_backend_sched_t sched, ggml_backend_t backend_cpu) {
+void llama_same_bits_apply(llm_graph_result & res, llama_memory_i * memory, ggml_backend_sched_t sched,
+                           ggml_backend_t backend_cpu) {
     ggml_cgraph * gf = res.get_gf();
 
     std::map<std::tuple<const llama_kv_cache *, const ggml_tensor *, int64_t, int64_t>, ggml_tensor *> orders;
@@ -181,7 +209,7 @@ void llama_same_bits_apply(llm_graph_result & res, llama_memory_i * memory, ggml
             continue;
         }
 
-        const ggml_tensor    * view = find_view(reader->src[1]);
+        const ggml_tensor *    view = find_view(reader->src[1]);
         const llama_kv_cache * kv   = view ? find_cache(memory, view->src[0]) : nullptr;
 
         if (!kv) {
@@ -192,7 +220,7 @@ void llama_same_bits_apply(llm_graph_result & res, llama_memory_i * memory, ggml
 
         const int64_t n_cols = rows ? rows->ne[0] : view->ne[2];
 
-        ggml_tensor * & order = orders[{ kv, rows, n_cols, node->ne[3] }];
+        ggml_tensor *& order = orders[{ kv, rows, n_cols, node->ne[3] }];
 
         if (!order) {
             order = ggml_new_tensor_2d(res.get_ctx(), GGML_TYPE_I32, n_cols, node->ne[3]);
@@ -212,4 +240,36 @@ void llama_same_bits_apply(llm_graph_result & res, llama_memory_i * memory, ggml
 
         node->src[GGML_SAME_BITS_SRC_ORDER] = order;
     }
+}
+
+bool llama_context::set_same_bits(bool value) {
+    value = value && llama_same_bits_possible(model);
+
+    sched_need_reserve |= value != cparams.same_bits;
+
+    return cparams.same_bits = value;
+}
+
+bool llama_context::set_same_draft_bits(bool value) {
+    value = value && llama_same_draft_bits_possible(model, cparams);
+
+    sched_need_reserve |= value != cparams.same_draft_bits;
+
+    return cparams.same_draft_bits = value;
+}
+
+bool llama_set_same_bits(llama_context * ctx, bool same_bits) {
+    return ctx->set_same_bits(same_bits);
+}
+
+bool llama_get_same_bits(const llama_context * ctx) {
+    return ctx->get_cparams().same_bits;
+}
+
+bool llama_set_same_draft_bits(llama_context * ctx, bool same_bits) {
+    return ctx->set_same_draft_bits(same_bits);
+}
+
+bool llama_get_same_draft_bits(const llama_context * ctx) {
+    return ctx->get_cparams().same_draft_bits;
 }

@@ -14,4 +14,5 @@ bool llama_same_bits_possible(const llama_model & model);
 bool llama_same_bits_wanted(const llama_model & model, const llama_context_params & params);
 
 // flags the nodes of a graph that is built, and gives attention the order of its cells
-void llama_same_bits_apply(llm_graph_result & res, llama_memory_i * memory, ggml_backend_sched_t sched, ggml_backend_t backend_cpu);
+void llama_same_bits_apply(llm_graph_result & res, llama_memory_i * memory, ggml_backend_sched_t sched,
+                           ggml_backend_t backend_cpu);

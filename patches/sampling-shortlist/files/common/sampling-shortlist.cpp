@@ -30,8 +30,10 @@ common_shortlist::common_shortlist(const common_params_sampling & params, const 
 
     std::sort(biased.begin(), biased.end());
 
-    const bool is_penalized = params.penalty_repeat != 1.0f || params.penalty_freq != 0.0f || params.penalty_present != 0.0f;
-    const bool is_lowered   = params.penalty_repeat >= 1.0f && params.penalty_freq >= 0.0f && params.penalty_present >= 0.0f;
+    const bool is_penalized =
+        params.penalty_repeat != 1.0f || params.penalty_freq != 0.0f || params.penalty_present != 0.0f;
+    const bool is_lowered =
+        params.penalty_repeat >= 1.0f && params.penalty_freq >= 0.0f && params.penalty_present >= 0.0f;
 
     const int32_t n_penalized = is_penalized ? params.penalty_last_n : 0;
 
@@ -55,7 +57,8 @@ static bool starts_with_top_k(llama_sampler * chain) {
     return false;
 }
 
-bool common_shortlist::fill(llama_sampler * chain, const float * logits, int32_t n_vocab, std::vector<llama_token_data> & cur) const {
+bool common_shortlist::fill(llama_sampler * chain, const float * logits, int32_t n_vocab,
+                            std::vector<llama_token_data> & cur) const {
     // a NaN among the first would leave top-k without an order
     if (n_best == 0 || n_best >= (size_t) n_vocab || !starts_with_top_k(chain) ||
         std::any_of(logits, logits + n_best, [](float x) { return std::isnan(x); })) {

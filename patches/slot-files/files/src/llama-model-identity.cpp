@@ -21,7 +21,7 @@
 #ifdef _WIN32
 #    include <io.h>
 #    include <process.h>
-#    define stat  _stat64
+#    define stat _stat64
 #    define fstat _fstat64
 #else
 #    include <unistd.h>
@@ -47,7 +47,8 @@ bool is_harmless(const std::string & key) {
     };
     // clang-format on
 
-    return std::any_of(std::begin(names), std::end(names), [&](const std::string & name) { return (key + ".").rfind(name + ".", 0) == 0; });
+    return std::any_of(std::begin(names), std::end(names),
+                       [&](const std::string & name) { return (key + ".").rfind(name + ".", 0) == 0; });
 }
 
 struct hasher {
@@ -76,12 +77,12 @@ struct sum {
 
     sum & operator+=(const sum & other) {
         high += other.high;
-        low  += other.low;
+        low += other.low;
 
         return *this;
     }
 
-    sum & operator+=(const hasher & other) { return *this += sum { other.get().high64, other.get().low64 }; }
+    sum & operator+=(const hasher & other) { return *this += sum{ other.get().high64, other.get().low64 }; }
 
     std::string hex() const { return format("%016" PRIx64 "%016" PRIx64, high, low); }
 };
@@ -112,9 +113,9 @@ sum sum_keys(const gguf_context * gguf) {
 
         if (type != GGUF_TYPE_STRING && n > 0) {
             // the names end in their bits, but for that of bool
-            const size_t size = std::max(1, atoi(gguf_type_name(type) + 1)/8);
+            const size_t size = std::max(1, atoi(gguf_type_name(type) + 1) / 8);
 
-            h.add(is_array ? gguf_get_arr_data(gguf, i) : gguf_get_val_data(gguf, i), n*size);
+            h.add(is_array ? gguf_get_arr_data(gguf, i) : gguf_get_val_data(gguf, i), n * size);
         }
 
         res += h;
@@ -153,11 +154,13 @@ struct status {
 #else
         const timespec modified = st.st_mtim, changed = st.st_ctim;
 #endif
-        for (const uint64_t n : std::initializer_list<uint64_t> { (uint64_t) st.st_dev, st.st_ino, (uint64_t) st.st_size, (uint64_t) modified.tv_sec, (uint64_t) modified.tv_nsec }) {
+        for (const uint64_t n :
+             std::initializer_list<uint64_t>{ (uint64_t) st.st_dev, st.st_ino, (uint64_t) st.st_size,
+                                              (uint64_t) modified.tv_sec, (uint64_t) modified.tv_nsec }) {
             stamp += std::to_string(n) + " ";
         }
 
-        t_change = changed.tv_sec*INT64_C(1000000000) + changed.tv_nsec;
+        t_change = changed.tv_sec * INT64_C(1000000000) + changed.tv_nsec;
     }
 };
 
@@ -198,7 +201,9 @@ struct llama_identity::file {
 #ifdef _WIN32
     explicit file(const llama_file & other) : fd(_dup(other.file_id())) {}
 
-    int64_t read(void * dst, size_t size, size_t offs) const { return _lseeki64(fd, offs, SEEK_SET) < 0 ? -1 : _read(fd, dst, size); }
+    int64_t read(void * dst, size_t size, size_t offs) const {
+        return _lseeki64(fd, offs, SEEK_SET) < 0 ? -1 : _read(fd, dst, size);
+    }
 #else
     explicit file(const llama_file & other) : fd(fcntl(other.file_id(), F_DUPFD_CLOEXEC, 0)) {}
 
@@ -228,7 +233,8 @@ struct llama_identity::file {
         const auto tick = cur.t_change % 1000000000 == 0 ? milliseconds(2000) : milliseconds(20);
 
         // images and package stores give all of their files one early time
-        return nanoseconds(cur.t_change) > hours(24*365*20) && nanoseconds(cur.t_change) + tick < system_clock::now().time_since_epoch();
+        return nanoseconds(cur.t_change) > hours(24 * 365 * 20) &&
+               nanoseconds(cur.t_change) + tick < system_clock::now().time_since_epoch();
     }
 };
 
@@ -258,7 +264,7 @@ llama_identity::llama_identity(const std::string & path) {
 
     ggml_context * meta = nullptr;
 
-    const gguf_context_ptr gguf(gguf_init_from_file(path.c_str(), { /*.no_alloc =*/ true, &meta }));
+    const gguf_context_ptr gguf(gguf_init_from_file(path.c_str(), { /*.no_alloc =*/true, &meta }));
     const ggml_context_ptr owner(meta);
 
     if (!gguf) {
@@ -268,7 +274,8 @@ llama_identity::llama_identity(const std::string & path) {
     for (int64_t i = 0; i < gguf_get_n_tensors(gguf.get()); ++i) {
         const ggml_tensor * t = ggml_get_tensor(meta, gguf_get_tensor_name(gguf.get(), i));
 
-        tensors.push_back({ t->name, get_shape(t), 0, gguf_get_data_offset(gguf.get()) + gguf_get_tensor_offset(gguf.get(), i), ggml_nbytes(t) });
+        tensors.push_back({ t->name, get_shape(t), 0,
+                            gguf_get_data_offset(gguf.get()) + gguf_get_tensor_offset(gguf.get(), i), ggml_nbytes(t) });
     }
 
     header        = sum_keys(gguf.get()).hex();
@@ -295,10 +302,12 @@ std::string llama_identity::get_settings(const llama_context * ctx) {
     const char * no_rot = getenv("LLAMA_ATTN_ROT_DISABLE");
 
     // LongRoPE has other factors in a context that is longer than the original one
-    const bool is_long = !model.layers.empty() && model.layers[0].rope_long && model.get_rope_factors(cp, 0) == model.layers[0].rope_long;
+    const bool is_long = !model.layers.empty() && model.layers[0].rope_long &&
+                         model.get_rope_factors(cp, 0) == model.layers[0].rope_long;
 
-    return format("%a %a %u %a %a %a %a %d %d %d", cp.rope_freq_base, cp.rope_freq_scale, cp.n_ctx_orig_yarn, cp.yarn_ext_factor, cp.yarn_attn_factor,
-            cp.yarn_beta_fast, cp.yarn_beta_slow, is_long, cp.causal_attn, model.attn_rot && !(no_rot && atoi(no_rot)));
+    return format("%a %a %u %a %a %a %a %d %d %d", cp.rope_freq_base, cp.rope_freq_scale, cp.n_ctx_orig_yarn,
+                  cp.yarn_ext_factor, cp.yarn_attn_factor, cp.yarn_beta_fast, cp.yarn_beta_slow, is_long,
+                  cp.causal_attn, model.attn_rot && !(no_rot && atoi(no_rot)));
 }
 
 std::string llama_identity::get_stamp(const std::string & path) {
@@ -309,7 +318,8 @@ std::string llama_identity::get_stamp(const std::string & path) {
     return status(st).stamp;
 }
 
-void llama_identity::read(const tensor & t, size_t offs, size_t size, const std::function<void(const void *, size_t)> & on_block) const {
+void llama_identity::read(const tensor & t, size_t offs, size_t size,
+                          const std::function<void(const void *, size_t)> & on_block) const {
     // a file that was opened for direct I/O gives only whole pages
     struct alignas(4096) page {
         char data[4096];
@@ -319,11 +329,12 @@ void llama_identity::read(const tensor & t, size_t offs, size_t size, const std:
 
     const std::unique_ptr<page[]> pages(new page[n_pages + 1]);
 
-    for (size_t i = t.offs + offs, end = i + size; i < end; i += n_pages*sizeof(page)) {
+    for (size_t i = t.offs + offs, end = i + size; i < end; i += n_pages * sizeof(page)) {
         const size_t n_skip = i % sizeof(page);
-        const size_t n      = std::min(end - i, n_pages*sizeof(page));
+        const size_t n      = std::min(end - i, n_pages * sizeof(page));
 
-        if (is_cancelled || files[t.file]->read(pages.get(), GGML_PAD(n_skip + n, sizeof(page)), i - n_skip) < (int64_t) (n_skip + n)) {
+        if (is_cancelled ||
+            files[t.file]->read(pages.get(), GGML_PAD(n_skip + n, sizeof(page)), i - n_skip) < (int64_t) (n_skip + n)) {
             throw std::runtime_error("failed to read the model");
         }
 
@@ -345,7 +356,7 @@ uint64_t llama_identity::get_times() const {
 
 std::string llama_identity::compute() const try {
     // a smaller file is hashed in a few milliseconds, and leaves no memo behind
-    constexpr size_t size_memo = 16*1024*1024;
+    constexpr size_t size_memo = 16 * 1024 * 1024;
 
     sum weights;
 
@@ -361,7 +372,7 @@ std::string llama_identity::compute() const try {
             if (t.file == i) {
                 own.push_back(&t);
                 table += format(" %s %s %zu", t.name.c_str(), t.shape.c_str(), t.offs);
-                size  += t.size;
+                size += t.size;
             }
         }
 
@@ -401,7 +412,10 @@ std::string llama_identity::compute() const try {
 std::string llama_identity::compute_as_loaded() const {
     const std::string res = compute();
 
-    return std::all_of(files.begin(), files.end(), [](const auto & cur) { return cur->get_status().stamp == cur->stamp; }) ? res : "";
+    return std::all_of(files.begin(), files.end(),
+                       [](const auto & cur) { return cur->get_status().stamp == cur->stamp; })
+               ? res
+               : "";
 }
 
 void llama_identity::start(const dirs & memos_) {
@@ -442,7 +456,7 @@ std::string llama_identity::get() const {
 
 void llama_model_identify(const llama_model * model, const char * dir) {
     if (model->identity) {
-        model->identity->start(dir ? llama_identity::dirs { std::filesystem::u8path(dir) } : llama_identity::dirs());
+        model->identity->start(dir ? llama_identity::dirs{ std::filesystem::u8path(dir) } : llama_identity::dirs());
     }
 }
 

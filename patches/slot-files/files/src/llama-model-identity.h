@@ -57,9 +57,10 @@ struct LLAMA_API llama_identity {
     const std::vector<tensor> & get_tensors() const { return tensors; }
 
     // gives a part of a tensor to on_block, in blocks of 256 KiB; throws on failure
-    void read(const tensor & t, size_t offs, size_t size, const std::function<void(const void *, size_t)> & on_block) const;
+    void read(const tensor & t, size_t offs, size_t size,
+              const std::function<void(const void *, size_t)> & on_block) const;
 
-private:
+  private:
     struct file;
 
     std::vector<std::unique_ptr<file>> files;
@@ -74,7 +75,8 @@ private:
 
     std::shared_future<std::string> result;
 
-    // mapped weights change with their files. these are the files' times when they last had the identity, or 0 once they have not
+    // mapped weights change with their files. these are the files' times when they last had the identity, or 0 once
+    // they have not
     mutable std::atomic<uint64_t> times_checked = 0;
 
     uint64_t get_times() const;

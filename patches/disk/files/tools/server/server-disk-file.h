@@ -2,9 +2,10 @@
 
 // the files of --cache-disk
 //
-// A file of cells holds a run of tokens, and is named by the hash of the prompt up to the first token in which it differs
-// from what the folder had. So the files form a radix tree, in which a prompt is found by opening one name after another:
-// there is no index to lock, and no folder to list. A state is named by the hash of the shortest prompt that it serves.
+// A file of cells holds a run of tokens, and is named by the hash of the prompt up to the first token in which it
+// differs from what the folder had. So the files form a radix tree, in which a prompt is found by opening one name
+// after another: there is no index to lock, and no folder to list. A state is named by the hash of the shortest prompt
+// that it serves.
 
 #include <array>
 #include <cstdint>
@@ -20,7 +21,8 @@ using server_disk_hash = std::array<uint8_t, 32>;
 struct server_disk_prompt {
     // get_key: all that shapes the cells, apart from the tokens, or nothing if that is unknown. it may have to wait
     // symbols: text tokens as they are; those of media are negative, and odd only where a chunk starts
-    server_disk_prompt(std::function<std::string()> get_key, std::vector<int64_t> symbols) : get_key(std::move(get_key)), symbols(std::move(symbols)) {}
+    server_disk_prompt(std::function<std::string()> get_key, std::vector<int64_t> symbols) :
+        get_key(std::move(get_key)), symbols(std::move(symbols)) {}
 
     const std::function<std::string()> get_key;
 
@@ -36,10 +38,10 @@ struct server_disk_prompt {
     // no file of cells crosses a boundary, so a search can start at any
     static constexpr int32_t n_boundary = 256;
 
-    int32_t boundary_after (int32_t n) const;
+    int32_t boundary_after(int32_t n) const;
     int32_t boundary_before(int32_t n) const; // or at n
 
-private:
+  private:
     mutable std::once_flag                is_hashed;
     mutable std::vector<server_disk_hash> chain;
 };
@@ -93,7 +95,8 @@ struct server_disk_file {
     size_t size_on_disk() const;
 
     // the file that is named for the first n tokens, not yet opened
-    server_disk_file(const std::filesystem::path & dir, const server_disk_prompt & prompt, server_disk_kind kind, int32_t n);
+    server_disk_file(const std::filesystem::path & dir, const server_disk_prompt & prompt, server_disk_kind kind,
+                     int32_t n);
 
     // the n that a path was named for, if it is one of ours
     static std::optional<int32_t> parse_name(const std::filesystem::path & path);
@@ -111,7 +114,7 @@ struct server_disk_file {
     // writes the file again, with only the tokens up to n_end
     void shorten(const server_disk_prompt & prompt, int32_t n_end);
 
-private:
+  private:
     server_disk_kind kind;
     int32_t          n_named;
 };

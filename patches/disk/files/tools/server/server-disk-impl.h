@@ -19,14 +19,14 @@ struct server_disk::impl {
     std::atomic<uint64_t> n_misses = 0;
     std::atomic<uint64_t> n_saved  = 0;
 
-    llama_context      * ctx_tgt = nullptr;
-    llama_context      * ctx_dft = nullptr;
+    llama_context *      ctx_tgt = nullptr;
+    llama_context *      ctx_dft = nullptr;
     common_speculative * spec    = nullptr;
 
-    const server_reuse       * reuse   = nullptr;
+    const server_reuse *       reuse   = nullptr;
     const server_slot_origin * origin  = nullptr;
-    const server_slot_lora   * lora    = nullptr;
-    const server_metrics     * metrics = nullptr;
+    const server_slot_lora *   lora    = nullptr;
+    const server_metrics *     metrics = nullptr;
 
     std::string settings;
     float       fps     = 0.0f;
@@ -67,7 +67,9 @@ struct server_disk::impl {
     }
 
     static server_disk_parts get_parts(const common_prompt_checkpoint & data) {
-        const auto get = [](const auto & part) { return server_disk_bytes { const_cast<uint8_t *>(part.data()), part.size() }; };
+        const auto get = [](const auto & part) {
+            return server_disk_bytes{ const_cast<uint8_t *>(part.data()), part.size() };
+        };
 
         return { get(data.data_tgt), get(data.data_dft), get(data.data_spec) };
     }
@@ -77,9 +79,11 @@ struct server_disk::impl {
         return std::min({ prompt.n_tokens(), prompt.marks.n_exact, prompt.i_alora >= 0 ? prompt.i_alora : INT32_MAX });
     }
 
-    std::shared_ptr<const server_disk_prompt> describe(const server_tokens & tokens, int32_t n, const loras & adapters) const;
+    std::shared_ptr<const server_disk_prompt> describe(const server_tokens & tokens, int32_t n,
+                                                       const loras & adapters) const;
 
-    // decodes a few tokens. the same bits hold for one CPU and build, and these logits tell apart those that round otherwise
+    // decodes a few tokens. the same bits hold for one CPU and build, and these logits tell apart those that round
+    // otherwise
     std::string probe();
 
     server_disk_clock::duration get_decode_time(int64_t n_tokens) const;
@@ -101,10 +105,12 @@ struct server_disk::impl {
     };
 
     // false if it is too slow
-    bool find(const std::shared_ptr<const server_disk_prompt> & wanted, int32_t n_keep, int32_t n_have, int32_t n_want, plan & res);
+    bool find(const std::shared_ptr<const server_disk_prompt> & wanted, int32_t n_keep, int32_t n_have, int32_t n_want,
+              plan & res);
 
     // false if another try may do better, since a damaged file is gone or cells are free
-    bool load(server_prompt & prompt, llama_seq_id seq_id, const server_task & task, const loras & adapters, const std::function<bool()> & free_cells);
+    bool load(server_prompt & prompt, llama_seq_id seq_id, const server_task & task, const loras & adapters,
+              const std::function<bool()> & free_cells);
 
     //
     // server-disk-save.cpp
@@ -114,17 +120,21 @@ struct server_disk::impl {
     int32_t get_min_gain(size_t size) const;
 
     // head has the range, and what the caller knows of the rest
-    void add(const std::shared_ptr<const server_disk_prompt> & prompt, server_disk_kind kind, server_disk_file::header head,
-             const std::shared_ptr<const common_prompt_checkpoint> & data, server_disk_store::time now);
+    void add(const std::shared_ptr<const server_disk_prompt> & prompt, server_disk_kind kind,
+             server_disk_file::header head, const std::shared_ptr<const common_prompt_checkpoint> & data,
+             server_disk_store::time now);
 
     // false if the sequence does not have them
-    bool add_cells(const std::shared_ptr<const server_disk_prompt> & stored, const server_prompt & prompt, llama_seq_id seq_id,
-                   int32_t n_first, int32_t n_end, int32_t n_prompt, server_disk_store::time now);
+    bool add_cells(const std::shared_ptr<const server_disk_prompt> & stored, const server_prompt & prompt,
+                   llama_seq_id seq_id, int32_t n_first, int32_t n_end, int32_t n_prompt, server_disk_store::time now);
 
-    void add_state(const std::shared_ptr<const server_disk_prompt> & prompt, const std::shared_ptr<const common_prompt_checkpoint> & ckpt, int32_t n_prompt, server_disk_store::time now);
+    void add_state(const std::shared_ptr<const server_disk_prompt> &       prompt,
+                   const std::shared_ptr<const common_prompt_checkpoint> & ckpt, int32_t n_prompt,
+                   server_disk_store::time now);
 
     // a spare checkpoint has to save enough to be worth the bytes of a state
-    static std::vector<std::shared_ptr<const common_prompt_checkpoint>> choose_states(const server_prompt & prompt, size_t size_cell);
+    static std::vector<std::shared_ptr<const common_prompt_checkpoint>> choose_states(const server_prompt & prompt,
+                                                                                      size_t                size_cell);
 
     // false if the writer has no room for all of it
     bool save(const server_slot_info & slot);

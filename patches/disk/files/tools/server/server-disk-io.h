@@ -11,17 +11,15 @@
 #include <thread>
 
 #ifndef _WIN32
-#include <signal.h>
-#include <sys/resource.h>
+#    include <signal.h>
+#    include <sys/resource.h>
 #endif
 
 using server_disk_clock = std::chrono::steady_clock;
 
 // does its jobs in order, in the background
 struct server_disk_writer {
-    server_disk_writer() {
-        std::thread(run, queue).detach();
-    }
+    server_disk_writer() { std::thread(run, queue).detach(); }
 
     ~server_disk_writer() {
         std::lock_guard lock(queue->mutex);
@@ -46,7 +44,7 @@ struct server_disk_writer {
     bool has_room() const {
         std::lock_guard lock(queue->mutex);
 
-        return queue->size < 512*1024*1024;
+        return queue->size < 512 * 1024 * 1024;
     }
 
     bool is_stuck() const {
@@ -62,7 +60,7 @@ struct server_disk_writer {
         queue->changed.wait_until(lock, deadline, [&] { return queue->jobs.empty(); });
     }
 
-private:
+  private:
     struct shared {
         std::mutex              mutex;
         std::condition_variable changed;
@@ -111,7 +109,8 @@ private:
 struct server_disk_reader {
     // after a job that was late, the disk is left alone for a while
     bool is_ready() const {
-        return server_disk_clock::now() >= t_ready && (!last.valid() || last.wait_for(std::chrono::seconds(0)) == std::future_status::ready);
+        return server_disk_clock::now() >= t_ready &&
+               (!last.valid() || last.wait_for(std::chrono::seconds(0)) == std::future_status::ready);
     }
 
     // false if the job is not done by the deadline
@@ -132,7 +131,7 @@ struct server_disk_reader {
         return false;
     }
 
-private:
+  private:
     std::future<void> last;
 
     server_disk_clock::time_point t_ready;

@@ -6,7 +6,7 @@ using namespace std::chrono_literals;
 static constexpr size_t n_tokens_per_model = 64;
 
 // a slot that has a useful prompt keeps it until this much has been read
-static constexpr size_t size_read_ahead = 512*1024*1024;
+static constexpr size_t size_read_ahead = 512 * 1024 * 1024;
 
 int32_t server_disk::impl::get_servable(server_prompt & prompt, llama_seq_id seq_id, int32_t n_want) const {
     if (reuse->enabled) {
@@ -15,7 +15,10 @@ int32_t server_disk::impl::get_servable(server_prompt & prompt, llama_seq_id seq
         return server_reuse::get_servable(prompt, n_want);
     }
 
-    return n_want > 0 ? prompt.get_reuse(n_want, true, n_swa, llama_memory_seq_pos_min(llama_get_memory(ctx_tgt), seq_id)).n_past : 0;
+    return n_want > 0
+               ? prompt.get_reuse(n_want, true, n_swa, llama_memory_seq_pos_min(llama_get_memory(ctx_tgt), seq_id))
+                     .n_past
+               : 0;
 }
 
 void server_disk::impl::clear(server_prompt & prompt, llama_seq_id seq_id) const {
@@ -27,8 +30,10 @@ void server_disk::impl::clear(server_prompt & prompt, llama_seq_id seq_id) const
     prompt.clear();
 }
 
-bool server_disk::impl::find(const std::shared_ptr<const server_disk_prompt> & wanted, int32_t n_keep, int32_t n_have, int32_t n_want, plan & res) {
-    const int32_t n_reach = reuse->enabled && llama_get_rs_mode(ctx_tgt) >= LLAMA_RS_MODE_REPLAY ? llama_n_rs_seq(ctx_tgt) : 0;
+bool server_disk::impl::find(const std::shared_ptr<const server_disk_prompt> & wanted, int32_t n_keep, int32_t n_have,
+                             int32_t n_want, plan & res) {
+    const int32_t n_reach =
+        reuse->enabled && llama_get_rs_mode(ctx_tgt) >= LLAMA_RS_MODE_REPLAY ? llama_n_rs_seq(ctx_tgt) : 0;
 
     const auto found = std::make_shared<plan>();
 
@@ -58,7 +63,9 @@ bool server_disk::impl::find(const std::shared_ptr<const server_disk_prompt> & w
         }
     };
 
-    if (!reader.run(server_disk_clock::now() + 500ms + std::min<server_disk_clock::duration>(2s, get_decode_time(n_want - n_have)/4), job)) {
+    if (!reader.run(server_disk_clock::now() + 500ms +
+                        std::min<server_disk_clock::duration>(2s, get_decode_time(n_want - n_have) / 4),
+                    job)) {
         return false;
     }
 
@@ -67,7 +74,8 @@ bool server_disk::impl::find(const std::shared_ptr<const server_disk_prompt> & w
     return true;
 }
 
-bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const server_task & task, const loras & adapters, const std::function<bool()> & free_cells) {
+bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const server_task & task,
+                             const loras & adapters, const std::function<bool()> & free_cells) {
     const auto wanted = describe(task.tokens, task.n_tokens(), adapters);
 
     // [TAG_PROMPT_LOGITS]
@@ -77,11 +85,15 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
         n_want--;
     }
 
-    const int32_t n_common = lora_should_clear_cache(prompt.lora, adapters) ? 0 : std::min<int32_t>(n_want, prompt.tokens.get_common_prefix(task.tokens));
-    const int32_t n_have   = get_servable(prompt, seq_id, std::min(n_common, prompt.i_alora >= 0 ? prompt.i_alora : INT32_MAX));
+    const int32_t n_common = lora_should_clear_cache(prompt.lora, adapters)
+                                 ? 0
+                                 : std::min<int32_t>(n_want, prompt.tokens.get_common_prefix(task.tokens));
+    const int32_t n_have =
+        get_servable(prompt, seq_id, std::min(n_common, prompt.i_alora >= 0 ? prompt.i_alora : INT32_MAX));
 
     // the cells that need not move
-    const int32_t n_keep = get_pos_next(ctx_tgt, seq_id) == prompt.tokens.pos_next() ? std::min(n_common, count_plain(prompt)) : 0;
+    const int32_t n_keep =
+        get_pos_next(ctx_tgt, seq_id) == prompt.tokens.pos_next() ? std::min(n_common, count_plain(prompt)) : 0;
 
     plan found;
 
@@ -100,7 +112,7 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
 
     const int32_t n_gain = found.n_past - n_have;
 
-    if (n_gain <= (int64_t) (1 + size*n_tokens_per_model/llama_model_size(llama_get_model(ctx_tgt)))) {
+    if (n_gain <= (int64_t) (1 + size * n_tokens_per_model / llama_model_size(llama_get_model(ctx_tgt)))) {
         n_misses += n_have == 0;
         return true;
     }
@@ -111,26 +123,26 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
 
     size_t size_read  = 0;
     bool   is_touched = false;
-    bool   has_draft  = ctx_dft && (needs_state || !needs_state_dft) && (n_keep == 0 || get_pos_next(ctx_dft, seq_id) + 1 >= prompt.tokens.pos_next(n_keep));
-    bool   has_spec   = false;
+    bool   has_draft  = ctx_dft && (needs_state || !needs_state_dft) &&
+                     (n_keep == 0 || get_pos_next(ctx_dft, seq_id) + 1 >= prompt.tokens.pos_next(n_keep));
+    bool has_spec = false;
 
     for (const auto & file : found.files) {
         const auto data = std::make_shared<common_prompt_checkpoint>();
         const auto ok   = std::make_shared<bool>();
 
-        data->data_tgt .resize(file.head.sizes[0]);
-        data->data_dft .resize(file.head.sizes[1]);
+        data->data_tgt.resize(file.head.sizes[0]);
+        data->data_dft.resize(file.head.sizes[1]);
         data->data_spec.resize(file.head.sizes[2]);
 
         size_read += file.size();
 
         // the disk has to keep up with what decoding would have done, and give each file at 10 MB/s
-        const auto deadline = std::min(t_start + 1s + get_decode_time((double) n_gain*size_read/std::max<size_t>(1, size)),
-                server_disk_clock::now() + 2s + std::chrono::microseconds(file.size()/10));
+        const auto deadline =
+            std::min(t_start + 1s + get_decode_time((double) n_gain * size_read / std::max<size_t>(1, size)),
+                     server_disk_clock::now() + 2s + std::chrono::microseconds(file.size() / 10));
 
-        const bool in_time = reader.run(deadline, [=, store = store] {
-            *ok = store->read(file, get_parts(*data));
-        });
+        const bool in_time = reader.run(deadline, [=, store = store] { *ok = store->read(file, get_parts(*data)); });
 
         if (!in_time || !*ok) {
             if (!in_time) {
@@ -162,8 +174,10 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
             const bool is_state = needs_state && ahead.front().first == &found.files.back();
 
             const auto set = [&](llama_context * ctx, const common_state_data & part) {
-                return is_state ? llama_state_seq_set_data_ext(ctx, part.data(), part.size(), seq_id, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) == part.size() && !part.empty()
-                                : llama_state_seq_set_cells   (ctx, part.data(), part.size(), seq_id);
+                return is_state ? llama_state_seq_set_data_ext(ctx, part.data(), part.size(), seq_id,
+                                                               LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) == part.size() &&
+                                      !part.empty()
+                                : llama_state_seq_set_cells(ctx, part.data(), part.size(), seq_id);
             };
 
             if (!set(ctx_tgt, cur.data_tgt)) {
@@ -173,7 +187,8 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
                     return false;
                 }
 
-                SRV_WRN("disk cache: failed to load %s, the KV cache may be full\n", ahead.front().first->path.string().c_str());
+                SRV_WRN("disk cache: failed to load %s, the KV cache may be full\n",
+                        ahead.front().first->path.string().c_str());
                 return true;
             }
 
@@ -188,14 +203,16 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
 
     const llama_pos pos_next = task.tokens.pos_next(found.n_past);
 
-    if (!llama_memory_seq_rm(llama_get_memory(ctx_tgt), seq_id, pos_next, -1) || (task.tokens[found.n_past - 1] != LLAMA_TOKEN_NULL && get_pos_next(ctx_tgt, seq_id) != pos_next)) {
+    if (!llama_memory_seq_rm(llama_get_memory(ctx_tgt), seq_id, pos_next, -1) ||
+        (task.tokens[found.n_past - 1] != LLAMA_TOKEN_NULL && get_pos_next(ctx_tgt, seq_id) != pos_next)) {
         SRV_WRN("disk cache: failed to go back to %d tokens\n", found.n_past);
         clear(prompt, seq_id);
         return true;
     }
 
     // without its sequence the drafter only guesses worse. one that has a state of its own may lag by a token
-    if (ctx_dft && !(has_draft && llama_memory_seq_rm(llama_get_memory(ctx_dft), seq_id, pos_next, -1) && get_pos_next(ctx_dft, seq_id) + has_spec >= pos_next)) {
+    if (ctx_dft && !(has_draft && llama_memory_seq_rm(llama_get_memory(ctx_dft), seq_id, pos_next, -1) &&
+                     get_pos_next(ctx_dft, seq_id) + has_spec >= pos_next)) {
         llama_memory_seq_rm(llama_get_memory(ctx_dft), seq_id, -1, -1);
     }
 
@@ -212,7 +229,8 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
     prompt.marks.shifted = false;
     prompt.marks.n_exact = INT32_MAX;
 
-    prompt.marks.pins.erase(std::upper_bound(prompt.marks.pins.begin(), prompt.marks.pins.end(), n_keep), prompt.marks.pins.end());
+    prompt.marks.pins.erase(std::upper_bound(prompt.marks.pins.begin(), prompt.marks.pins.end(), n_keep),
+                            prompt.marks.pins.end());
 
     // the state is used now, although the slot may never take a checkpoint there
     if (needs_state) {
@@ -222,7 +240,8 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
     n_hits++;
     n_saved += n_gain;
 
-    SRV_INF("disk cache: sequence %d starts at %d tokens instead of %d, after reading %.1f MiB\n", seq_id, found.n_past, n_have, size/1024.0/1024.0);
+    SRV_INF("disk cache: sequence %d starts at %d tokens instead of %d, after reading %.1f MiB\n", seq_id, found.n_past,
+            n_have, size / 1024.0 / 1024.0);
 
     return true;
 }

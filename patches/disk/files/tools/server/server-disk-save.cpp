@@ -2,19 +2,22 @@
 
 // a token is worth this many bytes of a state, and more in a larger model, where it takes longer to decode
 int32_t server_disk::impl::get_min_gain(size_t size) const {
-    return size/std::max<uint64_t>(256*1024, llama_model_size(llama_get_model(ctx_tgt))/2048);
+    return size / std::max<uint64_t>(256 * 1024, llama_model_size(llama_get_model(ctx_tgt)) / 2048);
 }
 
-void server_disk::impl::add(const std::shared_ptr<const server_disk_prompt> & prompt, server_disk_kind kind, server_disk_file::header head,
-             const std::shared_ptr<const common_prompt_checkpoint> & data, server_disk_store::time now) {
+void server_disk::impl::add(const std::shared_ptr<const server_disk_prompt> & prompt, server_disk_kind kind,
+                            server_disk_file::header head, const std::shared_ptr<const common_prompt_checkpoint> & data,
+                            server_disk_store::time now) {
     head.drafter    = drafter;
     head.size_model = llama_model_size(llama_get_model(ctx_tgt));
 
-    writer.add(data->size() + prompt->size()*sizeof(int64_t), [=, store = store] { store->write(*prompt, kind, head, get_parts(*data), now); });
+    writer.add(data->size() + prompt->size() * sizeof(int64_t),
+               [=, store = store] { store->write(*prompt, kind, head, get_parts(*data), now); });
 }
 
-bool server_disk::impl::add_cells(const std::shared_ptr<const server_disk_prompt> & stored, const server_prompt & prompt, llama_seq_id seq_id,
-        int32_t n_first, int32_t n_end, int32_t n_prompt, server_disk_store::time now) {
+bool server_disk::impl::add_cells(const std::shared_ptr<const server_disk_prompt> & stored,
+                                  const server_prompt & prompt, llama_seq_id seq_id, int32_t n_first, int32_t n_end,
+                                  int32_t n_prompt, server_disk_store::time now) {
     const auto data = std::make_shared<common_prompt_checkpoint>();
 
     const auto get = [&](llama_context * ctx, common_state_data & part) {
@@ -42,7 +45,9 @@ bool server_disk::impl::add_cells(const std::shared_ptr<const server_disk_prompt
     return true;
 }
 
-void server_disk::impl::add_state(const std::shared_ptr<const server_disk_prompt> & prompt, const std::shared_ptr<const common_prompt_checkpoint> & ckpt, int32_t n_prompt, server_disk_store::time now) {
+void server_disk::impl::add_state(const std::shared_ptr<const server_disk_prompt> &       prompt,
+                                  const std::shared_ptr<const common_prompt_checkpoint> & ckpt, int32_t n_prompt,
+                                  server_disk_store::time now) {
     if (ckpt->n_tokens <= 0 || ckpt->n_tokens > prompt->size() || ckpt->data_tgt.empty()) {
         return;
     }
@@ -50,7 +55,8 @@ void server_disk::impl::add_state(const std::shared_ptr<const server_disk_prompt
     // a reach counts positions, which media do not take one by one
     int32_t n_first = ckpt->n_tokens;
 
-    while (reuse->enabled && n_first > 1 && ckpt->n_tokens - n_first < ckpt->pos_max - ckpt->pos_min && prompt->symbols[n_first - 1] >= 0 && prompt->symbols[n_first - 2] >= 0) {
+    while (reuse->enabled && n_first > 1 && ckpt->n_tokens - n_first < ckpt->pos_max - ckpt->pos_min &&
+           prompt->symbols[n_first - 1] >= 0 && prompt->symbols[n_first - 2] >= 0) {
         n_first--;
     }
 
@@ -64,7 +70,8 @@ void server_disk::impl::add_state(const std::shared_ptr<const server_disk_prompt
     add(prompt, SERVER_DISK_STATE, head, ckpt, now);
 }
 
-std::vector<std::shared_ptr<const common_prompt_checkpoint>> server_disk::impl::choose_states(const server_prompt & prompt, size_t size_cell) {
+std::vector<std::shared_ptr<const common_prompt_checkpoint>> server_disk::impl::choose_states(
+    const server_prompt & prompt, size_t size_cell) {
     std::vector<std::shared_ptr<const common_prompt_checkpoint>> res;
 
     int64_t n_plain  = 0;
@@ -76,7 +83,8 @@ std::vector<std::shared_ptr<const common_prompt_checkpoint>> server_disk::impl::
         const bool is_spare  = prompt.marks.spare.count(n);
         const bool is_pinned = std::count(prompt.marks.pins.begin(), prompt.marks.pins.end(), n);
 
-        if (!is_spare || (is_pinned && n - n_plain >= 256) || n - n_chosen >= std::clamp<int64_t>(ckpt->size()/std::max<size_t>(1, size_cell), 256, 2048)) {
+        if (!is_spare || (is_pinned && n - n_plain >= 256) ||
+            n - n_chosen >= std::clamp<int64_t>(ckpt->size() / std::max<size_t>(1, size_cell), 256, 2048)) {
             res.push_back(ckpt);
 
             n_chosen = n;
@@ -110,13 +118,14 @@ bool server_disk::impl::save(const server_slot_info & slot) {
         return true;
     }
 
-    const int32_t n_last = prompt.checkpoints.empty() ? 0 : std::min<int32_t>(n_plain, prompt.checkpoints.back()->n_tokens);
+    const int32_t n_last =
+        prompt.checkpoints.empty() ? 0 : std::min<int32_t>(n_plain, prompt.checkpoints.back()->n_tokens);
 
     // the prompt goes out while its reply is made, so that another server can take the next turn at once
     const bool wants_states = !slot.is_processing || (n_last > cur.n_checked && cur.n_checked < cur.n_prompt);
     const bool wants_rest   = wants_states || (cur.n_cells < cur.n_prompt && n_plain >= cur.n_prompt);
 
-    if (!wants_rest && n_plain/server_disk_prompt::n_boundary <= cur.n_cells/server_disk_prompt::n_boundary) {
+    if (!wants_rest && n_plain / server_disk_prompt::n_boundary <= cur.n_cells / server_disk_prompt::n_boundary) {
         return true;
     }
 
@@ -162,8 +171,12 @@ bool server_disk::impl::save(const server_slot_info & slot) {
     cur.n_checked = std::max(cur.n_checked, n_last);
 
     // after a short reply, the checkpoint at the end of its prompt is near enough
-    if (!slot.is_processing && stored->size() == prompt.n_tokens() && (n_last == 0 || prompt.marks.spare.count(n_last) || n_plain - n_last > 8)) {
-        add_state(stored, reuse->take(prompt, slot.id, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY | reuse->state_flags, reuse->get_reach(prompt, slot.id, true)), cur.n_prompt, cur.now);
+    if (!slot.is_processing && stored->size() == prompt.n_tokens() &&
+        (n_last == 0 || prompt.marks.spare.count(n_last) || n_plain - n_last > 8)) {
+        add_state(stored,
+                  reuse->take(prompt, slot.id, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY | reuse->state_flags,
+                              reuse->get_reach(prompt, slot.id, true)),
+                  cur.n_prompt, cur.now);
     }
 
     return true;

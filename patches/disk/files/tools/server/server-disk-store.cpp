@@ -7,8 +7,8 @@
 #include <utility>
 
 #ifndef _WIN32
-#include <sys/stat.h>
-#include <unistd.h>
+#    include <sys/stat.h>
+#    include <unistd.h>
 #endif
 
 namespace fs = std::filesystem;
@@ -18,7 +18,8 @@ using namespace std::chrono_literals;
 static void set_used(const fs::path & path, server_disk_store::time now) {
     std::error_code ec;
 
-    if (const auto used = fs::last_write_time(path, ec); used < now || used > server_disk_store::time::clock::now() + 2s) {
+    if (const auto used = fs::last_write_time(path, ec);
+        used < now || used > server_disk_store::time::clock::now() + 2s) {
         fs::last_write_time(path, now, ec);
     }
 }
@@ -47,14 +48,19 @@ static bool can_only_read(const fs::path & dir) {
     const bool is_made = stat(dir.c_str(), &own) == 0;
     const auto nearest = is_made ? dir : dir.parent_path();
 
-    return (!is_made || own.st_uid == geteuid() || own.st_uid == parent.st_uid) && access(nearest.c_str(), R_OK | X_OK) == 0 && access(nearest.c_str(), W_OK) != 0;
+    return (!is_made || own.st_uid == geteuid() || own.st_uid == parent.st_uid) &&
+           access(nearest.c_str(), R_OK | X_OK) == 0 && access(nearest.c_str(), W_OK) != 0;
 #else
     return false;
 #endif
 }
 
-server_disk_store::server_disk_store(const fs::path & parent, uint64_t limit, std::function<void(const std::string &)> warn) :
-    limit(limit), dir(fs::absolute(parent) / "prompt-cache"), warn(std::move(warn)), id(std::to_string(std::random_device()())) {
+server_disk_store::server_disk_store(const fs::path & parent, uint64_t limit,
+                                     std::function<void(const std::string &)> warn) :
+    limit(limit),
+    dir(fs::absolute(parent) / "prompt-cache"),
+    warn(std::move(warn)),
+    id(std::to_string(std::random_device()())) {
     is_read_only = can_only_read(dir);
 
     if (is_read_only) {
@@ -97,7 +103,7 @@ bool server_disk_store::read(const server_disk_file & file, const server_disk_pa
 server_disk_store::chain server_disk_store::find_cells(const server_disk_prompt & prompt, int32_t n_from) {
     chain res = { {}, n_from };
 
-    for (const bool is_known = !prompt.get_key().empty(); is_known && res.n_tokens < prompt.size(); ) {
+    for (const bool is_known = !prompt.get_key().empty(); is_known && res.n_tokens < prompt.size();) {
         server_disk_file file(dir, prompt, SERVER_DISK_CELLS, res.n_tokens + 1);
 
         if (!open(file, prompt)) {
@@ -111,7 +117,8 @@ server_disk_store::chain server_disk_store::find_cells(const server_disk_prompt 
     return res;
 }
 
-std::optional<server_disk_file> server_disk_store::find_state(const server_disk_prompt & prompt, int32_t n_min, int32_t n_max, int32_t n_reach) {
+std::optional<server_disk_file> server_disk_store::find_state(const server_disk_prompt & prompt, int32_t n_min,
+                                                              int32_t n_max, int32_t n_reach) {
     // a name is tried only for a token that will have to be decoded, which takes far longer
     for (int32_t n = n_max; n > std::max(0, n_min - 16); --n) {
         server_disk_file file(dir, prompt, SERVER_DISK_STATE, n);
@@ -142,7 +149,8 @@ int32_t server_disk_store::touch(const server_disk_prompt & prompt, time now) {
     return found.n_tokens;
 }
 
-void server_disk_store::write(const server_disk_prompt & prompt, server_disk_kind kind, server_disk_file::header head, const server_disk_parts & parts, time now) {
+void server_disk_store::write(const server_disk_prompt & prompt, server_disk_kind kind, server_disk_file::header head,
+                              const server_disk_parts & parts, time now) {
     const bool is_cells = kind == SERVER_DISK_CELLS;
 
     if (prompt.get_key().empty()) {
@@ -207,7 +215,8 @@ void server_disk_store::write(const server_disk_prompt & prompt, server_disk_kin
     try {
         make_folders(dir);
 
-        const server_disk_tree::entry added = { file.path, now, server_disk_tree::in_blocks(file.size_on_disk()), n, head };
+        const server_disk_tree::entry added = { file.path, now, server_disk_tree::in_blocks(file.size_on_disk()), n,
+                                                head };
 
         if (!make_room(&added)) {
             return;
@@ -245,7 +254,8 @@ std::vector<server_disk_file> server_disk_store::erase(const server_disk_prompt 
     std::vector<server_disk_file> res;
 
     for (const auto * entry : found.own) {
-        const auto shared = std::find_if(path.files.begin(), path.files.end(), [&](const auto & file) { return file.path == entry->path; });
+        const auto shared = std::find_if(path.files.begin(), path.files.end(),
+                                         [&](const auto & file) { return file.path == entry->path; });
 
         try {
             if (shared == path.files.end() || entry->n_named > found.n_shared) {
@@ -304,12 +314,13 @@ bool server_disk_store::make_room(const server_disk_tree::entry * added) {
 
     std::error_code ec;
 
-    // some of a nearly full disk is left to others. what they take only stops the cache from growing, and then from writing
+    // some of a nearly full disk is left to others. what they take only stops the cache from growing, and then from
+    // writing
     const auto     space     = fs::space(dir, ec);
-    const uint64_t size_left = std::min<uint64_t>(space.capacity/20, 1 << 30);
+    const uint64_t size_left = std::min<uint64_t>(space.capacity / 20, 1 << 30);
     const uint64_t size_free = ec || space.capacity == 0 ? limit : space.available;
 
-    if (added && size_free < size_left/2) {
+    if (added && size_free < size_left / 2) {
         throw std::runtime_error("the disk is full");
     }
 
@@ -318,7 +329,8 @@ bool server_disk_store::make_room(const server_disk_tree::entry * added) {
     };
 
     // a tally that is gone may have grown first
-    if (tally_listed && std::all_of(tally_listed->begin(), tally_listed->end(), [&](const auto & entry) { return tally_now.count(entry.first); })) {
+    if (tally_listed && std::all_of(tally_listed->begin(), tally_listed->end(),
+                                    [&](const auto & entry) { return tally_now.count(entry.first); })) {
         uint64_t size_most = size_listed;
 
         for (const auto & [server, n_bytes] : tally_now) {
@@ -362,7 +374,8 @@ bool server_disk_store::make_room(const server_disk_tree::entry * added) {
 
         // a tenth is freed at once, so that the folder is seldom listed. on a full disk, others would take that
         for (const auto * entry : tree.rank(limit)) {
-            if (size_kept <= size_max - (size_max == limit ? limit/10 : 0) || entry->is_partial() || (added && entry->path == added->path)) {
+            if (size_kept <= size_max - (size_max == limit ? limit / 10 : 0) || entry->is_partial() ||
+                (added && entry->path == added->path)) {
                 break;
             }
 
@@ -394,7 +407,7 @@ bool server_disk_store::make_room(const server_disk_tree::entry * added) {
     size = size_listed;
 
     if (const auto t_listing = std::chrono::steady_clock::now() - t_start; !fits && t_listing > 500ms) {
-        t_full = t_start + 10*t_listing;
+        t_full = t_start + 10 * t_listing;
     }
 
     if (added && !fits && size_own > size_max) {

@@ -2,8 +2,8 @@
 
 // the folder of --cache-disk, which servers share without locks
 //
-// Each server has an empty file whose name says how much it has written. From these names the others know when the folder
-// may be over its limit, and only then do they list it.
+// Each server has an empty file whose name says how much it has written. From these names the others know when the
+// folder may be over its limit, and only then do they list it.
 
 #include "server-disk-tree.h"
 
@@ -42,7 +42,8 @@ struct server_disk_store {
     chain find_cells(const server_disk_prompt & prompt, int32_t n_from);
 
     // the state that serves the most tokens in (n_min, n_max], for a context that can go back by n_reach
-    std::optional<server_disk_file> find_state(const server_disk_prompt & prompt, int32_t n_min, int32_t n_max, int32_t n_reach);
+    std::optional<server_disk_file> find_state(const server_disk_prompt & prompt, int32_t n_min, int32_t n_max,
+                                               int32_t n_reach);
 
     bool read(const server_disk_file & file, const server_disk_parts & parts);
 
@@ -57,15 +58,17 @@ struct server_disk_store {
 
     // does nothing if the folder has it already, lacks the cells before it, or has no room that is worth less
     // head.n_gain: the fewest tokens that a state has to save beyond the one before it
-    void write(const server_disk_prompt & prompt, server_disk_kind kind, server_disk_file::header head, const server_disk_parts & parts, time now);
+    void write(const server_disk_prompt & prompt, server_disk_kind kind, server_disk_file::header head,
+               const server_disk_parts & parts, time now);
 
     // keeps the folder within its limit
     void trim() { make_room(nullptr); }
 
-    // removes the conversation. a file in which another parts from it is shortened, and returned: its data still has the rest
+    // removes the conversation. a file in which another parts from it is shortened, and returned: its data still has
+    // the rest
     std::vector<server_disk_file> erase(const server_disk_prompt & prompt, int32_t n_own);
 
-private:
+  private:
     const std::filesystem::path dir;
 
     const std::function<void(const std::string &)> warn;

@@ -15,7 +15,8 @@ server_disk_tree::server_disk_tree(const fs::path & dir, time now) {
 
     std::set<time> future;
 
-    for (fs::recursive_directory_iterator it(dir, fs::directory_options::skip_permission_denied, ec), end; !ec && it != end; it.increment(ec)) {
+    for (fs::recursive_directory_iterator it(dir, fs::directory_options::skip_permission_denied, ec), end;
+         !ec && it != end; it.increment(ec)) {
         std::error_code ec_file;
 
         const auto n_named = server_disk_file::parse_name(it->path());
@@ -52,7 +53,8 @@ server_disk_tree::server_disk_tree(const fs::path & dir, time now) {
 }
 
 uint64_t server_disk_tree::get_size() const {
-    return std::accumulate(entries.begin(), entries.end(), uint64_t(0), [](uint64_t sum, const entry & cur) { return sum + cur.size; });
+    return std::accumulate(entries.begin(), entries.end(), uint64_t(0),
+                           [](uint64_t sum, const entry & cur) { return sum + cur.size; });
 }
 
 void server_disk_tree::link() {
@@ -62,9 +64,12 @@ void server_disk_tree::link() {
         }
     }
 
-    const auto get_place = [](const entry & cur) { return std::pair(cur.head && cur.is_state() ? cur.head->n_end : cur.n_named, cur.is_state()); };
+    const auto get_place = [](const entry & cur) {
+        return std::pair(cur.head && cur.is_state() ? cur.head->n_end : cur.n_named, cur.is_state());
+    };
 
-    std::sort(entries.begin(), entries.end(), [&](const entry & a, const entry & b) { return get_place(a) < get_place(b); });
+    std::sort(entries.begin(), entries.end(),
+              [&](const entry & a, const entry & b) { return get_place(a) < get_place(b); });
 
     std::map<uint64_t, entry *> cells;
 
@@ -81,14 +86,16 @@ void server_disk_tree::link() {
 
 // the cells of a file take this much for each token
 static double get_size_cell(const server_disk_file::header & head) {
-    return sizeof(int64_t) + (double) (head.sizes[0] + head.sizes[1])/std::max(1, head.n_end - head.n_first);
+    return sizeof(int64_t) + (double) (head.sizes[0] + head.sizes[1]) / std::max(1, head.n_end - head.n_first);
 }
 
 std::vector<const server_disk_tree::entry *> server_disk_tree::rank(uint64_t limit) {
     link();
 
     // a search finds no other file, and never will
-    const auto is_reachable = [](const entry & cur) { return cur.head && (cur.parent || (cur.n_named == 1 && !cur.is_state())); };
+    const auto is_reachable = [](const entry & cur) {
+        return cur.head && (cur.parent || (cur.n_named == 1 && !cur.is_state()));
+    };
 
     struct request {
         uint64_t size = 0;
@@ -116,9 +123,9 @@ std::vector<const server_disk_tree::entry *> server_disk_tree::rank(uint64_t lim
     uint64_t size_newer = 0;
 
     for (auto & [used, req] : requests) {
-        const double n_days = std::chrono::duration<double>(requests.begin()->first - used)/24h;
+        const double n_days = std::chrono::duration<double>(requests.begin()->first - used) / 24h;
 
-        req.age     = (0.25 + (double) size_newer/limit)*(1.0 + n_days);
+        req.age = (0.25 + (double) size_newer / limit) * (1.0 + n_days);
         size_newer += req.size;
     }
 
@@ -133,7 +140,9 @@ std::vector<const server_disk_tree::entry *> server_disk_tree::rank(uint64_t lim
         const auto & req = requests[cur.used];
 
         // tokens for each byte, if a state and the cells before it save n of them
-        const auto get_yield = [](const entry & cells, uint64_t size_state, int32_t n) { return 1.0/(get_size_cell(*cells.head) + (double) size_state/std::max(1, n)); };
+        const auto get_yield = [](const entry & cells, uint64_t size_state, int32_t n) {
+            return 1.0 / (get_size_cell(*cells.head) + (double) size_state / std::max(1, n));
+        };
 
         double yield = cur.is_state() ? get_yield(*cur.parent, cur.size, cur.head->n_gain) : 0.0;
 
@@ -141,10 +150,11 @@ std::vector<const server_disk_tree::entry *> server_disk_tree::rank(uint64_t lim
         if (req.last && (!cur.is_state() || &cur == req.state)) {
             const auto & last = *req.last->head;
 
-            yield = std::max(yield, get_yield(*req.first, last.size_state, std::max(last.n_end, last.n_prompt) - req.first->n_named + 1));
+            yield = std::max(yield, get_yield(*req.first, last.size_state,
+                                              std::max(last.n_end, last.n_prompt) - req.first->n_named + 1));
         }
 
-        cur.worth = std::max(cur.worth, yield*(1.0 + cur.head->size_model)/req.age);
+        cur.worth = std::max(cur.worth, yield * (1.0 + cur.head->size_model) / req.age);
 
         if (cur.parent) {
             cur.parent->worth = std::max(cur.parent->worth, cur.worth);
@@ -159,7 +169,8 @@ std::vector<const server_disk_tree::entry *> server_disk_tree::rank(uint64_t lim
     return res;
 }
 
-server_disk_tree::conversation server_disk_tree::find_conversation(const std::vector<server_disk_file> & path, int32_t n_own) {
+server_disk_tree::conversation server_disk_tree::find_conversation(const std::vector<server_disk_file> & path,
+                                                                   int32_t                               n_own) {
     link();
 
     // a template ends a prompt with a few tokens that the next turn may drop
@@ -204,7 +215,8 @@ server_disk_tree::conversation server_disk_tree::find_conversation(const std::ve
             needed.insert(&*it);
 
             // the path's own cells stay only as far as they are shared
-            if (it->parent && (!on_path.count(it->parent->head->get_id()) || forks[it->parent] < (it->is_state() ? it->head->n_end : it->n_named - 1))) {
+            if (it->parent && (!on_path.count(it->parent->head->get_id()) ||
+                               forks[it->parent] < (it->is_state() ? it->head->n_end : it->n_named - 1))) {
                 needed.insert(it->parent);
             }
         }

@@ -4,7 +4,8 @@
 
 using namespace std::chrono_literals;
 
-static std::vector<int64_t> get_symbols(const server_tokens & tokens, int32_t n, const server_slot_origin & origin, float fps) {
+static std::vector<int64_t> get_symbols(const server_tokens & tokens, int32_t n, const server_slot_origin & origin,
+                                        float fps) {
     std::vector<int64_t> res;
 
     while ((int32_t) res.size() < n) {
@@ -23,7 +24,8 @@ static std::vector<int64_t> get_symbols(const server_tokens & tokens, int32_t n,
             break;
         }
 
-        const std::string text = string_format("%s %g %zu %d ", projector.c_str(), fps, n_tokens, mtmd_input_chunk_get_n_pos(chunk)) + id;
+        const std::string text =
+            string_format("%s %g %zu %d ", projector.c_str(), fps, n_tokens, mtmd_input_chunk_get_n_pos(chunk)) + id;
 
         int64_t words[4];
 
@@ -39,10 +41,12 @@ static std::vector<int64_t> get_symbols(const server_tokens & tokens, int32_t n,
 
 // a partial state has no more than its header if cells are all that the context keeps
 static bool has_state(llama_context * ctx) {
-    return ctx && llama_state_seq_get_size_ext(ctx, 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) > sizeof(uint32_t) + sizeof(llama_seq_id);
+    return ctx && llama_state_seq_get_size_ext(ctx, 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) >
+                      sizeof(uint32_t) + sizeof(llama_seq_id);
 }
 
-std::shared_ptr<const server_disk_prompt> server_disk::impl::describe(const server_tokens & tokens, int32_t n, const loras & adapters) const {
+std::shared_ptr<const server_disk_prompt> server_disk::impl::describe(const server_tokens & tokens, int32_t n,
+                                                                      const loras & adapters) const {
     json notes = json::object();
 
     if (!lora_get_enabled_ids(adapters).empty() && !lora_all_alora(adapters)) {
@@ -70,7 +74,7 @@ std::string server_disk::impl::probe() {
     common_batch batch(ctx_tgt);
 
     for (int32_t i = 0; i < n; ++i) {
-        batch.add(i*n_vocab/n, i, 0, i == n - 1);
+        batch.add(i * n_vocab / n, i, 0, i == n - 1);
     }
 
     for (int32_t i = 0, n_batch = llama_n_batch(ctx_tgt); i < n; i += n_batch) {
@@ -81,38 +85,41 @@ std::string server_disk::impl::probe() {
 
     const float * logits = llama_get_logits_ith(ctx_tgt, -1);
 
-    t_token_probed = (server_disk_clock::now() - t_start)/n;
-    size_cell      = llama_state_seq_get_cells(ctx_tgt, nullptr, 0, 0, 0, n)/n;
+    t_token_probed = (server_disk_clock::now() - t_start) / n;
+    size_cell      = llama_state_seq_get_cells(ctx_tgt, nullptr, 0, 0, 0, n) / n;
     size_state     = llama_state_seq_get_size_ext(ctx_tgt, 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
 
     llama_memory_seq_rm(llama_get_memory(ctx_tgt), 0, -1, -1);
     llama_perf_context_reset(ctx_tgt);
 
-    return logits && llama_get_same_bits(ctx_tgt) ? hash_sha256_hex(logits, n_vocab*sizeof(float)) : "";
+    return logits && llama_get_same_bits(ctx_tgt) ? hash_sha256_hex(logits, n_vocab * sizeof(float)) : "";
 }
 
 server_disk_clock::duration server_disk::impl::get_decode_time(int64_t n_tokens) const {
     const auto & seen = metrics->prompt;
 
-    return seen.count < 256 ? t_token_probed*n_tokens : std::chrono::microseconds(seen.time*n_tokens/seen.count);
+    return seen.count < 256 ? t_token_probed * n_tokens : std::chrono::microseconds(seen.time * n_tokens / seen.count);
 }
 
 server_disk::server_disk()  = default;
 server_disk::~server_disk() = default;
 
-bool server_disk::init(const common_params & params, llama_context * ctx_tgt, llama_context * ctx_dft, common_speculative * spec,
-        const server_reuse & reuse, const server_slot_origin & origin, const server_slot_lora & lora, const server_metrics & metrics) {
+bool server_disk::init(const common_params & params, llama_context * ctx_tgt, llama_context * ctx_dft,
+                       common_speculative * spec, const server_reuse & reuse, const server_slot_origin & origin,
+                       const server_slot_lora & lora, const server_metrics & metrics) {
     const llama_model * model = llama_get_model(ctx_tgt);
 
     // a router gives its options to all of its models
-    if (params.cache_disk.empty() || params.embedding || !llama_get_memory(ctx_tgt) || !llama_get_causal_attn(ctx_tgt) || llama_model_has_encoder(model)) {
+    if (params.cache_disk.empty() || params.embedding || !llama_get_memory(ctx_tgt) ||
+        !llama_get_causal_attn(ctx_tgt) || llama_model_has_encoder(model)) {
         return true;
     }
 
     try {
         if (!pimpl) {
-            const auto store = std::make_shared<server_disk_store>(params.cache_disk, (uint64_t) (params.cache_disk_mib*1024*1024),
-                    [](const std::string & text) { SRV_WRN("disk cache: %s\n", text.c_str()); });
+            const auto store = std::make_shared<server_disk_store>(
+                params.cache_disk, (uint64_t) (params.cache_disk_mib * 1024 * 1024),
+                [](const std::string & text) { SRV_WRN("disk cache: %s\n", text.c_str()); });
 
             pimpl = std::make_unique<impl>();
 
@@ -144,8 +151,9 @@ bool server_disk::init(const common_params & params, llama_context * ctx_tgt, ll
         const std::string arithmetic = d.probe();
 
         d.fps      = params.video_fps;
-        d.settings = string_format("%u %s %s %d %s", server_disk_file::header().version, ggml_type_name(params.cache_type_k),
-                ggml_type_name(params.cache_type_v), params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED, arithmetic.c_str());
+        d.settings = string_format("%u %s %s %d %s", server_disk_file::header().version,
+                                   ggml_type_name(params.cache_type_k), ggml_type_name(params.cache_type_v),
+                                   params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED, arithmetic.c_str());
 
         // cells of another drafter of the same size would only make it guess worse
         d.drafter = d.ctx_dft ? llama_model_size(llama_get_model(d.ctx_dft)) : 0;
@@ -160,10 +168,12 @@ bool server_disk::init(const common_params & params, llama_context * ctx_tgt, ll
 }
 
 static bool uses_disk(const server_task & task) {
-    return task.params.cache_prompt && (task.type == SERVER_TASK_TYPE_COMPLETION || task.type == SERVER_TASK_TYPE_INFILL) && !task.is_child();
+    return task.params.cache_prompt &&
+           (task.type == SERVER_TASK_TYPE_COMPLETION || task.type == SERVER_TASK_TYPE_INFILL) && !task.is_child();
 }
 
-void server_disk::load(server_prompt & prompt, llama_seq_id seq_id, const server_task & task, const std::vector<common_adapter_lora_info> & lora, const std::function<bool()> & free_cells) {
+void server_disk::load(server_prompt & prompt, llama_seq_id seq_id, const server_task & task,
+                       const std::vector<common_adapter_lora_info> & lora, const std::function<bool()> & free_cells) {
     if (!pimpl) {
         return;
     }
@@ -176,7 +186,10 @@ void server_disk::load(server_prompt & prompt, llama_seq_id seq_id, const server
     }
 
     // the weights are hashed only the first time that a file is served
-    const auto t_wait = pimpl->store->is_empty ? server_disk_clock::duration() : 500ms + pimpl->get_decode_time(task.n_tokens() - prompt.tokens.get_common_prefix(task.tokens))/4;
+    const auto t_wait =
+        pimpl->store->is_empty
+            ? server_disk_clock::duration()
+            : 500ms + pimpl->get_decode_time(task.n_tokens() - prompt.tokens.get_common_prefix(task.tokens)) / 4;
 
     if (!pimpl->origin->wait_until(server_disk_clock::now() + t_wait)) {
         pimpl->n_misses += prompt.tokens.empty();
@@ -184,7 +197,9 @@ void server_disk::load(server_prompt & prompt, llama_seq_id seq_id, const server
     }
 
     try {
-        for (int i = 0; i < 4 && pimpl->reader.is_ready() && !pimpl->load(prompt, seq_id, task, lora, free_cells); ++i) {}
+        for (int i = 0; i < 4 && pimpl->reader.is_ready() && !pimpl->load(prompt, seq_id, task, lora, free_cells);
+             ++i) {
+        }
     } catch (const std::exception & err) {
         SRV_WRN("disk cache: %s\n", err.what());
 
@@ -217,14 +232,15 @@ void server_disk::begin(server_prompt & prompt, llama_seq_id seq_id, const serve
     cur.n_stored = std::make_shared<std::atomic<int32_t>>(-1);
 
     const auto & spans = task.params.message_spans.spans;
-    const auto   first = std::find_if(spans.begin(), spans.end(), [](const auto & span) { return span.role == COMMON_CHAT_ROLE_USER; });
+    const auto   first =
+        std::find_if(spans.begin(), spans.end(), [](const auto & span) { return span.role == COMMON_CHAT_ROLE_USER; });
 
     cur.n_own = first == spans.end() ? INT32_MAX : first->pos + first->len;
 
     if (pimpl->writer.has_room()) {
-        pimpl->writer.add(task.n_tokens()*sizeof(int64_t), [store = pimpl->store, wanted = pimpl->describe(task.tokens, task.n_tokens(), prompt.lora), cur = cur] {
-            *cur.n_stored = store->touch(*wanted, cur.now);
-        });
+        pimpl->writer.add(task.n_tokens() * sizeof(int64_t),
+                          [store = pimpl->store, wanted = pimpl->describe(task.tokens, task.n_tokens(), prompt.lora),
+                           cur = cur] { *cur.n_stored = store->touch(*wanted, cur.now); });
     }
 }
 
@@ -266,7 +282,8 @@ void server_disk::erase(const server_prompt & prompt, llama_seq_id seq_id) {
 
     auto done = shared->get_future();
 
-    pimpl->writer.add(0, [=, store = pimpl->store] { shared->set_value(store->erase(*stored, is_last ? cur.n_own : INT32_MAX)); });
+    pimpl->writer.add(
+        0, [=, store = pimpl->store] { shared->set_value(store->erase(*stored, is_last ? cur.n_own : INT32_MAX)); });
 
     if (done.wait_for(10s) != std::future_status::ready) {
         return;
@@ -276,7 +293,8 @@ void server_disk::erase(const server_prompt & prompt, llama_seq_id seq_id) {
     for (const auto & file : done.get()) {
         if (file.head.n_end <= impl::count_plain(prompt)) {
             pimpl->writer.add(0, [path = file.path.string()] { std::remove(path.c_str()); });
-            pimpl->add_cells(stored, prompt, seq_id, file.head.n_first, file.head.n_end, 0, server_disk_store::time::clock::now());
+            pimpl->add_cells(stored, prompt, seq_id, file.head.n_first, file.head.n_end, 0,
+                             server_disk_store::time::clock::now());
         }
     }
 }
@@ -297,10 +315,12 @@ void server_disk::flush(std::vector<server_slot_info> slots, const server_prompt
         prompts.push_back(slot.prompt);
     }
 
-    while (save(slots) && server_disk_clock::now() < deadline) {}
+    while (save(slots) && server_disk_clock::now() < deadline) {
+    }
 
     if (cache) {
-        std::transform(cache->states.rbegin(), cache->states.rend(), std::back_inserter(prompts), [](const auto & state) { return &state.prompt; });
+        std::transform(cache->states.rbegin(), cache->states.rend(), std::back_inserter(prompts),
+                       [](const auto & state) { return &state.prompt; });
     }
 
     for (const auto * prompt : prompts) {
@@ -323,28 +343,28 @@ json server_disk::to_json() const {
         return nullptr;
     }
 
-    return json {
-        { "hits",          pimpl->n_hits.load() },
-        { "misses",        pimpl->n_misses.load() },
-        { "tokens_saved",  pimpl->n_saved.load() },
-        { "bytes_read",    pimpl->store->n_read.load() },
+    return json{
+        { "hits", pimpl->n_hits.load() },
+        { "misses", pimpl->n_misses.load() },
+        { "tokens_saved", pimpl->n_saved.load() },
+        { "bytes_read", pimpl->store->n_read.load() },
         { "bytes_written", pimpl->store->n_written.load() },
-        { "errors",        pimpl->store->n_errors.load() },
-        { "bytes",         pimpl->store->size.load() },
-        { "bytes_limit",   pimpl->store->limit },
+        { "errors", pimpl->store->n_errors.load() },
+        { "bytes", pimpl->store->size.load() },
+        { "bytes_limit", pimpl->store->limit },
     };
 }
 
 std::string server_disk::to_metrics() const {
     static const std::pair<std::string, const char *> items[] = {
-        { "hits_total",          "Number of requests that started from the disk cache" },
-        { "misses_total",        "Number of requests that neither memory nor the disk cache could serve" },
-        { "tokens_saved_total",  "Number of prompt tokens that the disk cache served beyond memory" },
-        { "bytes_read_total",    "Number of bytes read from the disk cache" },
+        { "hits_total", "Number of requests that started from the disk cache" },
+        { "misses_total", "Number of requests that neither memory nor the disk cache could serve" },
+        { "tokens_saved_total", "Number of prompt tokens that the disk cache served beyond memory" },
+        { "bytes_read_total", "Number of bytes read from the disk cache" },
         { "bytes_written_total", "Number of bytes written to the disk cache" },
-        { "errors_total",        "Number of damaged files and failed writes in the disk cache" },
-        { "bytes",               "Size of the disk cache" },
-        { "bytes_limit",         "Limit on the size of the disk cache" },
+        { "errors_total", "Number of damaged files and failed writes in the disk cache" },
+        { "bytes", "Size of the disk cache" },
+        { "bytes_limit", "Limit on the size of the disk cache" },
     };
 
     const json values = to_json();
@@ -357,7 +377,8 @@ std::string server_disk::to_metrics() const {
         if (!values.is_null()) {
             const std::string metric = "llamacpp:cache_disk_" + name;
 
-            res += "# HELP " + metric + " " + help + "\n# TYPE " + metric + (n_field == name.npos ? " gauge\n" : " counter\n");
+            res += "# HELP " + metric + " " + help + "\n# TYPE " + metric +
+                   (n_field == name.npos ? " gauge\n" : " counter\n");
             res += metric + " " + values.at(name.substr(0, n_field)).dump() + "\n";
         }
     }

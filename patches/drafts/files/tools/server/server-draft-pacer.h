@@ -1,44 +1,33 @@
 #pragma once
 
+#include "llama-pace.h"
 #include "server-common.h"
 
 #include <map>
-
-// as shares of a round without drafts
-struct server_draft_costs {
-    double token;      // one more in the batch
-    double checkpoint; // saving it, or restoring it
-
-    static server_draft_costs of(const llama_model * model);
-};
 
 // chooses how much of an n-gram draft to verify, from how well the drafts of its task have done
 //
 // such a draft is free to make, so a slot always makes one. if verifying it would not pay, its first token is kept as a
 // guess, which shows when the text has become predictable again
-//
-// only counts go into this, never times: the sizes of its batches round a task's logits, and its text has to repeat
 struct server_draft_pacer {
     bool enabled = false;
 
-    server_draft_costs costs = {};
+    // for a new task
+    llama_pace start = {};
 
-    // a longer draft needs a checkpoint
-    int32_t n_window = 0;
-
-    // call before a slot drafts after tokens and sampled, in a batch of n_slots; returns the most tokens that it should draft
-    int32_t limit(int id_slot, int id_task, const llama_tokens & tokens, llama_token sampled, int32_t n_max, int32_t n_slots);
+    // call before a slot drafts after tokens and sampled, in a batch of n_slots; returns the most tokens that it should
+    // draft
+    int32_t limit(int id_slot, int id_task, const llama_tokens & tokens, llama_token sampled, int32_t n_max,
+                  int32_t n_slots);
 
     // call with the result; clears it if it is only a guess
     void drafted(int id_slot, llama_tokens & draft);
 
-private:
+  private:
     struct slot_record {
         int id_task = -1;
 
-        // guessed tokens that were right and wrong, with the older ones counting for less
-        double n_right = 1.0;
-        double n_wrong = 0.5;
+        llama_pace pace = {};
 
         // drafts that were verified in full and failed early, less those that did not
         int32_t n_failed = 0;

@@ -92,7 +92,7 @@ struct piece {
 
         const bool has_heads = node->ne[0] == view->ne[0] && node->ne[1 + is_repeated] == view->ne[1];
 
-        if (has_heads && (!norm || ggml_get_op_params_f32(scale, 0) == 1.0f/sqrtf((float) view->ne[0]))) {
+        if (has_heads && (!norm || ggml_get_op_params_f32(scale, 0) == 1.0f / sqrtf((float) view->ne[0]))) {
             silu = is(view->view_src ? view->view_src : view, GGML_UNARY_OP_SILU);
         }
     }
@@ -118,30 +118,33 @@ struct fuser {
         }
 
         int64_t n      = 1;
-        size_t  stride = width*sizeof(float);
+        size_t  stride = width * sizeof(float);
 
         for (int d = 0; d < GGML_MAX_DIMS; n *= t->ne[d++]) {
             if (n == width && t->ne[d] > 1) {
                 stride = t->nb[d];
             }
-            if (t->ne[d] > 1 && t->nb[d] != (n < width ? n*sizeof(float) : n/width*stride)) {
+            if (t->ne[d] > 1 && t->nb[d] != (n < width ? n * sizeof(float) : n / width * stride)) {
                 return nullptr;
             }
         }
 
-        return n % width == 0 ? ggml_view_2d(ctx, t, width, n/width, stride, 0) : nullptr;
+        return n % width == 0 ? ggml_view_2d(ctx, t, width, n / width, stride, 0) : nullptr;
     }
 
     void match_gates(ggml_tensor * op, ggml_replay_front_srcs & s, ggml_replay_front_params & params) const {
         const ggml_replay_layout l = ggml_replay_get_layout(op);
 
-        const int64_t n_gates = l.is_delta ? l.n_decay*l.n_head : l.n_head;
+        const int64_t n_gates = l.is_delta ? l.n_decay * l.n_head : l.n_head;
 
         ggml_tensor * g     = op->src[7];
         ggml_tensor * bound = is_scale(g);
         ggml_tensor * minus = is_scale(src(is(src(bound), GGML_UNARY_OP_SIGMOID)));
         ggml_tensor * mul   = is(minus && ggml_get_op_params_f32(minus, 0) == -1.0f ? src(minus) : g, GGML_OP_MUL);
-        ggml_tensor * add   = is(!l.is_delta ? g : minus ? src(mul) : src(is(src(mul), GGML_UNARY_OP_SOFTPLUS)), GGML_OP_ADD);
+        ggml_tensor * add   = is(!l.is_delta ? g
+                                 : minus     ? src(mul)
+                                             : src(is(src(mul), GGML_UNARY_OP_SOFTPLUS)),
+                               GGML_OP_ADD);
 
         ggml_tensor * gate = rows(src(add), n_gates);
         ggml_tensor * bias = repeated(add, n_gates);
@@ -154,7 +157,9 @@ struct fuser {
             s.A         = A;
             s.beta      = beta;
 
-            params.gate  = !l.is_delta ? GGML_REPLAY_GATE_PLAIN : minus ? GGML_REPLAY_GATE_BOUNDED : GGML_REPLAY_GATE_SOFTPLUS;
+            params.gate  = !l.is_delta ? GGML_REPLAY_GATE_PLAIN
+                           : minus     ? GGML_REPLAY_GATE_BOUNDED
+                                       : GGML_REPLAY_GATE_SOFTPLUS;
             params.bound = minus ? ggml_get_op_params_f32(bound, 0) : 0.0f;
         }
     }
@@ -170,25 +175,28 @@ struct fuser {
                 params.n_span = p.view->ne[0];
                 params.eps    = ggml_get_op_params_f32(p.norm, 0);
 
-                n_normed += p.view->ne[0]*p.view->ne[1];
+                n_normed += p.view->ne[0] * p.view->ne[1];
             }
         }
 
-        params.n_normed = n_normed/params.n_span;
+        params.n_normed = n_normed / params.n_span;
 
-        return params.n_span % 4 == 0 && params.n_span <= GGML_REPLAY_MAX_SPAN && std::all_of(pieces.begin(), pieces.end(), [&](const piece & p) {
-            const ggml_tensor * v = p.view;
+        return params.n_span % 4 == 0 && params.n_span <= GGML_REPLAY_MAX_SPAN &&
+               std::all_of(pieces.begin(), pieces.end(), [&](const piece & p) {
+                   const ggml_tensor * v = p.view;
 
-            const int64_t begin = v->view_offs/sizeof(float);
-            const int64_t end   = begin + v->ne[0]*v->ne[1];
+                   const int64_t begin = v->view_offs / sizeof(float);
+                   const int64_t end   = begin + v->ne[0] * v->ne[1];
 
-            if (v->nb[1] != v->ne[0]*sizeof(float) || v->nb[2] != n_channels*sizeof(float) || v->nb[3] != v->ne[2]*v->nb[2] || end > n_channels) {
-                return false;
-            }
+                   if (v->nb[1] != v->ne[0] * sizeof(float) || v->nb[2] != n_channels * sizeof(float) ||
+                       v->nb[3] != v->ne[2] * v->nb[2] || end > n_channels) {
+                       return false;
+                   }
 
-            return !p.norm ? begin >= n_normed :
-                end <= n_normed && v->ne[0] == params.n_span && begin % params.n_span == 0 && ggml_get_op_params_f32(p.norm, 0) == params.eps;
-        });
+                   return !p.norm ? begin >= n_normed
+                                  : end <= n_normed && v->ne[0] == params.n_span && begin % params.n_span == 0 &&
+                                        ggml_get_op_params_f32(p.norm, 0) == params.eps;
+               });
     }
 
     void fuse_front(ggml_tensor * op, const std::vector<piece> & pieces, bool with_gates) {
@@ -202,7 +210,8 @@ struct fuser {
             load = load->src[0];
         }
 
-        if (!is(load, GGML_OP_GET_ROWS) || !is(load->src[1], GGML_OP_RESHAPE) || !stores.count(x) || stores.at(x)->view_src != load->src[0]) {
+        if (!is(load, GGML_OP_GET_ROWS) || !is(load->src[1], GGML_OP_RESHAPE) || !stores.count(x) ||
+            stores.at(x)->view_src != load->src[0]) {
             return;
         }
 
@@ -220,7 +229,8 @@ struct fuser {
         s.weights = conv->src[1];
         s.bias    = repeated(add, n_channels);
 
-        if (!s.x || n_channels % 4 != 0 || !is_vector(s.weights, GGML_REPLAY_TAPS*n_channels) || !add != !s.bias || !match_norms(pieces, n_channels, params)) {
+        if (!s.x || n_channels % 4 != 0 || !is_vector(s.weights, GGML_REPLAY_TAPS * n_channels) || !add != !s.bias ||
+            !match_norms(pieces, n_channels, params)) {
             return;
         }
 
@@ -232,10 +242,11 @@ struct fuser {
 
         for (const piece & p : pieces) {
             const int64_t * ne = p.node->ne;
-            const size_t  * nb = p.view->nb;
+            const size_t *  nb = p.view->nb;
 
-            replaced[p.node] = ggml_view_4d(ctx, front, ne[0], ne[1], ne[2], ne[3],
-                    nb[1], p.is_repeated ? nb[1] : nb[2], p.is_repeated ? nb[2] : ne[2]*nb[2], p.view->view_offs);
+            replaced[p.node] =
+                ggml_view_4d(ctx, front, ne[0], ne[1], ne[2], ne[3], nb[1], p.is_repeated ? nb[1] : nb[2],
+                             p.is_repeated ? nb[2] : ne[2] * nb[2], p.view->view_offs);
         }
 
         size_t offs = ggml_nbytes(conv);
@@ -243,7 +254,7 @@ struct fuser {
         for (ggml_tensor * t : { s.gate ? op->src[7] : nullptr, s.beta ? op->src[8] : nullptr }) {
             if (t) {
                 replaced[t] = ggml_reshape(ctx, ggml_view_1d(ctx, front, ggml_nelements(t), offs), t);
-                offs += ggml_nelements(t)*sizeof(float);
+                offs += ggml_nelements(t) * sizeof(float);
             }
         }
 
@@ -275,12 +286,16 @@ struct fuser {
             t = t->src[0];
         }
 
-        return t && ggml_replay_is_fusable(t) && ggml_nelements(t->src[6]) == n && stores.count(t) && !dropped.count(stores.at(t)) ? t : nullptr;
+        return t && ggml_replay_is_fusable(t) && ggml_nelements(t->src[6]) == n && stores.count(t) &&
+                       !dropped.count(stores.at(t))
+                   ? t
+                   : nullptr;
     }
 
     // the node itself becomes the op, since views lead on from it
     void fuse_back(ggml_tensor * node) {
-        ggml_tensor * gate   = is(node->src[1], GGML_UNARY_OP_SILU) ? is(node->src[1], GGML_UNARY_OP_SILU) : is(node->src[1], GGML_UNARY_OP_SIGMOID);
+        ggml_tensor * gate   = is(node->src[1], GGML_UNARY_OP_SILU) ? is(node->src[1], GGML_UNARY_OP_SILU)
+                                                                    : is(node->src[1], GGML_UNARY_OP_SIGMOID);
         ggml_tensor * scaled = gate ? is(node->src[0], GGML_OP_MUL) : node;
         ggml_tensor * norm   = is(src(scaled), GGML_OP_RMS_NORM);
         ggml_tensor * glu    = gate ? nullptr : is(src(norm), GGML_OP_GLU);
@@ -295,21 +310,26 @@ struct fuser {
         ggml_tensor * v     = op->src[6];
         ggml_tensor * store = stores.at(op);
 
-        const int64_t n_embd = v->ne[0]*v->ne[1];
+        const int64_t n_embd = v->ne[0] * v->ne[1];
 
-        ggml_replay_back_srcs   s      = { op->src[1], store->src[1], op, nullptr, rows(src(gate ? gate : glu), n_embd), nullptr, nullptr };
-        ggml_replay_back_params params = { (int32_t) norm->ne[0], ggml_get_op_params_f32(norm, 0), GGML_REPLAY_NORM_MAMBA };
+        ggml_replay_back_srcs   s      = { op->src[1], store->src[1], op, nullptr, rows(src(gate ? gate : glu), n_embd),
+                                           nullptr,    nullptr };
+        ggml_replay_back_params params = { (int32_t) norm->ne[0], ggml_get_op_params_f32(norm, 0),
+                                           GGML_REPLAY_NORM_MAMBA };
 
         s.weights = repeated(scaled, norm->ne[0]) ? repeated(scaled, norm->ne[0]) : repeated(scaled, n_embd);
 
         if (gate) {
-            params.norm = ggml_get_unary_op(gate) == GGML_UNARY_OP_SILU ? GGML_REPLAY_NORM_SILU : GGML_REPLAY_NORM_SIGMOID;
-        } else if (src(skip) == v && ggml_get_glu_op(glu) == GGML_GLU_OP_SWIGLU && ggml_get_op_params_i32(glu, 1) == 0) {
+            params.norm =
+                ggml_get_unary_op(gate) == GGML_UNARY_OP_SILU ? GGML_REPLAY_NORM_SILU : GGML_REPLAY_NORM_SIGMOID;
+        } else if (src(skip) == v && ggml_get_glu_op(glu) == GGML_GLU_OP_SWIGLU &&
+                   ggml_get_op_params_i32(glu, 1) == 0) {
             s.x = rows(v, n_embd);
             s.D = per_head(skip, v->ne[0], v->ne[1]);
         }
 
-        if (!s.weights || !s.z || ggml_nelements(s.z) != ggml_nelements(v) || n_embd % norm->ne[0] != 0 || !(gate || (s.x && s.D))) {
+        if (!s.weights || !s.z || ggml_nelements(s.z) != ggml_nelements(v) || n_embd % norm->ne[0] != 0 ||
+            !(gate || (s.x && s.D))) {
             return;
         }
 
@@ -317,8 +337,8 @@ struct fuser {
 
         node->op = back->op;
 
-        std::copy_n(back->src,       GGML_MAX_SRC,                       node->src);
-        std::copy_n(back->op_params, GGML_MAX_OP_PARAMS/sizeof(int32_t), node->op_params);
+        std::copy_n(back->src, GGML_MAX_SRC, node->src);
+        std::copy_n(back->op_params, GGML_MAX_OP_PARAMS / sizeof(int32_t), node->op_params);
 
         dropped.insert(store);
     }
@@ -380,7 +400,9 @@ void ggml_replay_fuse(ggml_context * ctx, ggml_cgraph * gf) {
         }
     }
 
-    nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [&](ggml_tensor * t) { return !ggml_hash_contains(&gf->visited_hash_set, t); }), nodes.end());
+    nodes.erase(std::remove_if(nodes.begin(), nodes.end(),
+                               [&](ggml_tensor * t) { return !ggml_hash_contains(&gf->visited_hash_set, t); }),
+                nodes.end());
     nodes.insert(nodes.begin(), leafs.begin(), leafs.end());
 
     ggml_graph_clear(gf);

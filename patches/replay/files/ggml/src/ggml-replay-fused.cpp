@@ -12,9 +12,10 @@ enum { PARAM_TAG = 8, PARAM_STAGE, PARAM_OWN };
 
 static constexpr int32_t FUSED_TAG = 0x01465052; // "RPF", then the version
 
-template <typename params_t> static ggml_tensor * new_op(
-        ggml_context * ctx, ggml_replay_stage stage, int64_t ne, std::vector<ggml_tensor *> srcs, const params_t & params) {
-    static_assert(PARAM_OWN*sizeof(int32_t) + sizeof(params) <= GGML_MAX_OP_PARAMS, "too many parameters");
+template <typename params_t>
+static ggml_tensor * new_op(ggml_context * ctx, ggml_replay_stage stage, int64_t ne, std::vector<ggml_tensor *> srcs,
+                            const params_t & params) {
+    static_assert(PARAM_OWN * sizeof(int32_t) + sizeof(params) <= GGML_MAX_OP_PARAMS, "too many parameters");
 
     ggml_tensor * res = ggml_custom_4d(ctx, GGML_TYPE_F32, ne, 1, 1, 1, nullptr, 0, nullptr, GGML_N_TASKS_MAX, nullptr);
 
@@ -23,7 +24,7 @@ template <typename params_t> static ggml_tensor * new_op(
         res->src[i] = srcs[i] ? srcs[i] : srcs[0];
     }
 
-    ggml_set_op_params_i32(res, PARAM_TAG,   FUSED_TAG);
+    ggml_set_op_params_i32(res, PARAM_TAG, FUSED_TAG);
     ggml_set_op_params_i32(res, PARAM_STAGE, stage);
 
     memcpy(res->op_params + PARAM_OWN, &params, sizeof(params));
@@ -36,7 +37,7 @@ static float * floats(const ggml_tensor * op, int i) {
 }
 
 static int64_t stride(const ggml_tensor * op, int i) {
-    return op->src[i]->nb[1]/sizeof(float);
+    return op->src[i]->nb[1] / sizeof(float);
 }
 
 ggml_replay_stage ggml_replay_get_stage(const ggml_tensor * op) {
@@ -48,13 +49,15 @@ ggml_replay_stage ggml_replay_get_stage(const ggml_tensor * op) {
 ggml_tensor * ggml_replay_front(ggml_context * ctx, const ggml_replay_front_srcs & s, ggml_replay_front_params params) {
     GGML_ASSERT(s.x->ne[0] == s.ring->ne[0] && s.x->ne[0] % 4 == 0 && s.read->ne[0] == GGML_REPLAY_TAPS - 1);
     GGML_ASSERT(params.n_span % 4 == 0 && params.n_span <= GGML_REPLAY_MAX_SPAN);
-    GGML_ASSERT(!s.gate == (params.gate == GGML_REPLAY_GATE_NONE) && !s.beta == (params.gate <= GGML_REPLAY_GATE_PLAIN));
+    GGML_ASSERT(!s.gate == (params.gate == GGML_REPLAY_GATE_NONE) &&
+                !s.beta == (params.gate <= GGML_REPLAY_GATE_PLAIN));
 
     params.has_bias = s.bias != nullptr;
 
-    const int64_t ne = (s.x->ne[0] + (s.gate ? s.gate->ne[0] : 0) + (s.beta ? s.beta->ne[0] : 0))*s.x->ne[1];
+    const int64_t ne = (s.x->ne[0] + (s.gate ? s.gate->ne[0] : 0) + (s.beta ? s.beta->ne[0] : 0)) * s.x->ne[1];
 
-    return new_op(ctx, GGML_REPLAY_STAGE_FRONT, ne, { s.ring, s.read, s.write, s.x, s.weights, s.bias, s.gate, s.gate_bias, s.A, s.beta }, params);
+    return new_op(ctx, GGML_REPLAY_STAGE_FRONT, ne,
+                  { s.ring, s.read, s.write, s.x, s.weights, s.bias, s.gate, s.gate_bias, s.A, s.beta }, params);
 }
 
 ggml_replay_front_args ggml_replay_get_front_args(const ggml_tensor * op) {
@@ -65,12 +68,12 @@ ggml_replay_front_args ggml_replay_get_front_args(const ggml_tensor * op) {
     const int64_t n_rows = op->src[3]->ne[1];
 
     a.n_channels = op->src[3]->ne[0];
-    a.n_gates    = a.gate > GGML_REPLAY_GATE_NONE  ? op->src[6]->ne[0] : 0;
+    a.n_gates    = a.gate > GGML_REPLAY_GATE_NONE ? op->src[6]->ne[0] : 0;
     a.n_head     = a.gate > GGML_REPLAY_GATE_PLAIN ? op->src[9]->ne[0] : 0;
     a.n_seqs     = op->src[1]->ne[1];
-    a.n_tokens   = n_rows/a.n_seqs;
-    a.n_written  = op->src[2]->ne[0]/a.n_seqs;
-    a.scale      = 1.0f/sqrtf((float) a.n_span);
+    a.n_tokens   = n_rows / a.n_seqs;
+    a.n_written  = op->src[2]->ne[0] / a.n_seqs;
+    a.scale      = 1.0f / sqrtf((float) a.n_span);
 
     a.ring    = floats(op, 0);
     a.read    = (const int32_t *) op->src[1]->data;
@@ -84,8 +87,8 @@ ggml_replay_front_args ggml_replay_get_front_args(const ggml_tensor * op) {
     a.beta    = floats(op, 9);
 
     a.dst       = (float *) op->data;
-    a.dst_gates = a.dst       + n_rows*a.n_channels;
-    a.dst_beta  = a.dst_gates + n_rows*a.n_gates;
+    a.dst_gates = a.dst + n_rows * a.n_channels;
+    a.dst_beta  = a.dst_gates + n_rows * a.n_gates;
 
     a.s_ring = stride(op, 0);
     a.s_x    = stride(op, 3);
@@ -96,10 +99,12 @@ ggml_replay_front_args ggml_replay_get_front_args(const ggml_tensor * op) {
 }
 
 ggml_tensor * ggml_replay_back(ggml_context * ctx, const ggml_replay_back_srcs & s, ggml_replay_back_params params) {
-    GGML_ASSERT(params.n_span % 4 == 0 && s.z->ne[0] % params.n_span == 0 && !s.x == (params.norm != GGML_REPLAY_NORM_MAMBA));
-    GGML_ASSERT(ggml_nelements(s.result) == ggml_nelements(s.z) + s.write->ne[0]*s.log->ne[0]);
+    GGML_ASSERT(params.n_span % 4 == 0 && s.z->ne[0] % params.n_span == 0 &&
+                !s.x == (params.norm != GGML_REPLAY_NORM_MAMBA));
+    GGML_ASSERT(ggml_nelements(s.result) == ggml_nelements(s.z) + s.write->ne[0] * s.log->ne[0]);
 
-    return new_op(ctx, GGML_REPLAY_STAGE_BACK, ggml_nelements(s.z), { s.log, s.write, s.result, s.weights, s.z, s.x, s.D }, params);
+    return new_op(ctx, GGML_REPLAY_STAGE_BACK, ggml_nelements(s.z),
+                  { s.log, s.write, s.result, s.weights, s.z, s.x, s.D }, params);
 }
 
 ggml_replay_back_args ggml_replay_get_back_args(const ggml_tensor * op) {
@@ -108,7 +113,7 @@ ggml_replay_back_args ggml_replay_get_back_args(const ggml_tensor * op) {
     memcpy(static_cast<ggml_replay_back_params *>(&a), op->op_params + PARAM_OWN, sizeof(ggml_replay_back_params));
 
     a.n_embd      = op->src[4]->ne[0];
-    a.n_embd_head = a.norm == GGML_REPLAY_NORM_MAMBA ? a.n_embd/ggml_nelements(op->src[6]) : 0;
+    a.n_embd_head = a.norm == GGML_REPLAY_NORM_MAMBA ? a.n_embd / ggml_nelements(op->src[6]) : 0;
     a.n_weights   = ggml_nelements(op->src[3]);
     a.n_tokens    = op->src[4]->ne[1];
     a.n_logged    = op->src[0]->ne[0];
@@ -131,13 +136,14 @@ ggml_replay_back_args ggml_replay_get_back_args(const ggml_tensor * op) {
 }
 
 bool ggml_backend_dev_fuses_replay(ggml_backend_dev_t dev) {
-    const ggml_context_ptr ctx(ggml_init({ 4*ggml_tensor_overhead(), nullptr, true }));
+    const ggml_context_ptr ctx(ggml_init({ 4 * ggml_tensor_overhead(), nullptr, true }));
 
     ggml_tensor * row    = ggml_new_tensor_1d(ctx.get(), GGML_TYPE_F32, 4);
     ggml_tensor * result = ggml_new_tensor_1d(ctx.get(), GGML_TYPE_F32, 8);
     ggml_tensor * write  = ggml_new_tensor_1d(ctx.get(), GGML_TYPE_I32, 1);
 
-    ggml_tensor * op = ggml_replay_back(ctx.get(), { row, write, result, row, row, nullptr, nullptr }, { 4, 0.0f, GGML_REPLAY_NORM_SILU });
+    ggml_tensor * op = ggml_replay_back(ctx.get(), { row, write, result, row, row, nullptr, nullptr },
+                                        { 4, 0.0f, GGML_REPLAY_NORM_SILU });
 
     return ggml_backend_dev_supports_replay(dev) && ggml_backend_dev_supports_op(dev, op);
 }

@@ -4,8 +4,8 @@
 //
 //   input products -> front -> ggml_replay -> back -> output product
 //
-// no model builds them. ggml_replay_fuse puts them into a finished graph. like ggml_replay, each is a GGML_OP_CUSTOM with
-// a tag, writes to its first source, and runs on the backend that has that source
+// no model builds them. ggml_replay_fuse puts them into a finished graph. like ggml_replay, each is a GGML_OP_CUSTOM
+// with a tag, writes to its first source, and runs on the backend that has that source
 //
 // a matrix below has a row for each token, sequence after sequence. its rows may be apart
 
@@ -46,33 +46,34 @@ struct ggml_replay_front_params {
 };
 
 struct ggml_replay_front_srcs {
-    ggml_tensor * ring;      // [n_channels, _], updated; n_channels is a multiple of 4
-    ggml_tensor * read;      // I32 [GGML_REPLAY_TAPS - 1, n_seqs], the rows of the tokens before the new ones
-    ggml_tensor * write;     // I32, the rows for the last tokens of each sequence
-    ggml_tensor * x;         // a matrix
-    ggml_tensor * weights;   // [GGML_REPLAY_TAPS, n_channels]
-    ggml_tensor * bias;      // the rest may be null
-    ggml_tensor * gate;      // a matrix
+    ggml_tensor * ring;    // [n_channels, _], updated; n_channels is a multiple of 4
+    ggml_tensor * read;    // I32 [GGML_REPLAY_TAPS - 1, n_seqs], the rows of the tokens before the new ones
+    ggml_tensor * write;   // I32, the rows for the last tokens of each sequence
+    ggml_tensor * x;       // a matrix
+    ggml_tensor * weights; // [GGML_REPLAY_TAPS, n_channels]
+    ggml_tensor * bias;    // the rest may be null
+    ggml_tensor * gate;    // a matrix
     ggml_tensor * gate_bias;
-    ggml_tensor * A;         // a value for each head
-    ggml_tensor * beta;      // a matrix, before its sigmoid
+    ggml_tensor * A;    // a value for each head
+    ggml_tensor * beta; // a matrix, before its sigmoid
 };
 
 // the result has three matrices without gaps: the channels, the gates and beta
-GGML_API ggml_tensor * ggml_replay_front(ggml_context * ctx, const ggml_replay_front_srcs & srcs, ggml_replay_front_params params);
+GGML_API ggml_tensor * ggml_replay_front(ggml_context * ctx, const ggml_replay_front_srcs & srcs,
+                                         ggml_replay_front_params params);
 
 // what a kernel needs; strides are in floats
 struct ggml_replay_front_args : ggml_replay_front_params {
-    float         * ring;
+    float *         ring;
     const int32_t * read;
     const int32_t * write;
-    const float   * x;
-    const float   * weights;
-    const float   * bias;
-    const float   * z;
-    const float   * z_bias;
-    const float   * A;
-    const float   * beta;
+    const float *   x;
+    const float *   weights;
+    const float *   bias;
+    const float *   z;
+    const float *   z_bias;
+    const float *   A;
+    const float *   beta;
 
     float * dst;
     float * dst_gates;
@@ -124,17 +125,18 @@ struct ggml_replay_back_srcs {
 };
 
 // the result is a matrix without gaps
-GGML_API ggml_tensor * ggml_replay_back(ggml_context * ctx, const ggml_replay_back_srcs & srcs, ggml_replay_back_params params);
+GGML_API ggml_tensor * ggml_replay_back(ggml_context * ctx, const ggml_replay_back_srcs & srcs,
+                                        ggml_replay_back_params params);
 
 struct ggml_replay_back_args : ggml_replay_back_params {
-    float         * log;
+    float *         log;
     const int32_t * write;
-    const float   * y;
-    const float   * tail;
-    const float   * weights;
-    const float   * z;
-    const float   * x;
-    const float   * D;
+    const float *   y;
+    const float *   tail;
+    const float *   weights;
+    const float *   z;
+    const float *   x;
+    const float *   D;
 
     float * dst;
 
@@ -144,9 +146,9 @@ struct ggml_replay_back_args : ggml_replay_back_params {
     int32_t n_embd;
     int32_t n_embd_head; // values that share one of D
     int32_t n_weights;
-    int32_t n_tokens;    // of all sequences
-    int32_t n_logged;    // the width of the log
-    int32_t n_written;   // of all sequences
+    int32_t n_tokens;  // of all sequences
+    int32_t n_logged;  // the width of the log
+    int32_t n_written; // of all sequences
 };
 
 GGML_API ggml_replay_back_args ggml_replay_get_back_args(const ggml_tensor * op);

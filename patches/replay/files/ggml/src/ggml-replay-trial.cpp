@@ -26,45 +26,51 @@ constexpr double TOLERANCE_PROMPT = 2e-2;
 struct sample {
     const ggml_replay_layout & l;
 
-    ggml_context_ptr ctx { ggml_init({ 64*ggml_tensor_overhead() + ggml_graph_overhead_custom(64, false), nullptr, true }) };
+    ggml_context_ptr ctx{ ggml_init(
+        { 64 * ggml_tensor_overhead() + ggml_graph_overhead_custom(64, false), nullptr, true }) };
 
     ggml_cgraph * gf = ggml_new_graph_custom(ctx.get(), 64, false);
 
-    std::map<ggml_tensor *, std::vector<int32_t>> indices {};
-    std::map<ggml_tensor *, std::array<float, 2>> ranges {};
+    std::map<ggml_tensor *, std::vector<int32_t>> indices{};
+    std::map<ggml_tensor *, std::array<float, 2>> ranges{};
 
     // what the ops write, with its tolerance
-    std::vector<std::pair<ggml_tensor *, double>> results {};
+    std::vector<std::pair<ggml_tensor *, double>> results{};
 
     ggml_tensor * noise(float lo, float hi, int64_t ne0, int64_t ne1 = 1, int64_t ne2 = 1, int64_t ne3 = 1) {
-        return ranges.insert({ ggml_new_tensor_4d(ctx.get(), GGML_TYPE_F32, ne0, ne1, ne2, ne3), { lo, hi } }).first->first;
+        return ranges.insert({ ggml_new_tensor_4d(ctx.get(), GGML_TYPE_F32, ne0, ne1, ne2, ne3), { lo, hi } })
+            .first->first;
     }
 
     ggml_tensor * ints(int64_t ne1, const std::vector<int32_t> & values) {
-        return indices.insert({ ggml_new_tensor_2d(ctx.get(), GGML_TYPE_I32, values.size()/ne1, ne1), values }).first->first;
+        return indices.insert({ ggml_new_tensor_2d(ctx.get(), GGML_TYPE_I32, values.size() / ne1, ne1), values })
+            .first->first;
     }
 
     void add(ggml_tensor * op, double tolerance) {
         ggml_build_forward_expand(gf, op);
 
-        results.push_back({ op,         tolerance });
+        results.push_back({ op, tolerance });
         results.push_back({ op->src[0], tolerance });
     }
 
-    void add_replay(int n_tokens, int n_seqs, const std::vector<int32_t> & rows, const std::vector<int32_t> & plan, double tolerance) {
+    void add_replay(int n_tokens, int n_seqs, const std::vector<int32_t> & rows, const std::vector<int32_t> & plan,
+                    double tolerance) {
         // keys of about unit length and decays below 1 keep the states small
-        const float k = sqrtf(3.0f/l.n_col);
+        const float k = sqrtf(3.0f / l.n_col);
 
         ggml_tensor * inputs[] = {
             noise(-k, k, l.n_col, l.n_head_k, n_tokens, n_seqs),
             noise(-k, k, l.n_col, l.n_head_k, n_tokens, n_seqs),
-            noise(-1, 1, l.n_row, l.n_head,   n_tokens, n_seqs),
-            l.is_delta ? noise(-0.2f, 0, l.n_decay, l.n_head, n_tokens, n_seqs) : noise(-3, 0, l.n_head, 1, n_tokens, n_seqs),
-            l.is_delta ? noise(0, 1, 1, l.n_head, n_tokens, n_seqs)             : noise(-1, -0.1f, l.n_decay, l.n_head),
+            noise(-1, 1, l.n_row, l.n_head, n_tokens, n_seqs),
+            l.is_delta ? noise(-0.2f, 0, l.n_decay, l.n_head, n_tokens, n_seqs)
+                       : noise(-3, 0, l.n_head, 1, n_tokens, n_seqs),
+            l.is_delta ? noise(0, 1, 1, l.n_head, n_tokens, n_seqs) : noise(-1, -0.1f, l.n_decay, l.n_head),
         };
 
-        ggml_tensor * states = noise(-k, k, l.n_col*l.n_row*l.n_head, 2*n_seqs);
-        ggml_tensor * log    = noise(-k, k, l.n_col*l.n_head_k + (l.n_row + 1 + l.is_delta*l.n_decay)*l.n_head, N_RING);
+        ggml_tensor * states = noise(-k, k, l.n_col * l.n_row * l.n_head, 2 * n_seqs);
+        ggml_tensor * log =
+            noise(-k, k, l.n_col * l.n_head_k + (l.n_row + 1 + l.is_delta * l.n_decay) * l.n_head, N_RING);
 
         const auto type = l.is_delta ? GGML_REPLAY_DELTA_NET : GGML_REPLAY_SSM_SCAN;
 
@@ -72,31 +78,52 @@ struct sample {
     }
 
     void add_fused() {
-        const int n_tokens = 2*N_FEW;
+        const int n_tokens = 2 * N_FEW;
         const int n_span   = std::min<int>(GGML_PAD(l.n_col, 4), GGML_REPLAY_MAX_SPAN);
-        const int n_embd   = 4*n_span;
-        const int n_gates  = l.is_delta ? 4*l.n_decay : 4;
+        const int n_embd   = 4 * n_span;
+        const int n_gates  = l.is_delta ? 4 * l.n_decay : 4;
 
         const auto delta = [&](ggml_tensor * t) { return l.is_delta ? t : nullptr; };
         const auto mamba = [&](ggml_tensor * t) { return l.is_delta ? nullptr : t; };
 
-        add(ggml_replay_front(ctx.get(), {
-            noise(-1, 1, n_embd, N_RING), ints(2, { 4, 0, 1, 5, 6, 7 }), ints(1, { 2, 3, 4, 8, 9, 5 }), noise(-1, 1, n_embd, n_tokens),
-            noise(-1, 1, GGML_REPLAY_TAPS, n_embd), mamba(noise(-1, 1, n_embd)),
-            noise(-1, 1, n_gates, n_tokens), noise(-1, 1, n_gates), delta(noise(-1, 0, 4)), delta(noise(-1, 1, 4, n_tokens)),
-        }, { n_span, l.is_delta ? 2 : 0, 1e-6f, 0.0f, l.is_delta ? GGML_REPLAY_GATE_SOFTPLUS : GGML_REPLAY_GATE_PLAIN, false }), TOLERANCE);
+        add(ggml_replay_front(ctx.get(),
+                              {
+                                  noise(-1, 1, n_embd, N_RING),
+                                  ints(2, { 4, 0, 1, 5, 6, 7 }),
+                                  ints(1, { 2, 3, 4, 8, 9, 5 }),
+                                  noise(-1, 1, n_embd, n_tokens),
+                                  noise(-1, 1, GGML_REPLAY_TAPS, n_embd),
+                                  mamba(noise(-1, 1, n_embd)),
+                                  noise(-1, 1, n_gates, n_tokens),
+                                  noise(-1, 1, n_gates),
+                                  delta(noise(-1, 0, 4)),
+                                  delta(noise(-1, 1, 4, n_tokens)),
+                              },
+                              { n_span, l.is_delta ? 2 : 0, 1e-6f, 0.0f,
+                                l.is_delta ? GGML_REPLAY_GATE_SOFTPLUS : GGML_REPLAY_GATE_PLAIN, false }),
+            TOLERANCE);
 
-        add(ggml_replay_back(ctx.get(), {
-            noise(-1, 1, n_embd, N_RING), ints(1, { 7, 2 }), noise(-1, 1, n_embd*(n_tokens + 2)), noise(0, 1, n_embd),
-            noise(-1, 1, n_embd, n_tokens), mamba(noise(-1, 1, n_embd, n_tokens)), mamba(noise(-1, 1, 4)),
-        }, { l.is_delta ? n_span : n_embd, 1e-6f, l.is_delta ? GGML_REPLAY_NORM_SILU : GGML_REPLAY_NORM_MAMBA }), TOLERANCE);
+        add(ggml_replay_back(
+                ctx.get(),
+                {
+                    noise(-1, 1, n_embd, N_RING),
+                    ints(1, { 7, 2 }),
+                    noise(-1, 1, n_embd * (n_tokens + 2)),
+                    noise(0, 1, n_embd),
+                    noise(-1, 1, n_embd, n_tokens),
+                    mamba(noise(-1, 1, n_embd, n_tokens)),
+                    mamba(noise(-1, 1, 4)),
+                },
+                { l.is_delta ? n_span : n_embd, 1e-6f, l.is_delta ? GGML_REPLAY_NORM_SILU : GGML_REPLAY_NORM_MAMBA }),
+            TOLERANCE);
     }
 
     sample(const ggml_replay_layout & l, bool fused) : l(l) {
         constexpr int pad = N_RING - 1;
 
         // the first sequence moves its anchor and goes on from its near state. the second makes its near state again
-        add_replay(N_FEW, 2, { pad, 3, 4, pad, pad, 8, pad, pad, pad, 7, 0, 1 }, { 3, 0, 0, 3, 1, 1, 3, 1, -1, 3, 2, 2, 3, 2, 3, 3, 3, -1 }, TOLERANCE);
+        add_replay(N_FEW, 2, { pad, 3, 4, pad, pad, 8, pad, pad, pad, 7, 0, 1 },
+                   { 3, 0, 0, 3, 1, 1, 3, 1, -1, 3, 2, 2, 3, 2, 3, 3, 3, -1 }, TOLERANCE);
         add_replay(N_PROMPT, 1, { pad, 5, 6 }, { N_PROMPT, 1, 1, 3, 1, -1 }, TOLERANCE_PROMPT);
 
         if (fused) {
@@ -113,7 +140,8 @@ struct sample {
         }
 
         const ggml_backend_ptr        backend(ggml_backend_dev_init(dev, nullptr));
-        const ggml_backend_buffer_ptr buffer(backend ? ggml_backend_alloc_ctx_tensors(ctx.get(), backend.get()) : nullptr);
+        const ggml_backend_buffer_ptr buffer(backend ? ggml_backend_alloc_ctx_tensors(ctx.get(), backend.get())
+                                                     : nullptr);
 
         if (!buffer) {
             return {};
@@ -131,7 +159,7 @@ struct sample {
             std::vector<float> values(ggml_nelements(t));
 
             for (float & x : values) {
-                x = range[0] + (range[1] - range[0])*(rng()/(float) rng.max());
+                x = range[0] + (range[1] - range[0]) * (rng() / (float) rng.max());
             }
 
             ggml_backend_tensor_set(t, values.data(), 0, ggml_nbytes(t));
@@ -171,11 +199,11 @@ verdict run_trial(ggml_backend_dev_t dev, ggml_backend_dev_t cpu, const ggml_rep
         double size  = 0.0;
 
         for (size_t j = 0; j < got[i].size(); ++j) {
-            error += (got[i][j] - expected[i][j])*(got[i][j] - expected[i][j]);
-            size  += expected[i][j]*expected[i][j];
+            error += (got[i][j] - expected[i][j]) * (got[i][j] - expected[i][j]);
+            size += expected[i][j] * expected[i][j];
         }
 
-        if (!(sqrt(error/size) <= tried.results[i].second)) {
+        if (!(sqrt(error / size) <= tried.results[i].second)) {
             return verdict::differs;
         }
     }
@@ -186,7 +214,7 @@ verdict run_trial(ggml_backend_dev_t dev, ggml_backend_dev_t cpu, const ggml_rep
 } // namespace
 
 bool ggml_backend_dev_try_replay(ggml_backend_dev_t dev, ggml_backend_dev_t cpu, const ggml_replay_layout * shape) {
-    static std::mutex mutex;
+    static std::mutex                                                                mutex;
     static std::map<std::pair<ggml_backend_dev_t, std::array<uint32_t, 6>>, verdict> known;
 
     if (const bool has_op = ggml_backend_dev_supports_replay(dev); !has_op || dev == cpu) {
@@ -195,7 +223,8 @@ bool ggml_backend_dev_try_replay(ggml_backend_dev_t dev, ggml_backend_dev_t cpu,
 
     const std::lock_guard<std::mutex> lock(mutex);
 
-    verdict & res = known[{ dev, { shape->is_delta, shape->n_col, shape->n_row, shape->n_head, shape->n_head_k, shape->n_decay } }];
+    verdict & res =
+        known[{ dev, { shape->is_delta, shape->n_col, shape->n_row, shape->n_head, shape->n_head_k, shape->n_decay } }];
 
     // a device that was out of memory gets another try
     if (res == verdict::unable && ggml_backend_dev_supports_replay(cpu)) {
@@ -203,7 +232,8 @@ bool ggml_backend_dev_try_replay(ggml_backend_dev_t dev, ggml_backend_dev_t cpu,
     }
 
     if (res == verdict::differs) {
-        GGML_LOG_WARN("%s: the replay op gives other results on %s than on the CPU, so it is not used\n", __func__, ggml_backend_dev_name(dev));
+        GGML_LOG_WARN("%s: the replay op gives other results on %s than on the CPU, so it is not used\n", __func__,
+                      ggml_backend_dev_name(dev));
     }
 
     return res == verdict::agrees;

@@ -19,8 +19,7 @@ static constexpr double  pin_weight = 128.0;
 // the newest checkpoints that are not spare, those of the last request, outlast all others
 static constexpr size_t n_plain_kept = 4;
 
-template <typename F>
-static size_t cheapest(size_t n, const F & cost) {
+template <typename F> static size_t cheapest(size_t n, const F & cost) {
     size_t res = 0;
 
     for (size_t i = 1; i < n; ++i) {
@@ -32,8 +31,8 @@ static size_t cheapest(size_t n, const F & cost) {
     return res;
 }
 
-std::vector<int32_t> server_checkpoint_stops(
-        const std::vector<int32_t> & plain, const std::vector<int32_t> & pins, int32_t n_last, int32_t n_start, int32_t n_prompt, int32_t interval) {
+std::vector<int32_t> server_checkpoint_stops(const std::vector<int32_t> & plain, const std::vector<int32_t> & pins,
+                                             int32_t n_last, int32_t n_start, int32_t n_prompt, int32_t interval) {
     std::set<int32_t> points(plain.begin(), plain.end());
 
     points.insert(pins.begin(), pins.end());
@@ -52,10 +51,11 @@ std::vector<int32_t> server_checkpoint_stops(
         }
 
         while (interval > 0) {
-            const int64_t gap  = std::max<int64_t>(n_gap_min, (int64_t) interval*std::max(1, (n_prompt - n_last)/n_rungs_ahead/interval));
+            const int64_t gap = std::max<int64_t>(
+                n_gap_min, (int64_t) interval * std::max(1, (n_prompt - n_last) / n_rungs_ahead / interval));
             const int64_t rung = std::max<int64_t>(n_start, n_last + gap);
 
-            if (rung + interval/4 >= point) {
+            if (rung + interval / 4 >= point) {
                 break;
             }
 
@@ -79,7 +79,7 @@ std::vector<int32_t> server_checkpoint_pins(std::vector<int32_t> pins, const std
     const auto cost = [&](size_t i) {
         const bool is_new = std::find(pins_new.begin(), pins_new.end(), pins[i]) != pins_new.end();
 
-        return is_new + (double) (pins[i] - (i > 0 ? pins[i - 1] : 0))/pins[i];
+        return is_new + (double) (pins[i] - (i > 0 ? pins[i - 1] : 0)) / pins[i];
     };
 
     while (pins.size() > n_pins_max) {
@@ -93,30 +93,34 @@ static int64_t count_pins(const std::vector<int32_t> & pins, int64_t begin, int6
     return std::count_if(pins.begin(), pins.end(), [&](int32_t pin) { return begin <= pin && pin < end; });
 }
 
-size_t server_checkpoint_victim(const std::vector<int32_t> & checkpoints, const std::vector<int32_t> & pins, int32_t n_tokens, const std::set<int32_t> & among) {
+size_t server_checkpoint_victim(const std::vector<int32_t> & checkpoints, const std::vector<int32_t> & pins,
+                                int32_t n_tokens, const std::set<int32_t> & among) {
     // the chance that the next prompt parts before n: it is as likely to do so anywhere as to favour the end
     const auto chance = [&](int64_t n) {
         const double n_all = (double) n_tokens + 1 + n_gap_min;
 
-        return n/n_all + std::log(n_all/(n_all - n))/std::log(n_all/n_gap_min);
+        return n / n_all + std::log(n_all / (n_all - n)) / std::log(n_all / n_gap_min);
     };
 
     // first the tokens that the pins would lose beyond a few, then those few and what any prompt is expected to lose
     const auto cost = [&](size_t i) {
         const int64_t cur  = std::min(checkpoints[i], n_tokens);
         const int64_t prev = i > 0 ? checkpoints[i - 1] : 0;
-        const int64_t next = i + 1 < checkpoints.size() ? std::min(checkpoints[i + 1], n_tokens) : (int64_t) n_tokens + 1;
+        const int64_t next =
+            i + 1 < checkpoints.size() ? std::min(checkpoints[i + 1], n_tokens) : (int64_t) n_tokens + 1;
 
         const int64_t n_far = count_pins(pins, std::max(cur, prev + n_pin_near + 1), next);
 
-        return std::make_tuple(among.count(checkpoints[i]) == 0, n_far*(cur - prev), (pin_weight*count_pins(pins, cur, next) + chance(next) - chance(cur))*(cur - prev));
+        return std::make_tuple(among.count(checkpoints[i]) == 0, n_far * (cur - prev),
+                               (pin_weight * count_pins(pins, cur, next) + chance(next) - chance(cur)) * (cur - prev));
     };
 
     return cheapest(checkpoints.size(), cost);
 }
 
-std::vector<int32_t> server_checkpoint_thin(
-        std::vector<int32_t> checkpoints, const std::vector<int32_t> & pins, const std::set<int32_t> & spare, int32_t n_tokens, size_t n_max, int32_t n_apart) {
+std::vector<int32_t> server_checkpoint_thin(std::vector<int32_t> checkpoints, const std::vector<int32_t> & pins,
+                                            const std::set<int32_t> & spare, int32_t n_tokens, size_t n_max,
+                                            int32_t n_apart) {
     while (true) {
         std::set<int32_t> among;
 
@@ -141,7 +145,7 @@ std::vector<int32_t> server_checkpoint_thin(
             }
         }
 
-        const bool has_excess = n_apart > 0 && checkpoints.size() > 2*n_plain + 1;
+        const bool has_excess = n_apart > 0 && checkpoints.size() > 2 * n_plain + 1;
 
         if (!has_excess && checkpoints.size() <= n_max) {
             return checkpoints;
@@ -152,6 +156,7 @@ std::vector<int32_t> server_checkpoint_thin(
             among.erase(checkpoints.back());
         }
 
-        checkpoints.erase(checkpoints.begin() + server_checkpoint_victim(checkpoints, pins, n_tokens, has_excess ? spare : among));
+        checkpoints.erase(checkpoints.begin() +
+                          server_checkpoint_victim(checkpoints, pins, n_tokens, has_excess ? spare : among));
     }
 }

@@ -21,8 +21,8 @@
 // n_last: the newest checkpoint, 0 if there is none
 // n_start, n_prompt: the range of the prompt that is decoded
 // interval: the distance of the rungs, 0 for none
-std::vector<int32_t> server_checkpoint_stops(
-        const std::vector<int32_t> & plain, const std::vector<int32_t> & pins, int32_t n_last, int32_t n_start, int32_t n_prompt, int32_t interval);
+std::vector<int32_t> server_checkpoint_stops(const std::vector<int32_t> & plain, const std::vector<int32_t> & pins,
+                                             int32_t n_last, int32_t n_start, int32_t n_prompt, int32_t interval);
 
 // the pins that a prompt keeps, in ascending order: the new ones, and the old ones that save the most of their prefix
 std::vector<int32_t> server_checkpoint_pins(std::vector<int32_t> pins, const std::vector<int32_t> & pins_new);
@@ -30,9 +30,12 @@ std::vector<int32_t> server_checkpoint_pins(std::vector<int32_t> pins, const std
 // the index of the checkpoint whose loss costs least
 // checkpoints: their token counts, in ascending order and not empty
 // among: the counts to choose from, or all if it has none of them
-size_t server_checkpoint_victim(const std::vector<int32_t> & checkpoints, const std::vector<int32_t> & pins, int32_t n_tokens, const std::set<int32_t> & among = {});
+size_t server_checkpoint_victim(const std::vector<int32_t> & checkpoints, const std::vector<int32_t> & pins,
+                                int32_t n_tokens, const std::set<int32_t> & among = {});
 
 // the checkpoints to keep: at most n_max
-// n_apart: unless it is 0, at most one more is spare than is not, and a rung goes if its neighbours are no further apart
-std::vector<int32_t> server_checkpoint_thin(
-        std::vector<int32_t> checkpoints, const std::vector<int32_t> & pins, const std::set<int32_t> & spare, int32_t n_tokens, size_t n_max, int32_t n_apart);
+// n_apart: unless it is 0, at most one more is spare than is not, and a rung goes if its neighbours are no further
+// apart
+std::vector<int32_t> server_checkpoint_thin(std::vector<int32_t> checkpoints, const std::vector<int32_t> & pins,
+                                            const std::set<int32_t> & spare, int32_t n_tokens, size_t n_max,
+                                            int32_t n_apart);

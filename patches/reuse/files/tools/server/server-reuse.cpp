@@ -1,5 +1,7 @@
 #include "server-reuse.h"
 
+#include "rollback.h"
+
 #include "server-checkpoint-policy.h"
 
 #include "../../src/llama-ext.h"
@@ -9,7 +11,7 @@
 #include <thread>
 
 #ifdef __linux__
-#include <sys/mman.h>
+#    include <sys/mman.h>
 #endif
 
 // a template or the tokenizer changes up to this many tokens before the end of a prompt, or before a cursor
@@ -44,7 +46,8 @@ static bool is_text(const server_tokens & tokens, int32_t i0, int32_t i1) {
 static server_prompt_reuse find_prefix(const server_prompt & prompt, int32_t n_want, int32_t n_reach) {
     server_prompt_reuse res;
 
-    const auto consider = [&](int64_t n_tokens, int64_t reach, const std::shared_ptr<const common_prompt_checkpoint> & ckpt) {
+    const auto consider = [&](int64_t n_tokens, int64_t reach,
+                              const std::shared_ptr<const common_prompt_checkpoint> & ckpt) {
         const int64_t n_past = std::min<int64_t>(n_tokens, n_want);
 
         if (n_past <= res.n_past || n_tokens > prompt.n_tokens() || n_tokens - n_past > reach) {
@@ -74,10 +77,10 @@ static void reserve_huge_pages(common_state_data & data, size_t size) {
     data.reserve(size);
 
 #ifdef MADV_HUGEPAGE
-    constexpr uintptr_t page = 2*1024*1024;
+    constexpr uintptr_t page = 2 * 1024 * 1024;
 
     const uintptr_t begin = GGML_PAD((uintptr_t) data.data(), page);
-    const uintptr_t end   = ((uintptr_t) data.data() + size)/page*page;
+    const uintptr_t end   = ((uintptr_t) data.data() + size) / page * page;
 
     if (begin < end) {
         madvise((void *) begin, end - begin, MADV_HUGEPAGE);
@@ -96,12 +99,14 @@ static std::vector<int32_t> get_counts(const server_prompt & prompt) {
 }
 
 static bool has_spare(const server_prompt & prompt) {
-    return std::any_of(prompt.checkpoints.begin(), prompt.checkpoints.end(), [&](const auto & ckpt) { return prompt.marks.spare.count(ckpt->n_tokens); });
+    return std::any_of(prompt.checkpoints.begin(), prompt.checkpoints.end(),
+                       [&](const auto & ckpt) { return prompt.marks.spare.count(ckpt->n_tokens); });
 }
 
 // a spare one, if there is one
 static void drop_checkpoint(server_prompt & prompt) {
-    const size_t i = server_checkpoint_victim(get_counts(prompt), prompt.marks.pins, prompt.n_tokens(), prompt.marks.spare);
+    const size_t i =
+        server_checkpoint_victim(get_counts(prompt), prompt.marks.pins, prompt.n_tokens(), prompt.marks.spare);
 
     prompt.checkpoints.erase(std::next(prompt.checkpoints.begin(), i));
 }
@@ -134,7 +139,8 @@ static std::vector<int32_t> guess_turns(const server_task & task, const llama_vo
     return res;
 }
 
-void server_reuse::init(const common_params & params, llama_context * ctx_tgt, llama_context * ctx_dft, common_speculative * spec) {
+void server_reuse::init(const common_params & params, llama_context * ctx_tgt, llama_context * ctx_dft,
+                        common_speculative * spec) {
     this->ctx_tgt = ctx_tgt;
     this->ctx_dft = ctx_dft;
     this->spec    = spec;
@@ -149,16 +155,15 @@ void server_reuse::init(const common_params & params, llama_context * ctx_tgt, l
     // without a unified cache, a copy moves every cell of the stream, used or not
     const bool copies_stream = !llama_model_is_recurrent(model) && !params.kv_unified;
 
-    n_cost_borrow = n_unstable + (copies_stream ? llama_n_ctx_seq(ctx_tgt)/n_loaded_per_decoded : 0);
+    n_cost_borrow = n_unstable + (copies_stream ? llama_n_ctx_seq(ctx_tgt) / n_loaded_per_decoded : 0);
 
     const auto rs_mode = llama_get_rs_mode(ctx_tgt);
 
-    mode   = !enabled ? "attention" : rs_mode == LLAMA_RS_MODE_NONE ? "checkpoints" : rs_mode == LLAMA_RS_MODE_SNAPSHOTS ? "snapshots" : "replay";
+    mode   = !enabled                             ? "attention"
+             : rs_mode == LLAMA_RS_MODE_NONE      ? "checkpoints"
+             : rs_mode == LLAMA_RS_MODE_SNAPSHOTS ? "snapshots"
+                                                  : "replay";
     window = llama_n_rs_seq(ctx_tgt);
-
-    same_bits = llama_get_same_bits(ctx_tgt);
-
-    same_draft_bits = same_bits || llama_get_same_draft_bits(ctx_tgt);
 
     n_checkpoints_max = std::max(0, params.n_ctx_checkpoints);
 
@@ -168,10 +173,12 @@ void server_reuse::init(const common_params & params, llama_context * ctx_tgt, l
     few_spare = params.checkpoint_interval == 0;
     few_stops = few_spare && !is_cpu;
 
-    interval = params.checkpoint_interval > 0 ? params.checkpoint_interval : is_cpu ? 256 : std::max<int32_t>(512, llama_n_ubatch(ctx_tgt));
+    interval = params.checkpoint_interval > 0 ? params.checkpoint_interval
+               : is_cpu                       ? 256
+                                              : std::max<int32_t>(512, llama_n_ubatch(ctx_tgt));
 
     // on a GPU, a checkpoint takes as long as several tokens of a reply, and holds up all slots
-    n_rung = few_stops ? 1024 : std::max(1, interval/4);
+    n_rung = few_stops ? 1024 : std::max(1, interval / 4);
 
     n_turn_step = params.checkpoint_min_step;
 
@@ -188,7 +195,7 @@ void server_reuse::init(const common_params & params, llama_context * ctx_tgt, l
         mib = !enabled ? -1 : params.cache_ram_mib != 0 ? params.cache_ram_mib : common_params().cache_ram_mib;
     }
 
-    size_limit = mib < 0.0 || mib*1024*1024 >= (double) SIZE_MAX ? SIZE_MAX : (size_t) (mib*1024*1024);
+    size_limit = mib < 0.0 || mib * 1024 * 1024 >= (double) SIZE_MAX ? SIZE_MAX : (size_t) (mib * 1024 * 1024);
 }
 
 int32_t server_reuse::get_reach(const server_prompt & prompt, llama_seq_id seq_id, bool saved) const {
@@ -210,16 +217,19 @@ int32_t server_reuse::get_reach(const server_prompt & prompt, llama_seq_id seq_i
     for (llama_context * ctx : { ctx_tgt, ctx_dft }) {
         if (auto * mem = ctx ? llama_get_memory(ctx) : nullptr) {
             // a narrow replay log is saved with a state, but snapshots are not
-            const bool is_lost = saved && llama_memory_rs_size(mem) > 0 && (llama_get_rs_mode(ctx) < LLAMA_RS_MODE_REPLAY || state_flags);
+            const bool is_lost = saved && llama_memory_rs_size(mem) > 0 &&
+                                 (llama_get_rs_mode(ctx) < LLAMA_RS_MODE_REPLAY || state_flags);
 
-            pos_first = std::max(pos_first, llama_memory_seq_pos_max(mem, seq_id) + 1 - (is_lost ? 0 : llama_memory_seq_n_rewind(mem, seq_id)));
+            pos_first = std::max(pos_first, llama_memory_seq_pos_max(mem, seq_id) + 1 -
+                                                (is_lost ? 0 : llama_memory_seq_n_rewind(mem, seq_id)));
         }
     }
 
     return std::max(0, pos_next - pos_first);
 }
 
-server_prompt_reuse server_reuse::rewind(server_prompt & prompt, llama_seq_id seq_id, int32_t n_want, int32_t n_reach) const {
+server_prompt_reuse server_reuse::rewind(server_prompt & prompt, llama_seq_id seq_id, int32_t n_want,
+                                         int32_t n_reach) const {
     auto * mem = llama_get_memory(ctx_tgt);
 
     auto res = find_prefix(prompt, n_want, n_reach);
@@ -229,7 +239,8 @@ server_prompt_reuse server_reuse::rewind(server_prompt & prompt, llama_seq_id se
             // one from a slot file may not load, which empties the sequence
             if (!res.ckpt->load_tgt(ctx_tgt, seq_id, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) ||
                 llama_memory_seq_pos_max(mem, seq_id) + 1 != prompt.tokens.pos_next(res.ckpt->n_tokens)) {
-                SRV_WRN("failed to restore the checkpoint of sequence %d at %d tokens\n", seq_id, (int) res.ckpt->n_tokens);
+                SRV_WRN("failed to restore the checkpoint of sequence %d at %d tokens\n", seq_id,
+                        (int) res.ckpt->n_tokens);
                 res = {};
                 break;
             }
@@ -265,7 +276,8 @@ void server_reuse::clear_shifted(server_prompt & prompt, int32_t n_keep) const {
     prompt.marks.n_exact = std::min(prompt.marks.n_exact, n_keep);
 }
 
-int32_t server_reuse::get_junction(const std::vector<server_slot_info> & slots, const server_prompt_cache * cache, const server_task & task) {
+int32_t server_reuse::get_junction(const std::vector<server_slot_info> & slots, const server_prompt_cache * cache,
+                                   const server_task & task) {
     size_t res = 0;
 
     for (const auto & slot : slots) {
@@ -282,7 +294,8 @@ int32_t server_reuse::get_junction(const std::vector<server_slot_info> & slots, 
     return std::min<int32_t>(res, task.n_tokens() - 1);
 }
 
-std::deque<int32_t> server_reuse::plan(server_prompt & prompt, const server_task & task, int32_t n_past, int32_t n_junction, const std::vector<server_slot_info> & slots) const {
+std::deque<int32_t> server_reuse::plan(server_prompt & prompt, const server_task & task, int32_t n_past,
+                                       int32_t n_junction, const std::vector<server_slot_info> & slots) const {
     if (n_checkpoints_max == 0 || (task.type != SERVER_TASK_TYPE_COMPLETION && task.type != SERVER_TASK_TYPE_INFILL)) {
         return {};
     }
@@ -297,7 +310,8 @@ std::deque<int32_t> server_reuse::plan(server_prompt & prompt, const server_task
 
     for (llama_context * ctx : { ctx_tgt, ctx_dft }) {
         if (ctx && llama_memory_rs_size(llama_get_memory(ctx)) > 0) {
-            n_window = std::min<int32_t>(n_window, llama_get_rs_mode(ctx) >= LLAMA_RS_MODE_REPLAY ? llama_n_rs_seq(ctx) : 0);
+            n_window =
+                std::min<int32_t>(n_window, llama_get_rs_mode(ctx) >= LLAMA_RS_MODE_REPLAY ? llama_n_rs_seq(ctx) : 0);
         }
     }
 
@@ -320,23 +334,25 @@ std::deque<int32_t> server_reuse::plan(server_prompt & prompt, const server_task
             }
         }
 
-        const int32_t n_tail = std::max<int32_t>(n_past, n_prompt - std::min(llama_n_batch(ctx_tgt), n_unstable + llama_n_ubatch(ctx_tgt)));
+        const int32_t n_tail = std::max<int32_t>(
+            n_past, n_prompt - std::min(llama_n_batch(ctx_tgt), n_unstable + llama_n_ubatch(ctx_tgt)));
 
         if (n_tail < n_prompt - n_unstable) {
             plain.push_back(n_tail);
         }
 
         // a reply of one token ends before the checkpoint at the end of its prompt is taken
-        if (n_before == 0 && (n_past < n_prompt - n_window || n_past - n_last >= n_window) && std::count(prompt.marks.pins.begin(), prompt.marks.pins.end(), n_past) > 0) {
+        if (n_before == 0 && (n_past < n_prompt - n_window || n_past - n_last >= n_window) &&
+            std::count(prompt.marks.pins.begin(), prompt.marks.pins.end(), n_past) > 0) {
             plain.push_back(n_past);
         }
 
         plain.push_back(std::max(n_past, n_prompt - n_before));
-        pins .push_back(plain.back());
+        pins.push_back(plain.back());
 
         // a question at the end of a document is short
-        if (!few_stops && n_prompt - interval/4 > n_past + interval/4) {
-            pins.push_back(n_prompt - interval/4);
+        if (!few_stops && n_prompt - interval / 4 > n_past + interval / 4) {
+            pins.push_back(n_prompt - interval / 4);
         }
     } else {
         // the cursor has moved on from them
@@ -349,7 +365,7 @@ std::deque<int32_t> server_reuse::plan(server_prompt & prompt, const server_task
     for (int32_t i = n_prompt - 1; i > 0 && llama_vocab_fim_suf(vocab) != LLAMA_TOKEN_NULL; --i) {
         if (task.tokens[i] == llama_vocab_fim_suf(vocab)) {
             plain.push_back(std::max(n_past, i - n_before));
-            pins .push_back(i - n_before);
+            pins.push_back(i - n_before);
             break;
         }
     }
@@ -396,22 +412,27 @@ std::deque<int32_t> server_reuse::plan(server_prompt & prompt, const server_task
 
     // the checkpoint at the end serves its window
     for (int32_t & pin : pins) {
-        pin = task.type == SERVER_TASK_TYPE_COMPLETION && n_before == 0 && pin >= std::max(n_past, n_prompt - n_window) ? n_prompt : pin;
+        pin = task.type == SERVER_TASK_TYPE_COMPLETION && n_before == 0 && pin >= std::max(n_past, n_prompt - n_window)
+                  ? n_prompt
+                  : pin;
     }
 
     // every prompt shares the first tokens of its template
-    pins.erase(std::remove_if(pins.begin(), pins.end(), [](int32_t pin) { return pin <= n_junction_slack; }), pins.end());
+    pins.erase(std::remove_if(pins.begin(), pins.end(), [](int32_t pin) { return pin <= n_junction_slack; }),
+               pins.end());
 
     // the guess of where a question starts was wrong if this prompt shares all of the one that it was made for
     const auto is_wrong_guess = [&](int32_t pin) {
-        const int32_t n_end = pin + interval/4 - n_before;
+        const int32_t n_end = pin + interval / 4 - n_before;
 
-        return task.params.cache_prompt && pin < n_end && n_end <= n_junction && std::count(prompt.marks.pins.begin(), prompt.marks.pins.end(), n_end) > 0;
+        return task.params.cache_prompt && pin < n_end && n_end <= n_junction &&
+               std::count(prompt.marks.pins.begin(), prompt.marks.pins.end(), n_end) > 0;
     };
 
     std::vector<int32_t> pins_old;
 
-    std::remove_copy_if(prompt.marks.pins.begin(), prompt.marks.pins.end(), std::back_inserter(pins_old), is_wrong_guess);
+    std::remove_copy_if(prompt.marks.pins.begin(), prompt.marks.pins.end(), std::back_inserter(pins_old),
+                        is_wrong_guess);
 
     prompt.marks.pins = server_checkpoint_pins(pins_old, pins);
 
@@ -435,17 +456,19 @@ std::deque<int32_t> server_reuse::plan(server_prompt & prompt, const server_task
     return res;
 }
 
-std::vector<int32_t> server_reuse::thin(server_prompt & prompt, const std::vector<int32_t> & stops, int32_t n_tokens) const {
+std::vector<int32_t> server_reuse::thin(server_prompt & prompt, const std::vector<int32_t> & stops,
+                                        int32_t n_tokens) const {
     auto counts = get_counts(prompt);
 
     counts.insert(counts.end(), stops.begin(), stops.end());
-    counts = server_checkpoint_thin(counts, prompt.marks.pins, prompt.marks.spare, n_tokens, n_checkpoints_max, few_spare ? 2*interval : 0);
+    counts = server_checkpoint_thin(counts, prompt.marks.pins, prompt.marks.spare, n_tokens, n_checkpoints_max,
+                                    few_spare ? 2 * interval : 0);
 
     const auto is_dropped = [&](int32_t n) { return std::find(counts.begin(), counts.end(), n) == counts.end(); };
 
     prompt.checkpoints.remove_if([&](const auto & ckpt) { return is_dropped(ckpt->n_tokens); });
 
-    for (auto it = prompt.marks.spare.begin(); it != prompt.marks.spare.end(); ) {
+    for (auto it = prompt.marks.spare.begin(); it != prompt.marks.spare.end();) {
         it = is_dropped(*it) ? prompt.marks.spare.erase(it) : std::next(it);
     }
 
@@ -456,7 +479,8 @@ bool server_reuse::checkpoint(server_prompt & prompt, llama_seq_id seq_id, std::
     const int32_t n_tokens = prompt.n_tokens();
 
     // after media, the checkpoint waits for one token of text
-    if (stops.empty() || n_tokens < stops.front() || prompt.marks.shifted || !is_text(prompt.tokens, n_tokens - 1, n_tokens)) {
+    if (stops.empty() || n_tokens < stops.front() || prompt.marks.shifted ||
+        !is_text(prompt.tokens, n_tokens - 1, n_tokens)) {
         return false;
     }
 
@@ -497,7 +521,8 @@ void server_reuse::keep_reach(server_prompt & prompt, llama_seq_id seq_id) const
     const int32_t n_tokens = prompt.n_tokens();
 
     // it must not take the place of the checkpoint at the end of the prompt
-    if (n_checkpoints_max < 2 || llama_get_rs_mode(ctx_tgt) < LLAMA_RS_MODE_REPLAY || get_reach(prompt, seq_id, false) <= 0) {
+    if (n_checkpoints_max < 2 || llama_get_rs_mode(ctx_tgt) < LLAMA_RS_MODE_REPLAY ||
+        get_reach(prompt, seq_id, false) <= 0) {
         return;
     }
 
@@ -506,17 +531,21 @@ void server_reuse::keep_reach(server_prompt & prompt, llama_seq_id seq_id) const
 
     thin(prompt, { n_tokens }, n_tokens);
 
-    prompt.checkpoints.push_back(take(prompt, seq_id, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY, get_reach(prompt, seq_id, false)));
+    prompt.checkpoints.push_back(
+        take(prompt, seq_id, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY, get_reach(prompt, seq_id, false)));
 }
 
-std::shared_ptr<const common_prompt_checkpoint> server_reuse::take(const server_prompt & prompt, llama_seq_id seq_id, llama_state_seq_flags flags, int32_t n_reach) const {
-    const std::shared_ptr<common_prompt_checkpoint> ckpt(new common_prompt_checkpoint(), [buffers = buffers, owner = std::this_thread::get_id()](common_prompt_checkpoint * old) {
-        if (std::this_thread::get_id() == owner && buffers->size() < n_buffers_max) {
-            buffers->push_back(std::move(old->data_tgt));
-        }
+std::shared_ptr<const common_prompt_checkpoint> server_reuse::take(const server_prompt & prompt, llama_seq_id seq_id,
+                                                                   llama_state_seq_flags flags, int32_t n_reach) const {
+    const std::shared_ptr<common_prompt_checkpoint> ckpt(
+        new common_prompt_checkpoint(),
+        [buffers = buffers, owner = std::this_thread::get_id()](common_prompt_checkpoint * old) {
+            if (std::this_thread::get_id() == owner && buffers->size() < n_buffers_max) {
+                buffers->push_back(std::move(old->data_tgt));
+            }
 
-        delete old;
-    });
+            delete old;
+        });
 
     if (!buffers->empty()) {
         ckpt->data_tgt = std::move(buffers->back());
@@ -533,7 +562,8 @@ std::shared_ptr<const common_prompt_checkpoint> server_reuse::take(const server_
     ckpt->update_dft(ctx_dft, seq_id, flags);
     common_speculative_get_state(spec, seq_id, ckpt->data_spec);
 
-    SRV_TRC("created context checkpoint of sequence %d (n_tokens = %d, size = %.3f MiB)\n", seq_id, prompt.n_tokens(), ckpt->size()/1024.0/1024.0);
+    SRV_TRC("created context checkpoint of sequence %d (n_tokens = %d, size = %.3f MiB)\n", seq_id, prompt.n_tokens(),
+            ckpt->size() / 1024.0 / 1024.0);
 
     return ckpt;
 }
@@ -563,7 +593,7 @@ void server_reuse::limit(const std::vector<server_prompt *> & prompts) {
 
         this->size = size;
 
-        while (!buffers->empty() && size + buffers->size()*buffers->back().capacity() > size_limit) {
+        while (!buffers->empty() && size + buffers->size() * buffers->back().capacity() > size_limit) {
             buffers->pop_back();
         }
 
@@ -583,7 +613,8 @@ void server_reuse::limit(const std::vector<server_prompt *> & prompts) {
     }
 }
 
-decltype(server_prompt::checkpoints) server_reuse::make_room(server_prompt_cache & cache, const server_prompt & prompt, size_t size_state) {
+decltype(server_prompt::checkpoints) server_reuse::make_room(server_prompt_cache & cache, const server_prompt & prompt,
+                                                             size_t size_state) {
     // only a recurrent state has pins, and more than a few checkpoints
     if (prompt.marks.pins.empty() || cache.limit_size == 0 || size_state > cache.limit_size) {
         return prompt.checkpoints;
@@ -593,7 +624,8 @@ decltype(server_prompt::checkpoints) server_reuse::make_room(server_prompt_cache
 
     for (const bool only_spare : { true, false }) {
         const auto thin = [&](server_prompt & cur) {
-            while ((only_spare ? has_spare(cur) : cur.checkpoints.size() > n_checkpoints_cached) && cache.size() + size_state + get_size(res) > cache.limit_size) {
+            while ((only_spare ? has_spare(cur) : cur.checkpoints.size() > n_checkpoints_cached) &&
+                   cache.size() + size_state + get_size(res) > cache.limit_size) {
                 drop_checkpoint(cur);
             }
         };
@@ -616,9 +648,9 @@ int32_t server_reuse::get_servable(const server_prompt & prompt, int32_t n_want)
     return prompt.marks.n_reach == INT32_MAX ? n_want : find_prefix(prompt, n_want, prompt.marks.n_reach).n_past;
 }
 
-server_reuse_source server_reuse::find_source(
-        const std::vector<server_slot_info> & slots, int id_slot, const server_prompt_cache * cache,
-        const server_task & task, const std::vector<common_adapter_lora_info> & lora) const {
+server_reuse_source server_reuse::find_source(const std::vector<server_slot_info> & slots, int id_slot,
+                                              const server_prompt_cache * cache, const server_task & task,
+                                              const std::vector<common_adapter_lora_info> & lora) const {
     server_reuse_source res;
 
     int32_t n_best = 0;
@@ -653,14 +685,16 @@ server_reuse_source server_reuse::find_source(
 
     if (cache) {
         for (const auto & state : cache->states) {
-            consider(state.prompt, state.prompt.marks.n_reach, std::max(n_unstable, state.prompt.n_tokens()/n_loaded_per_decoded));
+            consider(state.prompt, state.prompt.marks.n_reach,
+                     std::max(n_unstable, state.prompt.n_tokens() / n_loaded_per_decoded));
         }
     }
 
     return res;
 }
 
-bool server_reuse::load(const server_reuse_source & source, server_prompt_cache * cache, server_prompt & prompt, llama_seq_id seq_id) const {
+bool server_reuse::load(const server_reuse_source & source, server_prompt_cache * cache, server_prompt & prompt,
+                        llama_seq_id seq_id) const {
     prompt = source.prompt->clone();
 
     if (source.id_slot != -1) {
@@ -675,10 +709,12 @@ bool server_reuse::load(const server_reuse_source & source, server_prompt_cache 
         return !prompt.tokens.empty();
     }
 
-    const auto it = std::find_if(cache->states.begin(), cache->states.end(), [&](const auto & state) { return &state.prompt == source.prompt; });
+    const auto it = std::find_if(cache->states.begin(), cache->states.end(),
+                                 [&](const auto & state) { return &state.prompt == source.prompt; });
 
     const auto set_state = [&](llama_context * ctx, const common_state_data & data) {
-        return !ctx || data.empty() || llama_state_seq_set_data_ext(ctx, data.data(), data.size(), seq_id, 0) == data.size();
+        return !ctx || data.empty() ||
+               llama_state_seq_set_data_ext(ctx, data.data(), data.size(), seq_id, 0) == data.size();
     };
 
     if (!set_state(ctx_tgt, it->data.main) || !set_state(ctx_dft, it->data.drft)) {
@@ -686,7 +722,7 @@ bool server_reuse::load(const server_reuse_source & source, server_prompt_cache 
     }
 
     // a prompt that the task does not continue stays in the cache, as its newest entry
-    if (source.n_want < prompt.n_tokens()/2) {
+    if (source.n_want < prompt.n_tokens() / 2) {
         cache->states.splice(cache->states.end(), cache->states, it);
     } else {
         cache->states.erase(it);
@@ -696,19 +732,19 @@ bool server_reuse::load(const server_reuse_source & source, server_prompt_cache 
 }
 
 json server_reuse::to_json() const {
-    return json {
-        { "mode",                   mode },
-        { "window",                 window },
-        { "checkpoint_bytes",       size.load() },
+    return json{
+        { "mode", mode },
+        { "window", window },
+        { "checkpoint_bytes", size.load() },
         { "checkpoint_bytes_limit", size_limit == SIZE_MAX ? json(nullptr) : json(size_limit) },
     };
 }
 
 json server_reuse::to_json(const server_prompt & prompt) const {
-    return json {
-        { "mode",             mode },
-        { "window",           window },
-        { "checkpoints",      prompt.checkpoints.size() },
+    return json{
+        { "mode", mode },
+        { "window", window },
+        { "checkpoints", prompt.checkpoints.size() },
         { "checkpoint_bytes", get_size(prompt) },
     };
 }

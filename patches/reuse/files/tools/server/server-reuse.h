@@ -23,11 +23,8 @@ struct server_reuse {
     // false for a model without a recurrent state
     bool enabled = false;
 
-    bool same_bits = false; // of the target context
-
-    bool same_draft_bits = false; // likewise, or as a part of those
-
-    void init(const common_params & params, llama_context * ctx_tgt, llama_context * ctx_dft, common_speculative * spec);
+    void init(const common_params & params, llama_context * ctx_tgt, llama_context * ctx_dft,
+              common_speculative * spec);
 
     // how many tokens the sequence can take back, -1 if its state is not that of the prompt
     // saved: once its state has been saved and restored
@@ -40,18 +37,22 @@ struct server_reuse {
     void clear_shifted(server_prompt & prompt, int32_t n_keep) const;
 
     // the most tokens that the task has in common with any prompt that the server holds, servable or not
-    static int32_t get_junction(const std::vector<server_slot_info> & slots, const server_prompt_cache * cache, const server_task & task);
+    static int32_t get_junction(const std::vector<server_slot_info> & slots, const server_prompt_cache * cache,
+                                const server_task & task);
 
     // the token counts at which to take a checkpoint, for a task that is decoded from n_past on
-    std::deque<int32_t> plan(server_prompt & prompt, const server_task & task, int32_t n_past, int32_t n_junction, const std::vector<server_slot_info> & slots) const;
+    std::deque<int32_t> plan(server_prompt & prompt, const server_task & task, int32_t n_past, int32_t n_junction,
+                             const std::vector<server_slot_info> & slots) const;
 
-    // take a checkpoint if the next stop has been reached, and return true then; all tokens of the prompt must be decoded
+    // take a checkpoint if the next stop has been reached, and return true then; all tokens of the prompt must be
+    // decoded
     bool checkpoint(server_prompt & prompt, llama_seq_id seq_id, std::deque<int32_t> & stops) const;
 
     // a slot file has the state without its replay log, so a checkpoint of it goes along
     void keep_reach(server_prompt & prompt, llama_seq_id seq_id) const;
 
-    std::shared_ptr<const common_prompt_checkpoint> take(const server_prompt & prompt, llama_seq_id seq_id, llama_state_seq_flags flags, int32_t n_reach) const;
+    std::shared_ptr<const common_prompt_checkpoint> take(const server_prompt & prompt, llama_seq_id seq_id,
+                                                         llama_state_seq_flags flags, int32_t n_reach) const;
 
     // for saving a state that is not a checkpoint
     llama_state_seq_flags state_flags = 0;
@@ -59,23 +60,26 @@ struct server_reuse {
     // in bytes, for the checkpoints of all slots and of any model
     size_t size_limit = SIZE_MAX;
 
-    // thin the checkpoints of the prompts that hold the most until all fit the limit; only --checkpoint-ram takes those that are not spare
+    // thin the checkpoints of the prompts that hold the most until all fit the limit; only --checkpoint-ram takes those
+    // that are not spare
     void limit(const std::vector<server_prompt *> & prompts);
 
     // the checkpoints to cache with a prompt; older entries lose checkpoints before they are evicted
-    static decltype(server_prompt::checkpoints) make_room(server_prompt_cache & cache, const server_prompt & prompt, size_t size_state);
+    static decltype(server_prompt::checkpoints) make_room(server_prompt_cache & cache, const server_prompt & prompt,
+                                                          size_t size_state);
 
     static size_t get_size(const server_prompt & prompt);
 
     // how many of its first n_want tokens the prompt can serve, going by marks.n_reach
     static int32_t get_servable(const server_prompt & prompt, int32_t n_want);
 
-    server_reuse_source find_source(
-            const std::vector<server_slot_info> & slots, int id_slot, const server_prompt_cache * cache,
-            const server_task & task, const std::vector<common_adapter_lora_info> & lora) const;
+    server_reuse_source find_source(const std::vector<server_slot_info> & slots, int id_slot,
+                                    const server_prompt_cache * cache, const server_task & task,
+                                    const std::vector<common_adapter_lora_info> & lora) const;
 
     // replace the prompt of a slot with the source; on failure the caller clears the slot
-    bool load(const server_reuse_source & source, server_prompt_cache * cache, server_prompt & prompt, llama_seq_id seq_id) const;
+    bool load(const server_reuse_source & source, server_prompt_cache * cache, server_prompt & prompt,
+              llama_seq_id seq_id) const;
 
     // the size of the checkpoints of all slots, as the last call of limit() left it
     std::atomic<size_t> size = 0;
@@ -85,10 +89,10 @@ struct server_reuse {
     json to_json(const server_prompt & prompt) const;
 
     // the marks of a prompt in a slot file
-    static void to_notes  (const server_prompt & prompt, json & notes);
+    static void to_notes(const server_prompt & prompt, json & notes);
     static void from_notes(const json & notes, server_prompt & prompt);
 
-private:
+  private:
     llama_context * ctx_tgt = nullptr;
     llama_context * ctx_dft = nullptr;
 

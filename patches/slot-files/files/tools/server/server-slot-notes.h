@@ -2,7 +2,8 @@
 
 // what the server knows about the prompt in a slot file, beyond its tokens and its state
 // it is the first appendix, since a damaged appendix hides those after it
-// layout: "SNOT", u32 version, u32 size, a JSON object of that size, and from version 2 on the u64 checksum of the object
+// layout: "SNOT", u32 version, u32 size, a JSON object of that size, and from version 2 on the u64 checksum of the
+// object
 
 #include "server-common.h"
 #include "server-slot-sched.h"
@@ -23,9 +24,8 @@
 
 // checksums for the parts of a slot file
 struct server_slot_sum {
-    template <typename T>
-    static uint64_t of(const T & data, uint64_t seed = 0) {
-        return XXH3_64bits_withSeed(data.data(), data.size()*sizeof(data[0]), seed);
+    template <typename T> static uint64_t of(const T & data, uint64_t seed = 0) {
+        return XXH3_64bits_withSeed(data.data(), data.size() * sizeof(data[0]), seed);
     }
 
     // the bytes [begin, end) of a file; throws if it does not have them
@@ -33,7 +33,7 @@ struct server_slot_sum {
         ifs.seekg(begin);
 
         for (common_state_data block; begin < end; begin += block.size()) {
-            block.resize(std::min<size_t>(end - begin, 1024*1024));
+            block.resize(std::min<size_t>(end - begin, 1024 * 1024));
 
             if (!ifs.read((char *) block.data(), block.size())) {
                 throw std::runtime_error("failed to read the file");
@@ -49,12 +49,10 @@ struct server_slot_sum {
     static std::string of_state(const std::string & filepath, size_t n_packed, size_t end) {
         std::ifstream ifs(filepath, std::ios::binary);
 
-        return std::to_string(of_file(ifs, 3*sizeof(uint32_t) + n_packed*sizeof(llama_token), end));
+        return std::to_string(of_file(ifs, 3 * sizeof(uint32_t) + n_packed * sizeof(llama_token), end));
     }
 
-    static std::string of_tokens(const server_tokens & tokens) {
-        return std::to_string(of(tokens.serialize()));
-    }
+    static std::string of_tokens(const server_tokens & tokens) { return std::to_string(of(tokens.serialize())); }
 
     static std::string of_checkpoint(const common_prompt_checkpoint & ckpt) {
         const std::vector<int64_t> place = { ckpt.n_tokens, ckpt.pos_min, ckpt.pos_max };
@@ -63,7 +61,9 @@ struct server_slot_sum {
     }
 
     static json to_notes(const std::string & filepath, size_t n_packed, size_t end, const server_prompt & prompt) {
-        json res = { { "sum", of_state(filepath, n_packed, end) }, { "tokens_sum", of_tokens(prompt.tokens) }, { "checkpoint_sums", json::array() } };
+        json res = { { "sum", of_state(filepath, n_packed, end) },
+                     { "tokens_sum", of_tokens(prompt.tokens) },
+                     { "checkpoint_sums", json::array() } };
 
         for (const auto & ckpt : prompt.checkpoints) {
             res["checkpoint_sums"].push_back(of_checkpoint(*ckpt));
@@ -96,7 +96,7 @@ struct server_slot_sum {
 struct server_slot_notes {
     static constexpr uint32_t magic    = 0x544f4e53;
     static constexpr uint32_t version  = 3;
-    static constexpr uint32_t size_max = 1024*1024;
+    static constexpr uint32_t size_max = 1024 * 1024;
 
     // throws on failure
     static size_t save(const std::string & filepath, const json & notes) {
@@ -105,7 +105,8 @@ struct server_slot_notes {
         const uint32_t header[3] = { magic, version, (uint32_t) text.size() };
         const uint64_t sum       = server_slot_sum::of(text);
 
-        const std::string data = std::string((const char *) header, sizeof(header)) + text + std::string((const char *) &sum, sizeof(sum));
+        const std::string data =
+            std::string((const char *) header, sizeof(header)) + text + std::string((const char *) &sum, sizeof(sum));
 
         if (!std::ofstream(filepath, std::ios::binary | std::ios::app).write(data.data(), data.size()).flush()) {
             throw std::runtime_error(std::string("failed to append the notes: ") + strerror(errno));
@@ -116,12 +117,14 @@ struct server_slot_notes {
 
     // returns the number of bytes consumed, throws if the notes are damaged
     // others: the magic numbers of the appendices that a file without notes can have here
-    static size_t load(const std::string & filepath, size_t offset, std::initializer_list<uint32_t> others, json & notes) {
+    static size_t load(const std::string & filepath, size_t offset, std::initializer_list<uint32_t> others,
+                       json & notes) {
         std::ifstream ifs(filepath, std::ios::binary);
 
         uint32_t header[3] = {};
 
-        if (ifs.seekg(offset).read((char *) header, sizeof(header)).gcount() == 0 || std::count(others.begin(), others.end(), header[0]) > 0) {
+        if (ifs.seekg(offset).read((char *) header, sizeof(header)).gcount() == 0 ||
+            std::count(others.begin(), others.end(), header[0]) > 0) {
             return 0;
         }
 
@@ -178,7 +181,8 @@ struct server_slot_lora {
     }
 
     // a file that does not say gives an empty config, which a server with adapters does not reuse
-    std::vector<common_adapter_lora_info> from_notes(const json & notes, std::vector<common_adapter_lora_info> adapters) const {
+    std::vector<common_adapter_lora_info> from_notes(const json &                          notes,
+                                                     std::vector<common_adapter_lora_info> adapters) const {
         if (!notes.contains("lora")) {
             return {};
         }

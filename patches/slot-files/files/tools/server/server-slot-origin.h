@@ -6,10 +6,11 @@
 #include "server-slot-origin-v2.h"
 
 struct server_slot_origin {
+    // where the hashes of weights are kept first. a container keeps the folder of its disk cache, but seldom its home
+    std::filesystem::path dir_memos;
+
     // before the model loads: the projector, the adapters and the control vectors are read by name, and more than once
-    void watch(const common_params & params) {
-        stamps = get_stamps(params);
-    }
+    void watch(const common_params & params) { stamps = get_stamps(params); }
 
     // after that, and after server_slot_lora has read the adapters
     void init(const common_params & params, const llama_context * ctx) {
@@ -22,8 +23,10 @@ struct server_slot_origin {
         uint64_t sum_vectors = 0;
 
         if (!params.control_vectors.empty()) {
-            sum_vectors = server_slot_sum::of(common_control_vector_load(params.control_vectors, llama_model_n_layer(loaded)).data);
-            settings   += " " + std::to_string(sum_vectors) + string_format(" %d %d", params.control_vector_layer_start, params.control_vector_layer_end);
+            sum_vectors = server_slot_sum::of(
+                common_control_vector_load(params.control_vectors, llama_model_n_layer(loaded)).data);
+            settings += " " + std::to_string(sum_vectors) +
+                        string_format(" %d %d", params.control_vector_layer_start, params.control_vector_layer_end);
         }
 
         v2 = server_slot_origin_v2(params, loaded, sum_vectors);
@@ -34,15 +37,16 @@ struct server_slot_origin {
 
         for (const auto & identity : { model, projector }) {
             if (identity) {
-                identity->start(get_memos(params));
+                identity->start(get_memos());
             }
         }
     }
 
-    static constexpr const char * unknown = "A file of the model has changed since it was loaded, so the server cannot tell what computed a state. Restart it";
+    static constexpr const char * unknown =
+        "A file of the model has changed since it was loaded, so the server cannot tell what computed a state. Restart it";
 
     // these wait for the weights to be hashed, and give nothing if the origin is unknown
-    std::string get_model()     const { return model     ? model->get()     : ""; }
+    std::string get_model() const { return model ? model->get() : ""; }
     std::string get_projector() const { return projector ? projector->get() : ""; }
 
     // for any thread, and it may outlive the model
@@ -69,7 +73,9 @@ struct server_slot_origin {
 
     // throws if the file says that something else computed it
     void check(const json & notes) const {
-        const auto differs = [&](const char * key, const auto & get) { return notes.contains(key) && notes.at(key).get<std::string>() != get(); };
+        const auto differs = [&](const char * key, const auto & get) {
+            return notes.contains(key) && notes.at(key).get<std::string>() != get();
+        };
 
         if (differs("model", [&] { return require(get_model()); }) ||
             differs("weights", [&] { return require(get_model()), v2.sum_weights(*model, v2.size_model); })) {
@@ -83,11 +89,12 @@ struct server_slot_origin {
         }
 
         if (differs("context", [&] { return settings; }) || differs("settings", [&] { return v2.settings; })) {
-            throw std::runtime_error("The slot was saved with other RoPE settings, metadata overrides or control vectors");
+            throw std::runtime_error(
+                "The slot was saved with other RoPE settings, metadata overrides or control vectors");
         }
     }
 
-private:
+  private:
     std::shared_ptr<llama_identity> model;
     std::shared_ptr<llama_identity> projector;
 
@@ -118,12 +125,11 @@ private:
         return res;
     }
 
-    // a container keeps the folder of the disk cache, but seldom its home
-    static llama_identity::dirs get_memos(const common_params & params) {
+    llama_identity::dirs get_memos() const {
         llama_identity::dirs res;
 
-        if (!params.cache_disk.empty()) {
-            res.push_back(std::filesystem::path(params.cache_disk) / "prompt-cache" / "identities");
+        if (!dir_memos.empty()) {
+            res.push_back(dir_memos / "identities");
         }
 
         try {

@@ -15,7 +15,7 @@ static ggml_tensor same_bits_slice(const ggml_tensor * t, int d, int64_t i, int6
     ggml_tensor res = *t;
 
     res.ne[d] = std::min(n, t->ne[d] - i);
-    res.data  = (char *) t->data + i*t->nb[d];
+    res.data  = (char *) t->data + i * t->nb[d];
 
     return res;
 }
@@ -28,7 +28,8 @@ static bool same_bits_takes_few(const ggml_tensor * src0, const ggml_tensor * sr
     return ggml_cuda_should_use_mmq_few(src0, &wide, nullptr, cc);
 }
 
-bool ggml_cuda_same_bits_mul_mat(ggml_backend_cuda_context & ctx, const ggml_tensor * src0, const ggml_tensor * src1, ggml_tensor * dst) {
+bool ggml_cuda_same_bits_mul_mat(ggml_backend_cuda_context & ctx, const ggml_tensor * src0, const ggml_tensor * src1,
+                                 ggml_tensor * dst) {
     if (!(dst->flags & GGML_TENSOR_FLAG_SAME_BITS) || src1->ne[1] > GGML_FEW_TOKENS) {
         return false;
     }
@@ -42,7 +43,7 @@ bool ggml_cuda_same_bits_mul_mat(ggml_backend_cuda_context & ctx, const ggml_ten
     } else if (ggml_is_quantized(src0->type)) {
         for (int64_t i = 0; i < src1->ne[1]; i += MMVQ_SAME_WARPS) {
             ggml_tensor x = same_bits_slice(src1, 1, i, MMVQ_SAME_WARPS);
-            ggml_tensor y = same_bits_slice(dst,  1, i, MMVQ_SAME_WARPS);
+            ggml_tensor y = same_bits_slice(dst, 1, i, MMVQ_SAME_WARPS);
 
             ggml_cuda_mul_mat_vec_q(ctx, src0, &x, nullptr, &y);
         }
@@ -56,7 +57,8 @@ bool ggml_cuda_same_bits_mul_mat(ggml_backend_cuda_context & ctx, const ggml_ten
 bool ggml_cuda_same_bits_mul_mat_id(ggml_backend_cuda_context & ctx, ggml_tensor * dst) {
     const ggml_tensor * src0 = dst->src[0];
 
-    if (!(dst->flags & GGML_TENSOR_FLAG_SAME_BITS) || dst->ne[2] > GGML_FEW_TOKENS || !ggml_is_quantized(src0->type) || dst->src[1]->type != GGML_TYPE_F32) {
+    if (!(dst->flags & GGML_TENSOR_FLAG_SAME_BITS) || dst->ne[2] > GGML_FEW_TOKENS || !ggml_is_quantized(src0->type) ||
+        dst->src[1]->type != GGML_TYPE_F32) {
         return false;
     }
 
@@ -65,7 +67,7 @@ bool ggml_cuda_same_bits_mul_mat_id(ggml_backend_cuda_context & ctx, ggml_tensor
     for (int64_t i = 0; i < dst->ne[2]; i += n_max) {
         ggml_tensor x   = same_bits_slice(dst->src[1], 2, i, n_max);
         ggml_tensor ids = same_bits_slice(dst->src[2], 1, i, n_max);
-        ggml_tensor y   = same_bits_slice(dst,         2, i, n_max);
+        ggml_tensor y   = same_bits_slice(dst, 2, i, n_max);
 
         ggml_cuda_mul_mat_vec_q(ctx, src0, &x, &ids, &y);
     }
@@ -87,8 +89,9 @@ bool ggml_cuda_same_bits_may_fuse(int device, const ggml_tensor * node) {
 
     ids.ne[1] = GGML_FEW_TOKENS;
 
-    return node->src[1]->ne[1] == 1 && ggml_is_quantized(src0->type) && get_mmvq_mmid_max_batch(src0->type, cc) >= GGML_FEW_TOKENS &&
-        !ggml_cuda_should_use_mmq_few(src0, node->src[1], &ids, cc);
+    return node->src[1]->ne[1] == 1 && ggml_is_quantized(src0->type) &&
+           get_mmvq_mmid_max_batch(src0->type, cc) >= GGML_FEW_TOKENS &&
+           !ggml_cuda_should_use_mmq_few(src0, node->src[1], &ids, cc);
 }
 
 enum ggml_few_tokens ggml_cuda_few_tokens(int device, const ggml_tensor * weights) {

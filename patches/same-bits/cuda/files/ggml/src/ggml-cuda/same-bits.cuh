@@ -12,7 +12,8 @@ static inline int64_t ggml_cuda_same_bits_width(const ggml_tensor * node, int64_
 }
 
 // these return false if the product is for the usual kernels
-bool ggml_cuda_same_bits_mul_mat   (ggml_backend_cuda_context & ctx, const ggml_tensor * src0, const ggml_tensor * src1, ggml_tensor * dst);
+bool ggml_cuda_same_bits_mul_mat(ggml_backend_cuda_context & ctx, const ggml_tensor * src0, const ggml_tensor * src1,
+                                 ggml_tensor * dst);
 bool ggml_cuda_same_bits_mul_mat_id(ggml_backend_cuda_context & ctx, ggml_tensor * dst);
 
 // false if a fusion that starts with this node would depend on its number of tokens

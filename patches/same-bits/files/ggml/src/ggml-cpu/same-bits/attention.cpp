@@ -1,7 +1,7 @@
 // FLASH_ATTN_EXT
 //
-// A query adds up exp(score - base)*value over its cells. The base is its first score, and moves to a later one only when
-// that is too large for it. So it follows from the query's own scores, and not from where a tile ends.
+// A query adds up exp(score - base)*value over its cells. The base is its first score, and moves to a later one only
+// when that is too large for it. So it follows from the query's own scores, and not from where a tile ends.
 //
 // A unit is some queries that read the same keys and values. When there are fewer units than threads, the threads of a
 // unit first share out its cells, for the scores, and then the width of its values.
@@ -31,7 +31,7 @@ constexpr float HEADROOM = 20.0f; // how far a score may exceed the base
 constexpr ggml_fp16_t HIDDEN = 0xfc00; // -INFINITY
 
 struct query {
-    const float       * q;
+    const float *       q;
     const ggml_fp16_t * mask;
 
     float * res;
@@ -41,14 +41,16 @@ struct query {
     float   sum;
 };
 
-// acc[r] += p[r][j]*values[j] for the cells [j0, j1), at NV vectors from i0, of which the last may have only n_last values
+// acc[r] += p[r][j]*values[j] for the cells [j0, j1), at NV vectors from i0, of which the last may have only n_last
+// values
 template <int NQ, int NV, bool WHOLE, typename T>
-LANES_INLINE void add_values(float * acc, int64_t stride, const float (*p)[N_CELLS], const T * const * values, int j0, int j1, int64_t i0, int64_t n_last) {
+LANES_INLINE void add_values(float * acc, int64_t stride, const float (*p)[N_CELLS], const T * const * values, int j0,
+                             int j1, int64_t i0, int64_t n_last) {
     vf sums[NQ][NV];
 
     LANES_UNROLL
-    for (int i = 0; i < NQ*NV; ++i) {
-        sums[i/NV][i % NV] = load(acc + i/NV*stride + i0 + i % NV*W);
+    for (int i = 0; i < NQ * NV; ++i) {
+        sums[i / NV][i % NV] = load(acc + i / NV * stride + i0 + i % NV * W);
     }
 
     for (int j = j0; j < j1; ++j) {
@@ -56,18 +58,18 @@ LANES_INLINE void add_values(float * acc, int64_t stride, const float (*p)[N_CEL
 
         LANES_UNROLL
         for (int i = 0; i < NV; ++i) {
-            v[i] = WHOLE ? load(values[j] + i0 + i*W) : load_part(values[j] + i0, n_last);
+            v[i] = WHOLE ? load(values[j] + i0 + i * W) : load_part(values[j] + i0, n_last);
         }
 
         LANES_UNROLL
-        for (int i = 0; i < NQ*NV; ++i) {
-            sums[i/NV][i % NV] = fma(v[i % NV], splat(p[i/NV][j]), sums[i/NV][i % NV]);
+        for (int i = 0; i < NQ * NV; ++i) {
+            sums[i / NV][i % NV] = fma(v[i % NV], splat(p[i / NV][j]), sums[i / NV][i % NV]);
         }
     }
 
     LANES_UNROLL
-    for (int i = 0; i < NQ*NV; ++i) {
-        store(acc + i/NV*stride + i0 + i % NV*W, sums[i/NV][i % NV]);
+    for (int i = 0; i < NQ * NV; ++i) {
+        store(acc + i / NV * stride + i0 + i % NV * W, sums[i / NV][i % NV]);
     }
 }
 
@@ -83,39 +85,40 @@ struct layout {
         const ggml_tensor * q = dst->src[0];
 
         n_cols    = dst->src[5] ? dst->src[5]->ne[0] : dst->src[1]->ne[1];
-        n_heads   = std::gcd(q->ne[2]/dst->src[1]->ne[2], q->ne[2]/dst->src[2]->ne[2]);
-        n_queries = n_heads*q->ne[1];
-        n_groups  = q->ne[2]/n_heads*q->ne[3];
-        n_units   = std::max((n_queries + N_QUERIES - 1)/N_QUERIES, std::min((nth + n_groups - 1)/n_groups, n_queries/(n_cols < N_CELLS_SHARED ? 1 : 12)));
-        n_parts   = n_cols < N_CELLS_SHARED ? 1 : std::max<int64_t>(1, nth/(n_groups*n_units));
+        n_heads   = std::gcd(q->ne[2] / dst->src[1]->ne[2], q->ne[2] / dst->src[2]->ne[2]);
+        n_queries = n_heads * q->ne[1];
+        n_groups  = q->ne[2] / n_heads * q->ne[3];
+        n_units   = std::max((n_queries + N_QUERIES - 1) / N_QUERIES,
+                             std::min((nth + n_groups - 1) / n_groups, n_queries / (n_cols < N_CELLS_SHARED ? 1 : 12)));
+        n_parts   = n_cols < N_CELLS_SHARED ? 1 : std::max<int64_t>(1, nth / (n_groups * n_units));
     }
 };
 
 // the memory of one thread
 struct buffers {
     ggml_fp16_t * seen;   // not 0 for a column that some query of the unit sees
-    int32_t     * cols;   // those columns, in order
-    float       * acc;    // [N_QUERIES][acc_stride]
-    float       * floats; // the keys and values of a tile, unless they are F16
+    int32_t *     cols;   // those columns, in order
+    float *       acc;    // [N_QUERIES][acc_stride]
+    float *       floats; // the keys and values of a tile, unless they are F16
 
     int64_t acc_stride;
 
     buffers(const ggml_tensor * dst, const layout & l, arena & mem) : acc_stride(GGML_PAD(dst->ne[0], W)) {
         seen   = mem.take<ggml_fp16_t>(l.n_cols);
         cols   = mem.take<int32_t>(l.n_cols);
-        acc    = mem.take<float>(N_QUERIES*acc_stride);
-        floats = mem.take<float>(N_CELLS*(dst->src[1]->ne[0] + dst->src[2]->ne[0]));
+        acc    = mem.take<float>(N_QUERIES * acc_stride);
+        floats = mem.take<float>(N_CELLS * (dst->src[1]->ne[0] + dst->src[2]->ne[0]));
     }
 };
 
 // T is the type in which keys and values are read
 template <typename T> struct unit : buffers {
     const ggml_tensor * dst;
-    const layout      & l;
+    const layout &      l;
 
     int64_t i3;
 
-    const char    * data[2]; // of the keys and the values
+    const char *    data[2]; // of the keys and the values
     const int32_t * rows;    // of the columns, if they differ
 
     float scale;
@@ -131,38 +134,41 @@ template <typename T> struct unit : buffers {
         const ggml_tensor * sinks = dst->src[4];
 
         // later tokens see more cells, so they go first
-        const int64_t iu = l.n_units - 1 - index/l.n_groups;
-        const int64_t h0 = index % l.n_groups*l.n_heads % q->ne[2];
+        const int64_t iu = l.n_units - 1 - index / l.n_groups;
+        const int64_t h0 = index % l.n_groups * l.n_heads % q->ne[2];
 
-        i3   = index % l.n_groups*l.n_heads/q->ne[2];
-        rows = dst->src[5] ? (const int32_t *) dst->src[5]->data + i3*l.n_cols : nullptr;
+        i3   = index % l.n_groups * l.n_heads / q->ne[2];
+        rows = dst->src[5] ? (const int32_t *) dst->src[5]->data + i3 * l.n_cols : nullptr;
 
         for (int i = 0; i < 2; ++i) {
             const ggml_tensor * t = dst->src[1 + i];
 
-            data[i] = (const char *) t->data + h0/(q->ne[2]/t->ne[2])*t->nb[2] + i3/(q->ne[3]/t->ne[3])*t->nb[3];
+            data[i] =
+                (const char *) t->data + h0 / (q->ne[2] / t->ne[2]) * t->nb[2] + i3 / (q->ne[3] / t->ne[3]) * t->nb[3];
         }
 
         softcap = ggml_get_op_params_f32(dst, 2);
-        scale   = ggml_get_op_params_f32(dst, 0)/(softcap != 0.0f ? softcap : 1.0f);
+        scale   = ggml_get_op_params_f32(dst, 0) / (softcap != 0.0f ? softcap : 1.0f);
 
         const float   max_bias = ggml_get_op_params_f32(dst, 1);
         const int64_t n_pow2   = max_bias > 0.0f ? (int64_t) 1 << (int) log2(q->ne[2]) : 0;
 
-        const int64_t r0 = l.n_queries*iu/l.n_units;
+        const int64_t r0 = l.n_queries * iu / l.n_units;
 
-        n_queries = l.n_queries*(iu + 1)/l.n_units - r0;
+        n_queries = l.n_queries * (iu + 1) / l.n_units - r0;
 
         for (int r = 0; r < n_queries; ++r) {
-            const int64_t i1 = (r0 + r)/l.n_heads;
+            const int64_t i1 = (r0 + r) / l.n_heads;
             const int64_t h  = (r0 + r) % l.n_heads + h0;
 
             query & cur = queries[r];
 
-            cur.q     = (const float *) ((const char *) q->data + i1*q->nb[1] + h*q->nb[2] + i3*q->nb[3]);
-            cur.mask  = mask ? (const ggml_fp16_t *) ((const char *) mask->data + i1*mask->nb[1] + h % mask->ne[2]*mask->nb[2] + i3 % mask->ne[3]*mask->nb[3]) : nullptr;
-            cur.res   = (float *) ((char *) dst->data + h*dst->nb[1] + i1*dst->nb[2] + i3*dst->nb[3]);
-            cur.slope = max_bias > 0.0f ? exp2f(-max_bias/n_pow2*(h < n_pow2 ? h + 1 : h - n_pow2 + 0.5f)) : 1.0f;
+            cur.q     = (const float *) ((const char *) q->data + i1 * q->nb[1] + h * q->nb[2] + i3 * q->nb[3]);
+            cur.mask  = mask ? (const ggml_fp16_t *) ((const char *) mask->data + i1 * mask->nb[1] +
+                                                     h % mask->ne[2] * mask->nb[2] + i3 % mask->ne[3] * mask->nb[3])
+                             : nullptr;
+            cur.res   = (float *) ((char *) dst->data + h * dst->nb[1] + i1 * dst->nb[2] + i3 * dst->nb[3]);
+            cur.slope = max_bias > 0.0f ? exp2f(-max_bias / n_pow2 * (h < n_pow2 ? h + 1 : h - n_pow2 + 0.5f)) : 1.0f;
             cur.sink  = sinks ? ((const float *) sinks->data)[h] : -INFINITY;
         }
     }
@@ -174,7 +180,8 @@ template <typename T> struct unit : buffers {
 
         for (int r = 0; r < n_queries && queries[r].mask; ++r) {
             if (r == 0 || queries[r].mask != queries[r - 1].mask) {
-                std::transform(seen, seen + n, queries[r].mask, seen, [](ggml_fp16_t a, ggml_fp16_t b) { return a | (b ^ HIDDEN); });
+                std::transform(seen, seen + n, queries[r].mask, seen,
+                               [](ggml_fp16_t a, ggml_fp16_t b) { return a | (b ^ HIDDEN); });
             }
         }
 
@@ -192,7 +199,7 @@ template <typename T> struct unit : buffers {
     const char * get_cell(int which, int j) const {
         const int32_t col = cols[std::min(j, n_visible - 1)];
 
-        return data[which] + (rows ? rows[col] : col)*dst->src[1 + which]->nb[1];
+        return data[which] + (rows ? rows[col] : col) * dst->src[1 + which]->nb[1];
     }
 
     void get_tile(int which, int j0, const T ** res) const {
@@ -203,7 +210,7 @@ template <typename T> struct unit : buffers {
 
             if constexpr (std::is_same_v<T, float>) {
                 if (t->type != GGML_TYPE_F32) {
-                    float * y = floats + which*N_CELLS*dst->src[1]->ne[0] + j*t->ne[0];
+                    float * y = floats + which * N_CELLS * dst->src[1]->ne[0] + j * t->ne[0];
 
                     ggml_get_type_traits(t->type)->to_float(res[j], y, t->ne[0]);
 
@@ -213,7 +220,8 @@ template <typename T> struct unit : buffers {
         }
     }
 
-    // the dot products of all queries with a tile of keys. the values in [i0, i1) and the next keys are fetched meanwhile
+    // the dot products of all queries with a tile of keys. the values in [i0, i1) and the next keys are fetched
+    // meanwhile
     void get_dots(int j0, float * res, int64_t stride, int64_t i0, int64_t i1) const {
         const T * keys[N_CELLS];
 
@@ -223,17 +231,17 @@ template <typename T> struct unit : buffers {
 
         in_runs<DOT_COLS>(n_queries, [&](int r0, auto nq) {
             for (int j = 0; j < N_CELLS && j0 + j < n_visible; j += 4) {
-                const float * q  [nq];
-                      float * out[nq];
+                const float * q[nq];
+                float *       out[nq];
 
                 for (int r = 0; r < nq; ++r) {
-                    q  [r] = queries[r0 + r].q;
-                    out[r] = res + (r0 + r)*stride + j;
+                    q[r]   = queries[r0 + r].q;
+                    out[r] = res + (r0 + r) * stride + j;
                 }
 
                 for (int i = j; r0 == 0 && i < j + 4; ++i) {
                     prefetch(get_cell(0, j0 + N_CELLS + i), key_size);
-                    prefetch(get_cell(1, j0 + i) + i0*sizeof(T), (i1 - i0)*sizeof(T));
+                    prefetch(get_cell(1, j0 + i) + i0 * sizeof(T), (i1 - i0) * sizeof(T));
                 }
 
                 dot_tile<nq>(keys + j, q, dst->src[1]->ne[0], out);
@@ -242,7 +250,8 @@ template <typename T> struct unit : buffers {
     }
 
     // for the queries [r0, r1) and the cells [j0, j1) of a tile
-    void accumulate(int r0, int r1, const float (*p)[N_CELLS], const T * const * values, int j0, int j1, int64_t i0, int64_t i1) {
+    void accumulate(int r0, int r1, const float (*p)[N_CELLS], const T * const * values, int j0, int j1, int64_t i0,
+                    int64_t i1) {
         in_runs<6>(r1 - r0, [&](int dr, auto nq) {
             const int r = r0 + dr;
 
@@ -260,12 +269,13 @@ template <typename T> struct unit : buffers {
                 queries[r + i].sum = sums[i];
             }
 
-            in_runs<N_VECTORS>((i1 - i0)/W, [&](int i, auto nv) {
-                add_values<decltype(nq)::value, nv, true>(acc + r*acc_stride, acc_stride, p + r, values, j0, j1, i0 + i*W, W);
+            in_runs<N_VECTORS>((i1 - i0) / W, [&](int i, auto nv) {
+                add_values<decltype(nq)::value, nv, true>(acc + r * acc_stride, acc_stride, p + r, values, j0, j1,
+                                                          i0 + i * W, W);
             });
 
             if (const int64_t n_last = (i1 - i0) % W) {
-                add_values<nq, 1, false>(acc + r*acc_stride, acc_stride, p + r, values, j0, j1, i1 - n_last, n_last);
+                add_values<nq, 1, false>(acc + r * acc_stride, acc_stride, p + r, values, j0, j1, i1 - n_last, n_last);
             }
         });
     }
@@ -274,7 +284,7 @@ template <typename T> struct unit : buffers {
         const float factor = expf(queries[r].base - base);
 
         for (int64_t i = i0; i < i1; ++i) {
-            acc[r*acc_stride + i] *= factor;
+            acc[r * acc_stride + i] *= factor;
         }
 
         queries[r].sum *= factor;
@@ -288,7 +298,9 @@ template <typename T> struct unit : buffers {
 
         get_tile(1, j0, values);
 
-        const bool is_run = n == N_CELLS && std::adjacent_find(cols + j0, cols + j0 + n, [](int32_t a, int32_t b) { return b != a + 1; }) == cols + j0 + n;
+        const bool is_run = n == N_CELLS && std::adjacent_find(cols + j0, cols + j0 + n, [](int32_t a, int32_t b) {
+                                                return b != a + 1;
+                                            }) == cols + j0 + n;
 
         ggml_fp16_t gathered[N_CELLS];
 
@@ -308,7 +320,7 @@ template <typename T> struct unit : buffers {
             }
 
             for (int j = 0; softcap != 0.0f && j < n; ++j) {
-                p[r][j] = tanhf(p[r][j]*scale);
+                p[r][j] = tanhf(p[r][j] * scale);
             }
 
             float scores[N_CELLS];
@@ -317,7 +329,9 @@ template <typename T> struct unit : buffers {
 
             for (int j = 0; j < N_CELLS; j += W) {
                 const vf b = load(bias + j);
-                const vf s = if_less(b, splat(-FLT_MAX), b, fma(b, splat(cur.slope), mul(load(p[r] + j), splat(softcap != 0.0f ? softcap : scale))));
+                const vf s =
+                    if_less(b, splat(-FLT_MAX), b,
+                            fma(b, splat(cur.slope), mul(load(p[r] + j), splat(softcap != 0.0f ? softcap : scale))));
 
                 store(scores + j, s);
 
@@ -356,7 +370,7 @@ template <typename T> struct unit : buffers {
     // the values [i0, i1) of the results; dots has those of all visible cells, or is null
     void attend(const float * dots, int64_t i0, int64_t i1) {
         for (int r = 0; r < n_queries; ++r) {
-            std::fill(acc + r*acc_stride + i0, acc + r*acc_stride + GGML_PAD(i1, W), 0.0f);
+            std::fill(acc + r * acc_stride + i0, acc + r * acc_stride + GGML_PAD(i1, W), 0.0f);
 
             queries[r].base = -FLT_MAX;
             queries[r].sum  = 0.0f;
@@ -369,10 +383,10 @@ template <typename T> struct unit : buffers {
                 get_dots(j0, p[0], N_CELLS, i0, i1);
             }
             for (int r = 0; dots && r < n_queries; ++r) {
-                std::copy_n(dots + r*dots_stride(l) + j0, N_CELLS, p[r]);
+                std::copy_n(dots + r * dots_stride(l) + j0, N_CELLS, p[r]);
             }
             for (int j = 0; dots && j < N_CELLS; ++j) {
-                prefetch(get_cell(1, j0 + N_CELLS + j) + i0*sizeof(T), (i1 - i0)*sizeof(T));
+                prefetch(get_cell(1, j0 + N_CELLS + j) + i0 * sizeof(T), (i1 - i0) * sizeof(T));
             }
 
             add_tile(j0, p, i0, i1);
@@ -388,10 +402,10 @@ template <typename T> struct unit : buffers {
             }
 
             const float sum    = cur.sum + expf(cur.sink - cur.base);
-            const float factor = sum == 0.0f ? 0.0f : 1.0f/sum;
+            const float factor = sum == 0.0f ? 0.0f : 1.0f / sum;
 
             for (int64_t i = i0; i < i1; ++i) {
-                cur.res[i] = acc[r*acc_stride + i]*factor;
+                cur.res[i] = acc[r * acc_stride + i] * factor;
 
                 n_nan += cur.res[i] != cur.res[i];
             }
@@ -409,14 +423,13 @@ template <typename T> struct unit : buffers {
         }
     }
 
-    static int64_t dots_stride(const layout & l) {
-        return GGML_PAD(l.n_cols, N_CELLS);
-    }
+    static int64_t dots_stride(const layout & l) { return GGML_PAD(l.n_cols, N_CELLS); }
 };
 
 // the floats that the threads of all units share; also enough for fewer threads
 size_t count_shared(const layout & l, int nth) {
-    return l.n_groups*l.n_queries <= N_QUERIES*(nth/2) ? l.n_groups*l.n_queries*unit<float>::dots_stride(l) : 0;
+    return l.n_groups * l.n_queries <= N_QUERIES * (nth / 2) ? l.n_groups * l.n_queries * unit<float>::dots_stride(l)
+                                                             : 0;
 }
 
 template <typename T> void attend_all(const ggml_compute_params * params, ggml_tensor * dst) {
@@ -434,7 +447,7 @@ template <typename T> void attend_all(const ggml_compute_params * params, ggml_t
 
     GGML_ASSERT(mem.needed() <= params->wsize);
 
-    const int64_t n_all = l.n_groups*l.n_units;
+    const int64_t n_all = l.n_groups * l.n_units;
     const int64_t width = dst->ne[0];
 
     if (l.n_parts == 1) {
@@ -454,7 +467,7 @@ template <typename T> void attend_all(const ggml_compute_params * params, ggml_t
         return;
     }
 
-    const int64_t index = params->ith/l.n_parts;
+    const int64_t index = params->ith / l.n_parts;
     const int64_t part  = params->ith % l.n_parts;
 
     if (index >= n_all) {
@@ -466,20 +479,22 @@ template <typename T> void attend_all(const ggml_compute_params * params, ggml_t
 
     u.find_visible();
 
-    float * dots = shared + (index % l.n_groups*l.n_queries + l.n_queries*(l.n_units - 1 - index/l.n_groups)/l.n_units)*u.dots_stride(l);
+    float * dots =
+        shared + (index % l.n_groups * l.n_queries + l.n_queries * (l.n_units - 1 - index / l.n_groups) / l.n_units) *
+                     u.dots_stride(l);
 
-    const int64_t n_tiles = (u.n_visible + N_CELLS - 1)/N_CELLS;
+    const int64_t n_tiles = (u.n_visible + N_CELLS - 1) / N_CELLS;
 
-    for (int64_t i = n_tiles*part/l.n_parts; i < n_tiles*(part + 1)/l.n_parts; ++i) {
-        u.get_dots(i*N_CELLS, dots + i*N_CELLS, u.dots_stride(l), 0, 0);
+    for (int64_t i = n_tiles * part / l.n_parts; i < n_tiles * (part + 1) / l.n_parts; ++i) {
+        u.get_dots(i * N_CELLS, dots + i * N_CELLS, u.dots_stride(l), 0, 0);
     }
 
     ggml_barrier(params->threadpool);
 
-    const int64_t n_slices = (width + N_SLICE - 1)/N_SLICE;
+    const int64_t n_slices = (width + N_SLICE - 1) / N_SLICE;
 
-    const int64_t i0 = n_slices*part/l.n_parts*N_SLICE;
-    const int64_t i1 = std::min(width, n_slices*(part + 1)/l.n_parts*N_SLICE);
+    const int64_t i0 = n_slices * part / l.n_parts * N_SLICE;
+    const int64_t i1 = std::min(width, n_slices * (part + 1) / l.n_parts * N_SLICE);
 
     if (i0 < i1) {
         u.attend(dots, i0, i1);
@@ -509,7 +524,8 @@ void attention(const ggml_compute_params * params, ggml_tensor * dst) {
         GGML_ASSERT(dst->src[i]->nb[0] == ggml_type_size(dst->src[i]->type));
     }
 
-    (dst->src[1]->type == GGML_TYPE_F16 && dst->src[2]->type == GGML_TYPE_F16 ? attend_all<ggml_fp16_t> : attend_all<float>)(params, dst);
+    (dst->src[1]->type == GGML_TYPE_F16 && dst->src[2]->type == GGML_TYPE_F16 ? attend_all<ggml_fp16_t>
+                                                                              : attend_all<float>) (params, dst);
 }
 
-}
+} // namespace ggml::cpu::same_bits

@@ -7,7 +7,7 @@ namespace ggml::cpu::same_bits {
 
 // the values of the rows from r0 on, as one vector for each index
 static void rows_to_lanes(const ggml_tensor * t, int64_t r0, int64_t i2, float * res) {
-    const char * x = (const char *) t->data + r0*t->nb[1] + i2*t->nb[2];
+    const char * x = (const char *) t->data + r0 * t->nb[1] + i2 * t->nb[2];
 
     const int64_t n      = t->ne[0];
     const int64_t n_rows = std::min<int64_t>(W, t->ne[1] - r0);
@@ -17,7 +17,7 @@ static void rows_to_lanes(const ggml_tensor * t, int64_t r0, int64_t i2, float *
         for (int64_t i = 0; i < n; i += 4) {
             const int64_t from = std::min(i, n - 4);
 
-            transpose<16>(x + from*sizeof(float), t->nb[1], (vi *) (res + from*W));
+            transpose<16>(x + from * sizeof(float), t->nb[1], (vi *) (res + from * W));
         }
 
         return;
@@ -26,19 +26,19 @@ static void rows_to_lanes(const ggml_tensor * t, int64_t r0, int64_t i2, float *
 
     for (int64_t r = 0; r < W; ++r) {
         for (int64_t i = 0; i < n; ++i) {
-            res[i*W + r] = r < n_rows ? ((const float *) (x + r*t->nb[1]))[i] : 0.0f;
+            res[i * W + r] = r < n_rows ? ((const float *) (x + r * t->nb[1]))[i] : 0.0f;
         }
     }
 }
 
 static size_t count_floats(const ggml_tensor * dst) {
-    return GGML_PAD((dst->src[0]->ne[0] + dst->src[1]->ne[0])*W, 32);
+    return GGML_PAD((dst->src[0]->ne[0] + dst->src[1]->ne[0]) * W, 32);
 }
 
 size_t convolution_work_size(const ggml_tensor * dst, int n_threads) {
     arena mem;
 
-    mem.take<float>(n_threads*count_floats(dst));
+    mem.take<float>(n_threads * count_floats(dst));
 
     return mem.needed();
 }
@@ -49,12 +49,13 @@ void convolution(const ggml_compute_params * params, ggml_tensor * dst) {
     }
 
     const int64_t n_taps  = dst->src[1]->ne[0];
-    const int64_t n_tiles = (dst->ne[0] + W - 1)/W;
+    const int64_t n_tiles = (dst->ne[0] + W - 1) / W;
 
-    float * taps   = arena { params->wdata }.take<float>(0) + params->ith*count_floats(dst);
-    float * inputs = taps + n_taps*W;
+    float * taps   = arena{ params->wdata }.take<float>(0) + params->ith * count_floats(dst);
+    float * inputs = taps + n_taps * W;
 
-    for (int64_t r0 = n_tiles*params->ith/params->nth*W; r0 < n_tiles*(params->ith + 1)/params->nth*W; r0 += W) {
+    for (int64_t r0 = n_tiles * params->ith / params->nth * W; r0 < n_tiles * (params->ith + 1) / params->nth * W;
+         r0 += W) {
         rows_to_lanes(dst->src[1], r0, 0, taps);
 
         for (int64_t i2 = 0; i2 < dst->ne[2]; ++i2) {
@@ -64,19 +65,19 @@ void convolution(const ggml_compute_params * params, ggml_tensor * dst) {
                 vf sum = splat(0.0f);
 
                 for (int64_t i = 0; i < n_taps; ++i) {
-                    sum = fma(load(inputs + (i1 + i)*W), load(taps + i*W), sum);
+                    sum = fma(load(inputs + (i1 + i) * W), load(taps + i * W), sum);
                 }
 
-                float * res = (float *) ((char *) dst->data + i1*dst->nb[1] + i2*dst->nb[2]) + r0;
+                float * res = (float *) ((char *) dst->data + i1 * dst->nb[1] + i2 * dst->nb[2]) + r0;
 
                 if (r0 + W <= dst->ne[0]) {
                     store(res, sum);
                 } else {
-                    memcpy(res, &sum, (dst->ne[0] - r0)*sizeof(float));
+                    memcpy(res, &sum, (dst->ne[0] - r0) * sizeof(float));
                 }
             }
         }
     }
 }
 
-}
+} // namespace ggml::cpu::same_bits

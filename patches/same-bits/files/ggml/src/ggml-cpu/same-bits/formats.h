@@ -11,8 +11,8 @@ constexpr int GROUP = 32; // weights of a row that are read at once
 
 // a weight is d*(q - bias) + m
 struct row_group {
-    vi q[GROUP/4]; // a lane has 4 consecutive weights
-    vf d[2];       // for each half, if the format has two
+    vi q[GROUP / 4]; // a lane has 4 consecutive weights
+    vf d[2];         // for each half, if the format has two
     vf m;
 };
 
@@ -33,15 +33,15 @@ template <int N> LANES_INLINE void deinterleave(const void * data, size_t stride
         const vi even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
 
         const vi a = _mm512_loadu_si512(x);
-        const vi b = _mm512_loadu_si512(x + 8*stride);
+        const vi b = _mm512_loadu_si512(x + 8 * stride);
 
         res[0] = _mm512_permutex2var_epi32(a, even, b);
         res[1] = _mm512_permutex2var_epi32(a, _mm512_add_epi32(even, _mm512_set1_epi32(1)), b);
 #else
         GGML_UNUSED(stride);
 
-        const vf a = as_floats(load_quads([&](int quad) { return x + 32*quad; }));
-        const vf b = as_floats(load_quads([&](int quad) { return x + 32*quad + 16; }));
+        const vf a = as_floats(load_quads([&](int quad) { return x + 32 * quad; }));
+        const vf b = as_floats(load_quads([&](int quad) { return x + 32 * quad + 16; }));
 
         res[0] = as_ints(_mm256_shuffle_ps(a, b, 0x88));
         res[1] = as_ints(_mm256_shuffle_ps(a, b, 0xdd));
@@ -59,27 +59,33 @@ template <typename F> LANES_INLINE vf join_halves(const F & at) {
 }
 
 LANES_INLINE vf load_halves(const char * x, size_t stride) {
-    const auto at = [&](int r) { return (short) *(const ggml_half *) (x + r*stride); };
+    const auto at = [&](int r) { return (short) *(const ggml_half *) (x + r * stride); };
 
-    return join_halves([&](int r) { return _mm_setr_epi16(at(r), at(r + 1), at(r + 2), at(r + 3), at(r + 4), at(r + 5), at(r + 6), at(r + 7)); });
+    return join_halves([&](int r) {
+        return _mm_setr_epi16(at(r), at(r + 1), at(r + 2), at(r + 3), at(r + 4), at(r + 5), at(r + 6), at(r + 7));
+    });
 }
 
 LANES_INLINE vf load_interleaved_halves(const ggml_half * x, size_t stride) {
-    return join_halves([&](int r) { return _mm_loadu_si128((const __m128i *) ((const char *) x + r*stride)); });
+    return join_halves([&](int r) { return _mm_loadu_si128((const __m128i *) ((const char *) x + r * stride)); });
 }
 
 // (x >> shift) & mask in each byte
 LANES_INLINE vi bits(vi x, int shift, int mask) {
-    return SI(and)(shift == 0 ? x : shift > 0 ? MM(srli_epi32)(x, shift) : MM(slli_epi32)(x, -shift), MM(set1_epi8)(mask));
+    return SI(and)(shift == 0  ? x
+                   : shift > 0 ? MM(srli_epi32)(x, shift)
+                               : MM(slli_epi32)(x, -shift),
+                   MM(set1_epi8)(mask));
 }
 
 // the signed byte i of each row
 LANES_INLINE vf get_byte(const vi * x, int i) {
-    return MM(cvtepi32_ps)(MM(srai_epi32)(MM(slli_epi32)(x[i/4], 24 - 8*(i % 4)), 24));
+    return MM(cvtepi32_ps)(MM(srai_epi32)(MM(slli_epi32)(x[i / 4], 24 - 8 * (i % 4)), 24));
 }
 
 // a reader is made for block ib of W rows, and gives its groups
-// without VNNI the sums under a scale are kept in 16 bits. they may wrap on the way, but with the bias they fit in the end
+// without VNNI the sums under a scale are kept in 16 bits. they may wrap on the way, but with the bias they fit in the
+// end
 template <int N_GROUPS, int BIAS, int N_SCALES, bool MINS> struct format {
     static constexpr int  n_groups = N_GROUPS;
     static constexpr int  bias     = BIAS;
@@ -93,7 +99,7 @@ struct read_q8_0 : format<1, 128, 1, false> {
     size_t       stride;
 
     LANES_INLINE void open(const char * rows, size_t row_stride, int64_t ib) {
-        x      = rows + ib*sizeof(block_q8_0);
+        x      = rows + ib * sizeof(block_q8_0);
         stride = row_stride;
     }
 
@@ -110,7 +116,7 @@ template <typename block, bool HIGH, bool MINS> struct read_q45 : format<1, HIGH
     size_t       stride;
 
     LANES_INLINE void open(const char * rows, size_t row_stride, int64_t ib) {
-        x      = rows + ib*sizeof(block);
+        x      = rows + ib * sizeof(block);
         stride = row_stride;
     }
 
@@ -126,14 +132,16 @@ template <typename block, bool HIGH, bool MINS> struct read_q45 : format<1, HIGH
 
         LANES_UNROLL
         for (int i = 0; i < 8; ++i) {
-            w.q[i] = bits(low[i % 4], i/4*4, 0x0f);
+            w.q[i] = bits(low[i % 4], i / 4 * 4, 0x0f);
 
             if (HIGH) {
                 // 4 bits select one bit each from a copy of their byte, and a bit that is set becomes 16
                 constexpr int all = 0x01010101;
 
-                const vi copies = MM(shuffle_epi8)(high[0], MM(add_epi8)(by_row(0, 4*all, 8*all, 12*all, 0, 4*all, 8*all, 12*all), MM(set1_epi8)(i/2)));
-                const vi chosen = SI(and)(copies, MM(set1_epi32)(0x08040201u << i % 2*4));
+                const vi copies = MM(shuffle_epi8)(
+                    high[0], MM(add_epi8)(by_row(0, 4 * all, 8 * all, 12 * all, 0, 4 * all, 8 * all, 12 * all),
+                                          MM(set1_epi8)(i / 2)));
+                const vi chosen = SI(and)(copies, MM(set1_epi32)(0x08040201u << i % 2 * 4));
 
                 w.q[i] = SI(or)(w.q[i], MM(slli_epi32)(MM(min_epu8)(chosen, MM(set1_epi8)(1)), 4));
             }
@@ -157,7 +165,7 @@ struct read_q4_0x8 : format<1, 8, 1, false> {
     }
 
     LANES_INLINE void get(int, row_group & w) const {
-        deinterleave<GROUP/2>(x->qs, stride, w.q);
+        deinterleave<GROUP / 2>(x->qs, stride, w.q);
 
         LANES_UNROLL
         for (int i = 0; i < 4; ++i) {
@@ -171,14 +179,14 @@ struct read_q4_0x8 : format<1, 8, 1, false> {
     }
 };
 
-template <typename block, bool HIGH> struct read_q45_K : format<QK_K/GROUP, HIGH ? 16 : 0, 1, true> {
-    vi raw[sizeof(block)/4]; // d and dmin, the scales, qh if there is one, qs
-    vi scales[4];            // 8 bytes of scales, and 8 of mins
+template <typename block, bool HIGH> struct read_q45_K : format<QK_K / GROUP, HIGH ? 16 : 0, 1, true> {
+    vi raw[sizeof(block) / 4]; // d and dmin, the scales, qh if there is one, qs
+    vi scales[4];              // 8 bytes of scales, and 8 of mins
     vf d;
     vf dmin;
 
     LANES_INLINE void open(const char * rows, size_t stride, int64_t ib) {
-        const char * x = rows + ib*sizeof(block);
+        const char * x = rows + ib * sizeof(block);
 
         transpose<sizeof(block)>(x, stride, raw);
 
@@ -194,14 +202,14 @@ template <typename block, bool HIGH> struct read_q45_K : format<QK_K/GROUP, HIGH
     LANES_INLINE void get(int g, row_group & w) const {
         LANES_UNROLL
         for (int i = 0; i < 8; ++i) {
-            w.q[i] = bits(raw[offsetof(block, qs)/4 + g/2*8 + i], g % 2*4, 0x0f);
+            w.q[i] = bits(raw[offsetof(block, qs) / 4 + g / 2 * 8 + i], g % 2 * 4, 0x0f);
 
             if (HIGH) {
                 w.q[i] = SI(or)(w.q[i], bits(raw[4 + i], g - 4, 0x10));
             }
         }
 
-        w.d[0] = mul(d,    get_byte(scales, g));
+        w.d[0] = mul(d, get_byte(scales, g));
         w.m    = mul(dmin, get_byte(scales, 8 + g));
 
         if (HIGH) {
@@ -210,7 +218,7 @@ template <typename block, bool HIGH> struct read_q45_K : format<QK_K/GROUP, HIGH
     }
 };
 
-struct read_q4_Kx8 : format<QK_K/GROUP, 0, 1, true> {
+struct read_q4_Kx8 : format<QK_K / GROUP, 0, 1, true> {
     const block_q4_Kx8 * x;
     size_t               stride;
 
@@ -226,36 +234,37 @@ struct read_q4_Kx8 : format<QK_K/GROUP, 0, 1, true> {
     }
 
     LANES_INLINE void get(int g, row_group & w) const {
-        deinterleave<GROUP>(x->qs + g/2*GROUP*8, stride, w.q);
+        deinterleave<GROUP>(x->qs + g / 2 * GROUP * 8, stride, w.q);
 
         LANES_UNROLL
         for (int i = 0; i < 8; ++i) {
-            w.q[i] = bits(w.q[i], g % 2*4, 0x0f);
+            w.q[i] = bits(w.q[i], g % 2 * 4, 0x0f);
         }
 
         // here 12 bytes have the scales and the mins of one group of 8 rows. a lane gets the bytes with the low and the
         // high bits of its scale, and then those of its min
-        const vi packed = load_quads([&](int quad) { return x->scales + 12*g + quad/2*8*stride; });
-        const vi bytes  = MM(shuffle_epi8)(packed, by_row(0x04040000, 0x05050101, 0x06060202, 0x07070303, 0x04080008, 0x05090109, 0x060a020a, 0x070b030b));
+        const vi packed = load_quads([&](int quad) { return x->scales + 12 * g + quad / 2 * 8 * stride; });
+        const vi bytes  = MM(shuffle_epi8)(packed, by_row(0x04040000, 0x05050101, 0x06060202, 0x07070303, 0x04080008,
+                                                          0x05090109, 0x060a020a, 0x070b030b));
 
         const auto field = [&](int low0, int low1, int high0, int high1) {
-            const vi low  = MM(srlv_epi32)(bytes, by_row(low0,  low0,  low0,  low0,  low1,  low1,  low1,  low1));
+            const vi low  = MM(srlv_epi32)(bytes, by_row(low0, low0, low0, low0, low1, low1, low1, low1));
             const vi high = MM(srlv_epi32)(bytes, by_row(high0, high0, high0, high0, high1, high1, high1, high1));
 
             return MM(cvtepi32_ps)(SI(or)(SI(and)(low, MM(set1_epi32)(0x0f)), SI(and)(high, MM(set1_epi32)(0x30))));
         };
 
-        w.d[0] = mul(d,    field( 0,  0,  8, 10));
+        w.d[0] = mul(d, field(0, 0, 8, 10));
         w.m    = mul(dmin, field(16, 20, 24, 26));
     }
 };
 
-struct read_q6_K : format<QK_K/GROUP, 32, 2, false> {
-    vi raw[offsetof(block_q6_K, d)/4]; // ql, qh, the scales
+struct read_q6_K : format<QK_K / GROUP, 32, 2, false> {
+    vi raw[offsetof(block_q6_K, d) / 4]; // ql, qh, the scales
     vf d;
 
     LANES_INLINE void open(const char * rows, size_t stride, int64_t ib) {
-        const char * x = rows + ib*sizeof(block_q6_K);
+        const char * x = rows + ib * sizeof(block_q6_K);
 
         transpose<offsetof(block_q6_K, d)>(x, stride, raw);
 
@@ -263,19 +272,19 @@ struct read_q6_K : format<QK_K/GROUP, 32, 2, false> {
     }
 
     LANES_INLINE void get(int g, row_group & w) const {
-        const vi * ql = raw + g/4*16 + g % 2*8;
-        const vi * qh = raw + offsetof(block_q6_K, qh)/4 + g/4*8;
+        const vi * ql = raw + g / 4 * 16 + g % 2 * 8;
+        const vi * qh = raw + offsetof(block_q6_K, qh) / 4 + g / 4 * 8;
 
         LANES_UNROLL
         for (int i = 0; i < 8; ++i) {
-            w.q[i] = SI(or)(bits(ql[i], g/2 % 2*4, 0x0f), bits(qh[i], g % 4*2 - 4, 0x30));
+            w.q[i] = SI(or)(bits(ql[i], g / 2 % 2 * 4, 0x0f), bits(qh[i], g % 4 * 2 - 4, 0x30));
         }
 
         LANES_UNROLL
         for (int h = 0; h < 2; ++h) {
-            w.d[h] = mul(d, get_byte(raw + offsetof(block_q6_K, scales)/4, 2*g + h));
+            w.d[h] = mul(d, get_byte(raw + offsetof(block_q6_K, scales) / 4, 2 * g + h));
         }
     }
 };
 
-}
+} // namespace ggml::cpu::same_bits

@@ -20,21 +20,24 @@ template <typename T> void multiply_floats(const piece & p) {
     for (int64_t r0 = p.r0; r0 < p.r1; r0 += PIECE_ROWS) {
         in_runs<DOT_COLS>(p.n_cols, [&](int c0, auto nc) {
             for (int64_t r = r0; r < std::min(p.r1, r0 + PIECE_ROWS); r += 4) {
-                const T     * rows[4];
+                const T *     rows[4];
                 const float * cols[nc];
-                      float * res [nc];
+                float *       res[nc];
 
                 float last[nc][4];
 
                 for (int i = 0; i < 4; ++i) {
-                    rows[i] = (const T *) (p.matrix + std::min(r + i, p.r1 - 1)*stride);
+                    rows[i] = (const T *) (p.matrix + std::min(r + i, p.r1 - 1) * stride);
                 }
                 for (int c = 0; c < nc; ++c) {
                     cols[c] = (const float *) p.cols[c0 + c].x;
-                    res [c] = r + 4 <= p.r1 ? p.cols[c0 + c].res + r : last[c];
+                    res[c]  = r + 4 <= p.r1 ? p.cols[c0 + c].res + r : last[c];
                 }
 
-                dot_tile<nc>(rows, cols, p.weights->ne[0], res, c0 > 0 ? nullptr : r + 4 < p.r1 ? p.matrix + (r + 4)*stride : p.next);
+                dot_tile<nc>(rows, cols, p.weights->ne[0], res,
+                             c0 > 0         ? nullptr
+                             : r + 4 < p.r1 ? p.matrix + (r + 4) * stride
+                                            : p.next);
 
                 for (int c = 0; r + 4 > p.r1 && c < nc; ++c) {
                     std::copy_n(last[c], p.r1 - r, p.cols[c0 + c].res + r);
@@ -51,7 +54,7 @@ void multiply_by_vec_dot(const piece & p) {
     for (int64_t r0 = p.r0; r0 < p.r1; r0 += 16) {
         for (const column * col = p.cols; col < p.cols + p.n_cols; ++col) {
             for (int64_t r = r0; r < std::min(p.r1, r0 + 16); ++r) {
-                vec_dot(p.weights->ne[0], col->res + r, 0, p.matrix + r*p.weights->nb[1], 0, col->x, 0, 1);
+                vec_dot(p.weights->ne[0], col->res + r, 0, p.matrix + r * p.weights->nb[1], 0, col->x, 0, 1);
             }
         }
     }
@@ -65,14 +68,16 @@ bool is_plain(const ggml_tensor * weights) {
 // for columns of F32
 kernel get_tuned_kernel(const ggml_tensor * weights) {
     if (LANES_X86 && is_plain(weights) && (weights->type == GGML_TYPE_F32 || weights->type == GGML_TYPE_F16)) {
-        return { nullptr, 1, 0, weights->type == GGML_TYPE_F32 ? multiply_floats<float> : multiply_floats<ggml_fp16_t> };
+        return { nullptr, 1, 0,
+                 weights->type == GGML_TYPE_F32 ? multiply_floats<float> : multiply_floats<ggml_fp16_t> };
     }
 
     return get_quantized_kernel(weights, is_plain(weights));
 }
 
 kernel get_kernel(const ggml_tensor * weights, ggml_type type_cols) {
-    if (const kernel res = get_tuned_kernel(weights); (res.multiply && type_cols == GGML_TYPE_F32) || !is_plain(weights)) {
+    if (const kernel res = get_tuned_kernel(weights);
+        (res.multiply && type_cols == GGML_TYPE_F32) || !is_plain(weights)) {
         return res;
     }
 
@@ -83,9 +88,13 @@ kernel get_kernel(const ggml_tensor * weights, ggml_type type_cols) {
     if (type_cols == GGML_TYPE_F32 && type != GGML_TYPE_F32) {
         res.prepare = ggml_get_type_traits_cpu(type)->from_float;
     } else if (type_cols == GGML_TYPE_F16 && type == GGML_TYPE_F32) {
-        res.prepare = [](const float * x, void * y, int64_t n) { ggml_cpu_fp16_to_fp32((const ggml_fp16_t *) x, (float *) y, n); };
+        res.prepare = [](const float * x, void * y, int64_t n) {
+            ggml_cpu_fp16_to_fp32((const ggml_fp16_t *) x, (float *) y, n);
+        };
     } else if (type_cols == GGML_TYPE_BF16 && type == GGML_TYPE_F32) {
-        res.prepare = [](const float * x, void * y, int64_t n) { ggml_cpu_bf16_to_fp32((const ggml_bf16_t *) x, (float *) y, n); };
+        res.prepare = [](const float * x, void * y, int64_t n) {
+            ggml_cpu_bf16_to_fp32((const ggml_bf16_t *) x, (float *) y, n);
+        };
     } else {
         GGML_ASSERT(type_cols == type);
     }
@@ -94,7 +103,7 @@ kernel get_kernel(const ggml_tensor * weights, ggml_type type_cols) {
 }
 
 char * get_row(const ggml_tensor * t, int64_t i1, int64_t i2, int64_t i3) {
-    return (char *) t->data + i1*t->nb[1] + i2*t->nb[2] + i3*t->nb[3];
+    return (char *) t->data + i1 * t->nb[1] + i2 * t->nb[2] + i3 * t->nb[3];
 }
 
 // only the buffer type can read these weights, so it gets one token at a time
@@ -111,7 +120,8 @@ void product_by_token(ggml_compute_params * params, ggml_tensor * dst) {
     // the dimensions that the weights lack count tokens too
     const bool is_matrix = ggml_is_matrix(dst->src[0]);
 
-    const int64_t n[4] = { 1, has_ids ? 1 : dst->ne[1], has_ids || is_matrix ? dst->ne[2] : 1, is_matrix ? dst->ne[3] : 1 };
+    const int64_t n[4] = { 1, has_ids ? 1 : dst->ne[1], has_ids || is_matrix ? dst->ne[2] : 1,
+                           is_matrix ? dst->ne[3] : 1 };
 
     for (int d = 1; d < 4; ++d) {
         res.ne[d] /= n[d];
@@ -120,9 +130,9 @@ void product_by_token(ggml_compute_params * params, ggml_tensor * dst) {
 
     ids.ne[1] = 1;
 
-    for (int64_t i = 0; i < n[1]*n[2]*n[3]; ++i) {
-        res.data = get_row(dst,         i % n[1], i/n[1] % n[2], i/n[1]/n[2]);
-        col.data = get_row(dst->src[1], i % n[1], i/n[1] % n[2], i/n[1]/n[2]);
+    for (int64_t i = 0; i < n[1] * n[2] * n[3]; ++i) {
+        res.data = get_row(dst, i % n[1], i / n[1] % n[2], i / n[1] / n[2]);
+        col.data = get_row(dst->src[1], i % n[1], i / n[1] % n[2], i / n[1] / n[2]);
         ids.data = has_ids ? get_row(dst->src[2], i, 0, 0) : nullptr;
 
         GGML_ASSERT(ggml_cpu_extra_compute_forward(params, &res));
@@ -133,7 +143,7 @@ void product_by_token(ggml_compute_params * params, ggml_tensor * dst) {
 
 // up to PIECE_COLS columns that have the same matrix
 struct job {
-    const char   * matrix;
+    const char *   matrix;
     const column * cols;
     int            n_cols;
 };
@@ -150,38 +160,43 @@ struct work {
 
     int64_t * n_jobs;
     int64_t * ends;
-    job     * jobs;
-    column  * cols;
-    char    * prepared;
-    char    * scratch;
+    job *     jobs;
+    column *  cols;
+    char *    prepared;
+    char *    scratch;
 
     work(const ggml_tensor * dst, int n_threads, arena & mem) :
-        dst(dst), weights(dst->src[0]), src1(dst->src[1]), k(get_kernel(weights, src1->type)),
-        n_matrices(weights->ne[2]*weights->ne[3]),
+        dst(dst),
+        weights(dst->src[0]),
+        src1(dst->src[1]),
+        k(get_kernel(weights, src1->type)),
+        n_matrices(weights->ne[2] * weights->ne[3]),
         // an odd number of cache lines, so that the columns do not compete for one set of the cache
-        col_size(k.prepare ? GGML_PAD(src1->ne[0]/k.block*k.block_size, 64) | 64 : 0),
-        scratch_size(ggml_is_quantized(weights->type) ? PIECE_ROWS*ggml_row_size(weights->type, weights->ne[0]) : 0) {
+        col_size(k.prepare ? GGML_PAD(src1->ne[0] / k.block * k.block_size, 64) | 64 : 0),
+        scratch_size(ggml_is_quantized(weights->type) ? PIECE_ROWS * ggml_row_size(weights->type, weights->ne[0]) : 0) {
         n_jobs   = mem.take<int64_t>(1);
         ends     = mem.take<int64_t>(n_matrices + 1);
-        jobs     = mem.take<job>    (n_matrices + ggml_nrows(dst)/PIECE_COLS);
-        cols     = mem.take<column> (ggml_nrows(dst));
-        prepared = mem.take<char>   (ggml_nrows(src1)*col_size);
-        scratch  = mem.take<char>   (n_threads*scratch_size);
+        jobs     = mem.take<job>(n_matrices + ggml_nrows(dst) / PIECE_COLS);
+        cols     = mem.take<column>(ggml_nrows(dst));
+        prepared = mem.take<char>(ggml_nrows(src1) * col_size);
+        scratch  = mem.take<char>(n_threads * scratch_size);
     }
 
     void prepare(int ith, int nth) const {
-        const int64_t n_blocks = src1->ne[0]/k.block;
-        const int64_t n_all    = n_blocks*ggml_nrows(src1);
+        const int64_t n_blocks = src1->ne[0] / k.block;
+        const int64_t n_all    = n_blocks * ggml_nrows(src1);
 
-        for (int64_t i = n_all*ith/nth, n; i < n_all*(ith + 1)/nth; i += n) {
-            const int64_t c  = i/n_blocks;
+        for (int64_t i = n_all * ith / nth, n; i < n_all * (ith + 1) / nth; i += n) {
+            const int64_t c  = i / n_blocks;
             const int64_t ib = i % n_blocks;
 
-            const char * x = get_row(src1, c % src1->ne[1], c/src1->ne[1] % src1->ne[2], c/src1->ne[1]/src1->ne[2]);
+            const char * x =
+                get_row(src1, c % src1->ne[1], c / src1->ne[1] % src1->ne[2], c / src1->ne[1] / src1->ne[2]);
 
-            n = std::min(n_blocks - ib, n_all*(ith + 1)/nth - i);
+            n = std::min(n_blocks - ib, n_all * (ith + 1) / nth - i);
 
-            k.prepare((const float *) (x + ib*k.block*src1->nb[0]), prepared + c*col_size + ib*k.block_size, n*k.block);
+            k.prepare((const float *) (x + ib * k.block * src1->nb[0]), prepared + c * col_size + ib * k.block_size,
+                      n * k.block);
         }
     }
 
@@ -191,14 +206,17 @@ struct work {
 
         for (int64_t i3 = 0; i3 < dst->ne[3]; ++i3) {
             for (int64_t i2 = 0; i2 < dst->ne[2]; ++i2) {
-                const int64_t shared = ids ? 0 : i2/(dst->ne[2]/weights->ne[2]) + i3/(dst->ne[3]/weights->ne[3])*weights->ne[2];
+                const int64_t shared =
+                    ids ? 0 : i2 / (dst->ne[2] / weights->ne[2]) + i3 / (dst->ne[3] / weights->ne[3]) * weights->ne[2];
 
                 for (int64_t i1 = 0; i1 < dst->ne[1]; ++i1) {
                     const int64_t j1 = src1->ne[1] == dst->ne[1] ? i1 : i1 % src1->ne[1];
 
-                    const char * x = k.prepare ? prepared + ((i3*src1->ne[2] + i2)*src1->ne[1] + j1)*col_size : get_row(src1, j1, i2, i3);
+                    const char * x = k.prepare ? prepared + ((i3 * src1->ne[2] + i2) * src1->ne[1] + j1) * col_size
+                                               : get_row(src1, j1, i2, i3);
 
-                    f(ids ? *(const int32_t *) (get_row(ids, i2, 0, 0) + i1*ids->nb[0]) : shared, column { x, (float *) get_row(dst, i1, i2, i3) });
+                    f(ids ? *(const int32_t *) (get_row(ids, i2, 0, 0) + i1 * ids->nb[0]) : shared,
+                      column{ x, (float *) get_row(dst, i1, i2, i3) });
                 }
             }
         }
@@ -230,9 +248,9 @@ struct work {
         for (int64_t m = 0, c = 0; m < n_matrices; ++m) {
             while (c < ends[m]) {
                 const int64_t n_left = ends[m] - c;
-                const int64_t n      = std::min(n_left, GGML_PAD(n_left/((n_left + PIECE_COLS - 1)/PIECE_COLS), 4));
+                const int64_t n      = std::min(n_left, GGML_PAD(n_left / ((n_left + PIECE_COLS - 1) / PIECE_COLS), 4));
 
-                jobs[(*n_jobs)++] = { get_row(weights, 0, m % weights->ne[2], m/weights->ne[2]), cols + c, (int) n };
+                jobs[(*n_jobs)++] = { get_row(weights, 0, m % weights->ne[2], m / weights->ne[2]), cols + c, (int) n };
 
                 c += n;
             }
@@ -240,36 +258,38 @@ struct work {
     }
 
     void multiply(const ggml_compute_params * params) const {
-        const int64_t n_tiles = (weights->ne[1] + PIECE_ROWS - 1)/PIECE_ROWS;
+        const int64_t n_tiles = (weights->ne[1] + PIECE_ROWS - 1) / PIECE_ROWS;
 
         // with NUMA, a thread keeps to its rows. otherwise there are enough pieces for the threads to end together
         const bool is_fixed = ggml_is_numa();
 
-        const int64_t n_chunks = is_fixed ? params->nth : std::min(n_tiles, (32*params->nth + *n_jobs - 1)/std::max<int64_t>(1, *n_jobs));
-        const int64_t n_pieces = n_chunks*(*n_jobs);
+        const int64_t n_chunks =
+            is_fixed ? params->nth
+                     : std::min(n_tiles, (32 * params->nth + *n_jobs - 1) / std::max<int64_t>(1, *n_jobs));
+        const int64_t n_pieces = n_chunks * (*n_jobs);
 
         // the jobs vary fastest, so that threads read the same weights at the same time
         const auto get_piece = [&](int64_t i) {
-            const job   & j     = jobs[is_fixed ? i/n_chunks : i % *n_jobs];
-            const int64_t chunk =      is_fixed ? i % n_chunks : i / *n_jobs;
+            const job &   j     = jobs[is_fixed ? i / n_chunks : i % *n_jobs];
+            const int64_t chunk = is_fixed ? i % n_chunks : i / *n_jobs;
 
-            const int64_t r0 = n_tiles*chunk/n_chunks*PIECE_ROWS;
-            const int64_t r1 = std::min(weights->ne[1], n_tiles*(chunk + 1)/n_chunks*PIECE_ROWS);
+            const int64_t r0 = n_tiles * chunk / n_chunks * PIECE_ROWS;
+            const int64_t r1 = std::min(weights->ne[1], n_tiles * (chunk + 1) / n_chunks * PIECE_ROWS);
 
-            return piece { weights, j.matrix, r0, r1, j.cols, j.n_cols, nullptr, scratch + params->ith*scratch_size };
+            return piece{ weights, j.matrix, r0, r1, j.cols, j.n_cols, nullptr, scratch + params->ith * scratch_size };
         };
 
         // a piece is claimed one ahead, so that the kernel can fetch its weights
-        for (int64_t i = params->ith, i_next = i + params->nth; i < n_pieces; ) {
+        for (int64_t i = params->ith, i_next = i + params->nth; i < n_pieces;) {
             piece cur = get_piece(i);
 
             const piece next = i_next < n_pieces ? get_piece(i_next) : cur;
 
-            cur.next = next.matrix + next.r0*weights->nb[1];
+            cur.next = next.matrix + next.r0 * weights->nb[1];
 
             // nothing has fetched the start of the first piece
             if (i == params->ith) {
-                prefetch(cur.matrix + cur.r0*weights->nb[1], std::min<size_t>(W*weights->nb[1], 16384));
+                prefetch(cur.matrix + cur.r0 * weights->nb[1], std::min<size_t>(W * weights->nb[1], 16384));
             }
 
             k.multiply(cur);
@@ -304,7 +324,7 @@ void product(ggml_compute_params * params, ggml_tensor * dst) {
     if (params->ith == 0) {
         w.make_jobs();
 
-        ggml_threadpool_chunk_set(params->threadpool, 2*params->nth);
+        ggml_threadpool_chunk_set(params->threadpool, 2 * params->nth);
     }
 
     if (w.k.prepare) {
@@ -316,7 +336,7 @@ void product(ggml_compute_params * params, ggml_tensor * dst) {
     w.multiply(params);
 }
 
-}
+} // namespace ggml::cpu::same_bits
 
 bool ggml_cpu_same_bits_is_tuned(const ggml_tensor * weights) {
     return ggml::cpu::same_bits::get_tuned_kernel(weights).multiply != nullptr;

@@ -8,8 +8,8 @@ constexpr int PIECE_COLS = 64; // a piece has at most this many columns
 constexpr int PIECE_ROWS = 32; // and its rows start at a multiple of this
 
 struct column {
-    const char * x;   // as the kernel has prepared it
-    float      * res;
+    const char * x; // as the kernel has prepared it
+    float *      res;
 };
 
 // some rows of one matrix, times some columns
@@ -24,7 +24,7 @@ struct piece {
     int            n_cols;
 
     const char * next;    // the rows that this thread will read next
-    char       * scratch; // for PIECE_ROWS rows
+    char *       scratch; // for PIECE_ROWS rows
 };
 
 struct kernel {
@@ -40,4 +40,4 @@ struct kernel {
 // all null if there is none for these weights on this CPU
 kernel get_quantized_kernel(const ggml_tensor * weights, bool is_plain);
 
-}
+} // namespace ggml::cpu::same_bits

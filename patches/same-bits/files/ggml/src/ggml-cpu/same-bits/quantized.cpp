@@ -1,20 +1,20 @@
 // the kernel for quantized weights, for any number of columns
 //
-// a vector has 4 consecutive weights of each of W rows. it is multiplied by 4 broadcast values of a column, so the lanes
-// are the rows of the result. a group of weights is unpacked once, and stays in registers while the columns pass
+// a vector has 4 consecutive weights of each of W rows. it is multiplied by 4 broadcast values of a column, so the
+// lanes are the rows of the result. a group of weights is unpacked once, and stays in registers while the columns pass
 
 #include "lanes.h"
 #include "product.h"
 
 #if LANES_X86
 
-#include "formats.h"
+#    include "formats.h"
 
-#if defined(__AVX512VNNI__) && (LANES_X86 == 512 || defined(__AVX512VL__))
-#define DPBUSD MM(dpbusd_epi32)
-#elif defined(__AVXVNNI__) && LANES_X86 == 256
-#define DPBUSD _mm256_dpbusd_avx_epi32
-#endif
+#    if defined(__AVX512VNNI__) && (LANES_X86 == 512 || defined(__AVX512VL__))
+#        define DPBUSD MM(dpbusd_epi32)
+#    elif defined(__AVXVNNI__) && LANES_X86 == 256
+#        define DPBUSD _mm256_dpbusd_avx_epi32
+#    endif
 
 namespace ggml::cpu::same_bits {
 
@@ -25,16 +25,16 @@ struct col_group {
     int8_t  q[GROUP];
     int32_t init[2]; // what a sum starts from, which takes the bias of the weights out again
     float   d;
-    float   sum;     // of q
+    float   sum; // of q
 };
 
 template <int N_GROUPS, int BIAS, int N_SCALES> void quantize(const float * x, void * dst, int64_t n) {
     col_group * y = (col_group *) dst;
 
-    for (const float * end = x + n; x < end; ) {
+    for (const float * end = x + n; x < end;) {
         __m256 top = _mm256_setzero_ps();
 
-        for (int i = 0; i < N_GROUPS*GROUP; i += 8) {
+        for (int i = 0; i < N_GROUPS * GROUP; i += 8) {
             top = _mm256_max_ps(top, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), _mm256_loadu_ps(x + i)));
         }
 
@@ -46,10 +46,13 @@ template <int N_GROUPS, int BIAS, int N_SCALES> void quantize(const float * x, v
         const float amax = std::max(_mm256_cvtss_f32(top), 1e-30f);
 
         for (int g = 0; g < N_GROUPS; ++g, ++y, x += GROUP) {
-            const auto get = [&](int i) { return _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(x + 8*i), _mm256_set1_ps(127.0f/amax))); };
+            const auto get = [&](int i) {
+                return _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(x + 8 * i), _mm256_set1_ps(127.0f / amax)));
+            };
 
-            const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(get(0), get(1)), _mm256_packs_epi32(get(2), get(3)));
-            const __m256i q      = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+            const __m256i packed =
+                _mm256_packs_epi16(_mm256_packs_epi32(get(0), get(1)), _mm256_packs_epi32(get(2), get(3)));
+            const __m256i q = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 
             // for each half of the group, the sums of the first and of the last 2 of the 4 values that go into a lane
             __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), q);
@@ -63,14 +66,14 @@ template <int N_GROUPS, int BIAS, int N_SCALES> void quantize(const float * x, v
                 pairs = _mm_add_epi16(pairs, _mm_shuffle_epi32(pairs, 0xb1));
             }
 
-#ifdef DPBUSD
+#    ifdef DPBUSD
             _mm_storel_epi64((__m128i *) y->init, _mm_madd_epi16(pairs, _mm_set1_epi16(-BIAS)));
-#else
+#    else
             _mm_storel_epi64((__m128i *) y->init, _mm_mullo_epi16(pairs, _mm_set1_epi16(BIAS == 128 ? 0 : -BIAS)));
-#endif
+#    endif
             _mm256_storeu_si256((__m256i *) y->q, q);
 
-            y->d   = amax/127.0f;
+            y->d   = amax / 127.0f;
             y->sum = _mm_cvtsi128_si32(_mm_madd_epi16(pairs, _mm_set1_epi16(1)));
         }
     }
@@ -85,26 +88,26 @@ LANES_INLINE vi broadcast(const void * x) {
 
 // adds the products of the weights w and 4 values of a column to the sums; u is w in a form that is unsigned
 template <typename F> LANES_INLINE vi add_products(vi sum, vi w, vi u, vi q) {
-#ifdef DPBUSD
+#    ifdef DPBUSD
     GGML_UNUSED(w);
 
     sum = DPBUSD(sum, u, q);
-#else
+#    else
     if (F::bias == 128) {
-#if LANES_X86 == 512
+#        if LANES_X86 == 512
         q = _mm512_mask_sub_epi8(q, _mm512_movepi8_mask(w), _mm512_setzero_si512(), q);
-#else
+#        else
         q = _mm256_sign_epi8(q, w);
-#endif
+#        endif
         sum = MM(add_epi32)(sum, MM(madd_epi16)(MM(maddubs_epi16)(u, q), MM(set1_epi16)(1)));
     } else {
         sum = MM(add_epi16)(sum, MM(maddubs_epi16)(u, q));
     }
-#endif
-#if defined(__GNUC__)
+#    endif
+#    if defined(__GNUC__)
     // GCC would otherwise form all products first, and run out of registers
     __asm__ volatile("" : "+v"(sum));
-#endif
+#    endif
 
     return sum;
 }
@@ -113,7 +116,7 @@ template <typename F> LANES_INLINE vi add_products(vi sum, vi w, vi u, vi q) {
 template <typename F, int R> struct weights {
     row_group w[R];
 
-    vi u[R][GROUP/4];
+    vi u[R][GROUP / 4];
 
     LANES_INLINE weights(const F * readers, int g) {
         LANES_UNROLL
@@ -121,20 +124,22 @@ template <typename F, int R> struct weights {
             readers[r].get(g, w[r]);
 
             LANES_UNROLL
-            for (int i = 0; i < GROUP/4; ++i) {
-#ifdef DPBUSD
+            for (int i = 0; i < GROUP / 4; ++i) {
+#    ifdef DPBUSD
                 u[r][i] = F::bias == 128 ? SI(xor)(w[r].q[i], MM(set1_epi8)(-128)) : w[r].q[i];
-#else
+#    else
                 u[r][i] = F::bias == 128 ? MM(abs_epi8)(w[r].q[i]) : w[r].q[i];
-#endif
+#    endif
             }
         }
     }
 
     // adds the group to the sums of its block, and a block that it ends to the totals
     // NC columns take turns, because each integer sum waits for the one before it
-    template <int NC> LANES_INLINE void multiply(const column * cols, size_t offset, bool ends_block, vf (*in_block)[R], vf (*totals)[R]) const {
-        constexpr int n = GROUP/4/F::n_scales;
+    template <int NC>
+    LANES_INLINE void multiply(const column * cols, size_t offset, bool ends_block, vf (*in_block)[R],
+                               vf (*totals)[R]) const {
+        constexpr int n = GROUP / 4 / F::n_scales;
 
         const col_group * y[NC];
 
@@ -148,15 +153,15 @@ template <typename F, int R> struct weights {
             vi sums[NC][R];
 
             LANES_UNROLL
-            for (int k = 0; k < NC*R; ++k) {
-                sums[k/R][k % R] = broadcast(y[k/R]->init + h);
+            for (int k = 0; k < NC * R; ++k) {
+                sums[k / R][k % R] = broadcast(y[k / R]->init + h);
             }
 
             LANES_UNROLL
-            for (int i = h*n; i < (h + 1)*n; ++i) {
+            for (int i = h * n; i < (h + 1) * n; ++i) {
                 LANES_UNROLL
                 for (int c = 0; c < NC; ++c) {
-                    const vi q = broadcast(y[c]->q + 4*i);
+                    const vi q = broadcast(y[c]->q + 4 * i);
 
                     LANES_UNROLL
                     for (int r = 0; r < R; ++r) {
@@ -166,13 +171,13 @@ template <typename F, int R> struct weights {
             }
 
             LANES_UNROLL
-            for (int k = 0; k < NC*R; ++k) {
-                const int c = k/R;
+            for (int k = 0; k < NC * R; ++k) {
+                const int c = k / R;
                 const int r = k % R;
 
-#ifndef DPBUSD
+#    ifndef DPBUSD
                 sums[c][r] = F::bias == 128 ? sums[c][r] : MM(madd_epi16)(sums[c][r], MM(set1_epi16)(1));
-#endif
+#    endif
                 const vf sum = MM(cvtepi32_ps)(sums[c][r]);
 
                 vf res = F::n_groups == 1 ? mul(sum, w[r].d[h]) : fma(sum, w[r].d[h], in_block[c][r]);
@@ -191,39 +196,40 @@ template <typename F, int R> struct weights {
 
         if (F::n_groups > 1 && ends_block) {
             LANES_UNROLL
-            for (int k = 0; k < NC*R; ++k) {
-                totals  [k/R][k % R] = fma(in_block[k/R][k % R], splat(y[k/R]->d), totals[k/R][k % R]);
-                in_block[k/R][k % R] = splat(0.0f);
+            for (int k = 0; k < NC * R; ++k) {
+                totals[k / R][k % R]   = fma(in_block[k / R][k % R], splat(y[k / R]->d), totals[k / R][k % R]);
+                in_block[k / R][k % R] = splat(0.0f);
             }
         }
     }
 };
 
 // R*W rows, times one column if ONE
-template <typename F, int R, bool ONE> void multiply_tile(const piece & p, const char * rows, size_t stride, const char * ahead, int64_t r0) {
+template <typename F, int R, bool ONE>
+void multiply_tile(const piece & p, const char * rows, size_t stride, const char * ahead, int64_t r0) {
     const int     n_cols   = ONE ? 1 : p.n_cols;
-    const int64_t n_groups = p.weights->ne[0]/GROUP;
+    const int64_t n_groups = p.weights->ne[0] / GROUP;
 
     // the next rows are fetched a share with each group, in two streams, which memory serves faster than one
-    const size_t n_half  = R*W*ggml_row_size(p.weights->type, p.weights->ne[0])/2;
-    const size_t n_ahead = n_half/n_groups;
+    const size_t n_half  = R * W * ggml_row_size(p.weights->type, p.weights->ne[0]) / 2;
+    const size_t n_ahead = n_half / n_groups;
 
     vf in_block[ONE ? 1 : PIECE_COLS][R];
-    vf totals  [ONE ? 1 : PIECE_COLS][R];
+    vf totals[ONE ? 1 : PIECE_COLS][R];
 
-    for (int k = 0; k < n_cols*R; ++k) {
-        in_block[k/R][k % R] = totals[k/R][k % R] = splat(0.0f);
+    for (int k = 0; k < n_cols * R; ++k) {
+        in_block[k / R][k % R] = totals[k / R][k % R] = splat(0.0f);
     }
 
-    for (int64_t ib = 0; ib < n_groups/F::n_groups; ++ib) {
+    for (int64_t ib = 0; ib < n_groups / F::n_groups; ++ib) {
         F readers[R];
 
         for (int r = 0; r < R; ++r) {
-            readers[r].open(rows + r*W*stride, stride, ib);
+            readers[r].open(rows + r * W * stride, stride, ib);
         }
 
         const auto add_group = [&](int g) {
-            prefetch(ahead,          n_ahead);
+            prefetch(ahead, n_ahead);
             prefetch(ahead + n_half, n_ahead);
 
             ahead += n_ahead;
@@ -231,7 +237,8 @@ template <typename F, int R, bool ONE> void multiply_tile(const piece & p, const
             const weights<F, R> w(readers, g);
 
             in_runs<ONE ? 1 : 4>(n_cols, [&](int c, auto nc) {
-                w.template multiply<nc>(p.cols + c, (ib*F::n_groups + g)*sizeof(col_group), g == F::n_groups - 1, in_block + c, totals + c);
+                w.template multiply<nc>(p.cols + c, (ib * F::n_groups + g) * sizeof(col_group), g == F::n_groups - 1,
+                                        in_block + c, totals + c);
             });
         };
 
@@ -248,10 +255,10 @@ template <typename F, int R, bool ONE> void multiply_tile(const piece & p, const
     }
 
     for (int c = 0; c < n_cols; ++c) {
-        if (r0 + R*W <= p.r1) {
+        if (r0 + R * W <= p.r1) {
             memcpy(p.cols[c].res + r0, totals[c], sizeof(totals[c]));
         } else {
-            memcpy(p.cols[c].res + r0, totals[c], (p.r1 - r0)*sizeof(float));
+            memcpy(p.cols[c].res + r0, totals[c], (p.r1 - r0) * sizeof(float));
         }
     }
 }
@@ -259,21 +266,21 @@ template <typename F, int R, bool ONE> void multiply_tile(const piece & p, const
 template <typename F, int R, bool ONE> void multiply_tiles(const piece & p) {
     const size_t stride = p.weights->nb[1];
 
-    for (int64_t r = p.r0; r < p.r1; r += R*W) {
-        const char * rows = p.matrix + r*stride;
+    for (int64_t r = p.r0; r < p.r1; r += R * W) {
+        const char * rows = p.matrix + r * stride;
 
-        if (r + R*W <= p.r1) {
-            multiply_tile<F, R, ONE>(p, rows, stride, r + R*W < p.r1 ? rows + R*W*stride : p.next, r);
+        if (r + R * W <= p.r1) {
+            multiply_tile<F, R, ONE>(p, rows, stride, r + R * W < p.r1 ? rows + R * W * stride : p.next, r);
             continue;
         }
 
         const size_t size = ggml_row_size(p.weights->type, p.weights->ne[0]);
 
         for (int64_t i = 0; i < p.r1 - r; ++i) {
-            memcpy(p.scratch + i*size, rows + i*stride, size);
+            memcpy(p.scratch + i * size, rows + i * stride, size);
         }
 
-        memset(p.scratch + (p.r1 - r)*size, 0, (r + R*W - p.r1)*size);
+        memset(p.scratch + (p.r1 - r) * size, 0, (r + R * W - p.r1) * size);
 
         multiply_tile<F, R, ONE>(p, p.scratch, size, p.next, r);
     }
@@ -281,8 +288,10 @@ template <typename F, int R, bool ONE> void multiply_tiles(const piece & p) {
 
 template <typename F> kernel make_kernel() {
     return {
-        quantize<F::n_groups, F::bias, F::n_scales>, F::n_groups*GROUP, F::n_groups*sizeof(col_group),
-        [](const piece & p) { (p.n_cols == 1 ? multiply_tiles<F, 1, true> : multiply_tiles<F, 2, false>)(p); },
+        quantize<F::n_groups, F::bias, F::n_scales>,
+        F::n_groups * GROUP,
+        F::n_groups * sizeof(col_group),
+        [](const piece & p) { (p.n_cols == 1 ? multiply_tiles<F, 1, true> : multiply_tiles<F, 2, false>) (p); },
     };
 }
 
@@ -291,7 +300,9 @@ template <typename F> kernel make_kernel() {
 kernel get_quantized_kernel(const ggml_tensor * weights, bool is_plain) {
     if (!is_plain) {
         // on x86, these two are repacked as 8 rows that are interleaved by 8 bytes
-        switch (ggml_backend_buffer_get_type(weights->buffer) == ggml_backend_cpu_repack_buffer_type() ? weights->type : GGML_TYPE_COUNT) {
+        switch (ggml_backend_buffer_get_type(weights->buffer) == ggml_backend_cpu_repack_buffer_type()
+                    ? weights->type
+                    : GGML_TYPE_COUNT) {
             case GGML_TYPE_Q4_0: return make_kernel<read_q4_0x8>();
             case GGML_TYPE_Q4_K: return make_kernel<read_q4_Kx8>();
             default:             return {};
@@ -301,8 +312,8 @@ kernel get_quantized_kernel(const ggml_tensor * weights, bool is_plain) {
     switch (weights->type) {
         case GGML_TYPE_Q4_0: return make_kernel<read_q45<block_q4_0, false, false>>();
         case GGML_TYPE_Q4_1: return make_kernel<read_q45<block_q4_1, false, true>>();
-        case GGML_TYPE_Q5_0: return make_kernel<read_q45<block_q5_0, true,  false>>();
-        case GGML_TYPE_Q5_1: return make_kernel<read_q45<block_q5_1, true,  true>>();
+        case GGML_TYPE_Q5_0: return make_kernel<read_q45<block_q5_0, true, false>>();
+        case GGML_TYPE_Q5_1: return make_kernel<read_q45<block_q5_1, true, true>>();
         case GGML_TYPE_Q8_0: return make_kernel<read_q8_0>();
         case GGML_TYPE_Q4_K: return make_kernel<read_q45_K<block_q4_K, false>>();
         case GGML_TYPE_Q5_K: return make_kernel<read_q45_K<block_q5_K, true>>();
@@ -311,7 +322,7 @@ kernel get_quantized_kernel(const ggml_tensor * weights, bool is_plain) {
     }
 }
 
-}
+} // namespace ggml::cpu::same_bits
 
 #else
 

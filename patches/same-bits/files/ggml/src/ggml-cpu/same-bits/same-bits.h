@@ -42,7 +42,7 @@ struct arena {
     template <typename T> T * take(size_t n) {
         const uintptr_t res = GGML_PAD((uintptr_t) data, 64) + size;
 
-        size += GGML_PAD(n*sizeof(T), 64);
+        size += GGML_PAD(n * sizeof(T), 64);
 
         return (T *) res;
     }
@@ -65,7 +65,7 @@ template <typename F> void for_each_column(const ggml_tensor * node, int64_t i3,
     const ggml_tensor * order = node->src[GGML_SAME_BITS_SRC_ORDER];
 
     const int64_t   n_listed = order ? order->ne[0] : 0;
-    const int32_t * listed   = order ? (const int32_t *) order->data + i3*n_listed : nullptr;
+    const int32_t * listed   = order ? (const int32_t *) order->data + i3 * n_listed : nullptr;
 
     for (int64_t i = 0; i < n_listed && listed[i] >= 0; ++i) {
         f(listed[i]);
@@ -75,6 +75,6 @@ template <typename F> void for_each_column(const ggml_tensor * node, int64_t i3,
     }
 }
 
-}
+} // namespace ggml::cpu::same_bits
 
 #endif
