@@ -1,7 +1,11 @@
 """Times models of the size that people run on a GPU, against stock. scripts/gpu-check runs this."""
 
+import itertools
+import random
 import re
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +14,8 @@ import click
 
 from llamaroll import _cpus
 from llamaroll._errors import LlamarollError
-from llamaroll.bench import measure, serving
+from llamaroll.bench import measure
+from llamaroll.bench.pairing import paired, ratio
 from llamaroll.bench.work import named
 from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS
@@ -29,6 +34,7 @@ _ACCEPTANCE = 0.75
 """The chance of each draft token on a random model, whose own drafts would all be rejected."""
 _STOCKS_DEPTH = 3
 _CLIENTS = (1, 4)
+_QUESTION = "Explain how rivers shape the land over time."
 _GIB = 1 << 30
 _BESIDE_LAYERS = 2.5 * _GIB
 """A process also keeps the output matrix, the MTP head, its buffers and the driver's context on the device."""
@@ -92,6 +98,41 @@ class _Drafts:
     clients: tuple[int, ...] = _CLIENTS
 
 
+@dataclass(frozen=True)
+class Throughput:
+    tokens_per_second: float
+    """The median over the turns, for all clients together."""
+    quartiles: tuple[float, float]
+    tokens_a_round: float
+    drafted: bool
+
+
+def throughput(server: Server, *, clients: int, tokens: int, text: bool) -> Throughput:
+    """Times clients that each ask for so many tokens at once, after a short prompt of `text` or else of any tokens.
+
+    A card has room for only one server, so the rivals cannot take turns. Every server gets the same seeds, which
+    simulated acceptance follows.
+    """
+    seeds, timings = itertools.count(1), list[dict[str, float]]()
+
+    def ask(seed: int) -> dict[str, float]:
+        prompt = f"{seed}. {_QUESTION}" if text else random.Random(seed).choices(range(10, 100), k=16)
+        return dict(server.complete(prompt, tokens, cache_prompt=False, seed=seed)["timings"])
+
+    def turn() -> float:
+        started = time.perf_counter()
+        timings.extend(pool.map(ask, [next(seeds) for _ in range(clients)]))
+        return time.perf_counter() - started
+
+    with ThreadPoolExecutor(clients) as pool:
+        seconds = paired({"only": turn}, seconds=0)["only"]
+    made, kept, drafted = (
+        sum(each.get(name, 0) for each in timings[clients:])  # The first turn only warmed up.
+        for name in ("predicted_n", "draft_n_accepted", "draft_n")
+    )
+    return Throughput(*ratio([clients * tokens] * len(seconds), seconds), made / (made - kept), bool(drafted))
+
+
 @contextmanager
 def _server(build: Build, flags: list[object], *, simulated: bool) -> Iterator[Server]:
     """Simulating takes a chance for each draft token. A server that chooses another depth says which, and ends."""
@@ -139,7 +180,7 @@ def servers(choice: Choice, shape: str, layers: int | None, model: Path | None, 
         for name, (build, flags) in (rivals | {"ours": (ours, [])}).items():
             with _server(build, [*usual, *kind.flags, *flags], simulated=bool(kind.flags and not model)) as server:
                 for clients in kind.clients:
-                    found = serving.throughput(server, clients=clients, tokens=tokens, text=bool(model))
+                    found = throughput(server, clients=clients, tokens=tokens, text=bool(model))
                     if kind.flags and not found.drafted:
                         raise LlamarollError(f"{name} made no drafts with {kind.name}. Use another --model.")
                     rate = "{:.1f} ({:.1f}-{:.1f})".format(found.tokens_per_second, *found.quartiles)

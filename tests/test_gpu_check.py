@@ -10,7 +10,6 @@ import pytest
 import support
 
 from llamaroll._errors import LlamarollError
-from llamaroll.bench import serving
 from llamaroll.build.choice import Choice
 from llamaroll.harness import server_models
 from llamaroll.models import sized, tiny
@@ -141,7 +140,7 @@ def test_acceptance_is_simulated_at_whatever_depth_a_server_has(timing, server_b
     model = server_models.model(server_build, "qwen35", "target", server_models.MTP)
     flags = ["-m", model, "-t", 1, "--spec-type", "draft-mtp", "--spec-draft-n-max", 5]
     with timing._server(server_build, flags, simulated=True) as server:
-        found = serving.throughput(server, clients=4, tokens=128, text=False)
+        found = timing.throughput(server, clients=4, tokens=128, text=False)
     assert found.tokens_a_round == pytest.approx(sum(0.75**i for i in range(6)), rel=0.1)
 
 

@@ -17,7 +17,7 @@ class Arm:
     current: ClassVar["Arm | None"] = None
 
     def __init__(self, context: Context, way: str, work: Work) -> None:
-        self.context, self._way, self._work = context, way, work
+        self.context, self._work = context, work
         self._runs = self._parts = 0
         self._rolls_back = way not in ("floor", "off")
         self._checkpoints = [StateBuffer(context, seq) for seq in range(work.sequences) if way == "checkpoints"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from llamaroll._errors import LlamarollError
+from llamaroll.bench.work import Work
 from llamaroll.build.result import Build
 from llamaroll.harness import pool, tested
 from llamaroll.harness.lab import Lab, Subject
@@ -56,16 +57,8 @@ def count(build: Build, chosen: Sequence[tested.TestedModel], window: int) -> It
 
 
 def _count(lab: Lab, subject: Subject, way: str, window: int) -> Counts | None:
-    settings = Settings(
-        window=0 if way == "floor" else window,
-        replay=way in ("replay", "portable"),
-        portable=way == "portable",
-        sequences=1,
-        length=max(256, (_WARM_UP + _ROUNDS) * (window + 1)),
-        ubatch=512,
-        flash=True,
-        threads=subject.threads,
-    )
+    length = max(256, (_WARM_UP + _ROUNDS) * (window + 1))
+    settings = replace(Work("round", window).settings(way, subject.threads), length=length, batch=512)
     model = lab.model(subject)
     with graph.reporting_splits(lab.library) as splits, Context(model, settings, watch=True) as context:
         if not model.recurrent or (context.window, context.replay) != (settings.window, settings.replay):

@@ -85,8 +85,6 @@ def _line(workers: dict[str, Worker], ways: Sequence[str], subject: Subject, wor
         return taken
 
     able = [way for way in ways if work.allows(way) and workers[way].call(arm.start, subject, way, work)]
-    for way in able * work.parts:
-        part(way)  # The first turn only warms up.
     times = paired({way: partial(part, way) for way in able}, seconds=seconds, parts=work.parts)
     figures = {}
     for way, own in times.items():

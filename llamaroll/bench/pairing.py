@@ -14,8 +14,10 @@ def paired(turns: Mapping[str, Callable[[], float]], *, seconds: float, parts: i
     """Call the functions in turn, for about `seconds` each, and return the times that each one reported.
 
     A time is the mean of `parts` calls. The order rotates, so that none always runs on the caches that the same other
-    one left.
+    one left. A first turn only warms up.
     """
+    for name in [*turns] * parts:
+        turns[name]()
     times: dict[str, list[float]] = {name: [] for name in turns}
     names, calls, spent = list(turns), 0, 0.0
     while calls < LEAST_TURNS * parts or calls % parts or spent < seconds * len(names):

@@ -1,6 +1,5 @@
 """The apply command."""
 
-import json
 import time
 from collections.abc import Collection
 from dataclasses import asdict
@@ -15,7 +14,7 @@ from llamaroll.checks.driver import suite
 from llamaroll.checks.forks import baseline
 from llamaroll.checks.forks.mending import Check, Mender, Status
 from llamaroll.checks.scenario import parse
-from llamaroll.cli.common import FOLDER, define_option, json_option
+from llamaroll.cli.common import FOLDER, define_option, json_option, show
 from llamaroll.cli.tested_options import arch_option, split
 from llamaroll.harness import tested
 from llamaroll.models import tiny
@@ -83,11 +82,9 @@ def apply(
     if written := bool(mended.patches) and not dry_run:
         top = applying.apply(theirs, head, mended.patches, time=f"{time.time():.0f} +0000").require_all().commit
         theirs("update-ref", reference, top, "")  # This is the only change to the repository, and it is atomic.
-    if as_json:
-        counts = {"failing_before": mended.failing_before, "failing_after": mended.failing_after}
-        fixes = [asdict(fate) | {"status": fate.status.name.lower()} for fate in mended.fates]
-        click.echo(json.dumps({"format": 1, "branch": branch if written else None, **counts, "fixes": fixes}, indent=2))
-    else:
-        click.echo("\n".join(changes.mended(mended)))
-        click.echo(f"The branch {branch} has {len(mended.patches)} new commits." if written else "No branch was made.")
+    counts = {"failing_before": mended.failing_before, "failing_after": mended.failing_after}
+    fixes = [asdict(fate) | {"status": fate.status.name.lower()} for fate in mended.fates]
+    made = f"The branch {branch} has {len(mended.patches)} new commits." if written else "No branch was made."
+    report = {"branch": branch if written else None, **counts, "fixes": fixes}
+    show(report, [*changes.mended(mended), made], as_json=as_json)
     return int(any(fate.status is Status.HARMFUL for fate in mended.fates))

@@ -1,8 +1,9 @@
 """The options that several commands share, above all those that choose a library."""
 
 import functools
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,16 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
 
+
+def one_of(*names: str) -> "click.Choice[str]":
+    return click.Choice(names, case_sensitive=False)
+
+
 base_option = click.option("--base", metavar="VERSION", help="The pinned llama.cpp, by its llama-cpp-python release.")
 sdist_option = click.option("--sdist", type=FILE, help="That release's sdist, instead of a download.")
 backend_option = click.option(
     "--backend",
-    type=click.Choice(BACKENDS, case_sensitive=False),
+    type=one_of(*BACKENDS),
     help="[default: this machine's GPU's for serve, doctor, run, generate, build and env, and otherwise cpu]",
 )
 define_option = click.option("-D", "define", metavar="NAME=VALUE", multiple=True, help="A CMake setting.")
@@ -48,6 +54,11 @@ _FOREIGN_OPTIONS = [
     click.option("--gpu-layers", type=click.IntRange(0), help="[default: 0, or all with another backend than cpu]"),
     click.option("--no-kv-offload", is_flag=True, help="Keep the attention cache and the states in CPU memory."),
 ]
+
+
+def show(report: Mapping[str, object], lines: Iterable[str], *, as_json: bool) -> None:
+    """Prints a command's result, either as JSON in the first format or as lines of text."""
+    click.echo(json.dumps({"format": 1, **report}, indent=2) if as_json else "\n".join(lines))
 
 
 def program() -> str:

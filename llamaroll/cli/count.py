@@ -1,6 +1,5 @@
 """The count command."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import click
 from llamaroll._errors import LlamarollError
 from llamaroll.bench import counting
 from llamaroll.build.choice import Choice
-from llamaroll.cli.common import chooses_library, json_option
+from llamaroll.cli.common import chooses_library, json_option, show
 from llamaroll.cli.tested_options import arch_option, model_option, prepare
 from llamaroll.harness.site import Site
 from llamaroll.report import terminal
@@ -17,8 +16,6 @@ from llamaroll.report.summary import printable
 
 _ONE_OF_EACH_RECURRENCE = ("qwen35", "kimi-linear", "nemotron_h")
 """These have a delta-net, KDA and Mamba-2."""
-
-
 _WIDEST_WINDOW = 14
 """Beyond this, a round's outputs are as large as a Mamba state, and would be counted as one."""
 
@@ -38,6 +35,6 @@ def count(choice: Choice, arch: tuple[str, ...], model: tuple[Path, ...], window
     if not (found := dict(counting.count(build, chosen, window))):
         raise LlamarollError("none of these models is recurrent. Change --arch or --model.")
     models = {name: {way: asdict(counts) for way, counts in ways.items()} for name, ways in found.items()}
-    report = {"format": 1, "placement": site.as_json(), "window": window, "models": models}
+    report = {"placement": site.as_json(), "window": window, "models": models}
     lines = [*terminal.wrapped(printable(site.after(build.title))), *terminal.counts(found, window)]
-    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines))
+    show(report, lines, as_json=as_json)

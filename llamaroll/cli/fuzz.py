@@ -1,7 +1,5 @@
 """The fuzz command."""
 
-import json
-import secrets
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +12,17 @@ from llamaroll._progress import progress
 from llamaroll.build.choice import Choice
 from llamaroll.checks.fuzz import campaign as fuzzing
 from llamaroll.checks.fuzz.walk import windows_named
-from llamaroll.cli.common import NEW_FOLDER, chooses_library, json_option, program
-from llamaroll.cli.tested_options import arch_option, mode_option, model_option, prepare, split
+from llamaroll.cli.common import chooses_library, json_option, program, show
+from llamaroll.cli.tested_options import (
+    arch_option,
+    findings_option,
+    mode_option,
+    model_option,
+    out_option,
+    prepare,
+    seed_option,
+    split,
+)
 from llamaroll.harness.site import Site
 from llamaroll.report import summary, terminal
 
@@ -25,20 +32,20 @@ from llamaroll.report import summary, terminal
 @arch_option()
 @model_option
 @mode_option
-@click.option("--seed", type=click.IntRange(0), help="[default: a new one]")
+@seed_option
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), help="[default: 60, unless --steps is given]")
 @click.option("--steps", type=click.IntRange(1), help="Stop after this many steps.")
 @click.option("--window", metavar="K|wide", multiple=True, help="Use only this window, or only windows above 16.")
 @click.option("--damaged", type=click.IntRange(1), help="Restore this many damaged states, instead of walking.")
-@click.option("--findings", type=click.IntRange(1), default=5, show_default=True, help="Stop after this many failures.")
-@click.option("-o", "--out", type=NEW_FOLDER, default="llamaroll-findings", show_default=True, help="For the failures.")
+@findings_option
+@out_option
 @json_option
 def fuzz(
     choice: Choice,
     arch: tuple[str, ...],
     model: tuple[Path, ...],
     mode: str | None,
-    seed: int | None,
+    seed: int,
     seconds: float | None,
     steps: int | None,
     window: tuple[str, ...],
@@ -50,7 +57,6 @@ def fuzz(
     """Walk at random through decodes, rewinds, forks, saves and aborts. Failures are shrunk and saved."""
     windows = windows_named(split(window))
     build, chosen = prepare(choice, arch, model)
-    seed = secrets.randbelow(1_000_000) if seed is None else seed
     site = Site.find(build, choice.placement)
     title = summary.printable(site.after(build.title))
     click.echo(f"Fuzzing {title} with --seed {seed}", err=True)
@@ -87,12 +93,10 @@ def fuzz(
             on_finding=save,
             progress=lambda share: bar(int(100 * share), 100),
         )
-    if as_json:
-        counts = {"reached": campaign.reached, "steps_by_model": campaign.steps_by_model}
-        facts = {"format": 1, "seed": seed, "seconds": campaign.seconds, "not_checked": campaign.not_checked}
-        click.echo(json.dumps({**facts, **counts, "placement": site.as_json(), "findings": reports}, indent=2))
-    else:
-        click.echo("\n".join([*terminal.campaign(campaign), f"Failures found: {len(reports)}"]))
+    counts = {"reached": campaign.reached, "steps_by_model": campaign.steps_by_model}
+    facts = {"seed": seed, "seconds": campaign.seconds, "not_checked": campaign.not_checked}
+    lines = [*terminal.campaign(campaign), f"Failures found: {len(reports)}"]
+    show({**facts, **counts, "placement": site.as_json(), "findings": reports}, lines, as_json=as_json)
     if not reports and not damaged and not campaign.reached["rewinds accepted"] + campaign.reached["rewinds refused"]:
         raise LlamarollError("the run reached no rewind, so it shows nothing. Give it more --seconds or --steps.")
     return int(bool(reports))

@@ -1,7 +1,5 @@
 """The fuzz-server command."""
 
-import json
-import secrets
 import shlex
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,8 @@ from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS
 from llamaroll.checks.server.fuzz import campaign, draw, episode
 from llamaroll.checks.server.probabilities import TOLERANCE
-from llamaroll.cli.common import FILE, NEW_FOLDER, chooses_library, json_option, program
+from llamaroll.cli.common import FILE, chooses_library, json_option, program, show
+from llamaroll.cli.tested_options import findings_option, out_option, seed_option
 from llamaroll.models import tiny
 
 _MOST_PRINTED_REQUESTS = 6
@@ -27,27 +26,20 @@ _MOST_PRINTED_REQUESTS = 6
 @click.option("--arch", metavar="NAME", multiple=True, help="A test model.  [default: seven kinds]")
 @click.option("--use", metavar="FEATURE", multiple=True, help="Always use this feature, such as drafts or lora.")
 @click.option("--avoid", metavar="FEATURE", multiple=True, help="Never use this feature.")
-@click.option("--seed", type=click.IntRange(0), help="[default: a new one]")
+@seed_option
 @click.option("--requests", type=click.IntRange(1, 10**7), default=2000, show_default=True, help="Send about so many.")
-@click.option("--findings", type=click.IntRange(1), default=5, show_default=True, help="Stop after this many failures.")
+@findings_option
 @click.option("--shrink/--no-shrink", default=True, help="Spend up to 20 seconds on shortening each failure.")
 @click.option("--jobs", type=click.IntRange(1), help="Servers to test at once.  [default: all cores]")
 @click.option("--again", type=FILE, help="Instead, run the episode that an earlier failure saved.")
-@click.option(
-    "-o",
-    "--out",
-    type=NEW_FOLDER,
-    default="llamaroll-findings",
-    show_default=True,
-    help="For the failures.",
-)
+@out_option
 @json_option
 def fuzz_server(
     choice: Choice,
     arch: tuple[str, ...],
     use: tuple[str, ...],
     avoid: tuple[str, ...],
-    seed: int | None,
+    seed: int,
     requests: int,
     findings: int,
     shrink: bool,
@@ -65,7 +57,6 @@ def fuzz_server(
         raise LlamarollError(f"--use and --avoid both name {both[0]}. Leave one of them out.")
     architectures = tiny.named([name.strip() for each in arch for name in each.split(",")]) or campaign.ARCHITECTURES
     build = choice.build(TOOLS)
-    seed = secrets.randbelow(1_000_000) if seed is None else seed
     click.echo(f"Fuzzing the server of {build.title} with --seed {seed}", err=True)
     reports: list[dict[str, Any]] = []
 
@@ -94,15 +85,14 @@ def fuzz_server(
             on_finding=save,
             progress=bar,
         )
-    if as_json:
-        facts = {"format": 1, "seed": seed, "seconds": result.seconds, "noise": result.noise}
-        counts = {"reached": result.reached, "requests_by_model": result.requests_by_model}
-        click.echo(json.dumps({**facts, **counts, "findings": reports}, indent=2))
-    else:
-        click.echo(f"Reached in {result.seconds:.0f} seconds:")
-        click.echo("\n".join(f"{count:10}  {name}" for name, count in sorted(result.reached.items())))
-        click.echo(f"Without the same bits, log-probabilities differ by {result.noise:.1e}; {TOLERANCE:g} is allowed.")
-        click.echo(f"Failures found: {len(reports)}")
+    facts = {"seed": seed, "seconds": result.seconds, "noise": result.noise, "reached": result.reached}
+    lines = [
+        f"Reached in {result.seconds:.0f} seconds:",
+        *(f"{count:10}  {name}" for name, count in sorted(result.reached.items())),
+        f"Without the same bits, log-probabilities differ by {result.noise:.1e}; {TOLERANCE:g} is allowed.",
+        f"Failures found: {len(reports)}",
+    ]
+    show({**facts, "requests_by_model": result.requests_by_model, "findings": reports}, lines, as_json=as_json)
     if not reports and not result.reached["requests that reused a prefix"]:
         raise LlamarollError("no request reused a prefix, so the run shows nothing. Give it more --requests.")
     return int(bool(reports))
@@ -112,5 +102,5 @@ def _again(choice: Choice, path: Path, as_json: bool) -> int:
     saved = episode.read(path)
     failure = campaign.again(choice.build(TOOLS), saved)
     found = [{"kind": failure.kind, "detail": failure.detail}] if failure else []
-    click.echo(json.dumps({"format": 1, "findings": found}, indent=2) if as_json else failure or "The episode passes.")
+    show({"findings": found}, [str(failure or "The episode passes.")], as_json=as_json)
     return int(bool(failure))

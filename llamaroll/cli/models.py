@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from llamaroll.cli.common import NEW_FOLDER, base_option
+from llamaroll.cli.common import NEW_FOLDER, base_option, one_of
 from llamaroll.models import smollm, tiny
 from llamaroll.models.architectures import KEYS
 from llamaroll.source import bases
@@ -15,9 +15,7 @@ from llamaroll.source import bases
 @click.option("-o", "--out", type=NEW_FOLDER, default="models", show_default=True)
 @base_option
 @click.option("--seed", type=click.IntRange(0), default=1, show_default=True, help="For the tiny models' weights.")
-@click.option(
-    "--type", "kind", type=click.Choice(["f32", "q8_0"], case_sensitive=False), default="f32", show_default=True
-)
+@click.option("--type", "kind", type=one_of("f32", "q8_0"), default="f32", show_default=True)
 def models(names: tuple[str, ...], out: Path, base: str | None, seed: int, kind: str) -> None:
     """Write test models as GGUF files.
 

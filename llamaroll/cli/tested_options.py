@@ -1,6 +1,7 @@
 """The options by which several commands choose the models to test."""
 
 import os
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,22 @@ import click
 
 from llamaroll.build.choice import Choice
 from llamaroll.build.result import Build
-from llamaroll.cli.common import FILE
+from llamaroll.cli.common import FILE, NEW_FOLDER, one_of
 from llamaroll.harness import tested
 from llamaroll.harness.tested import TestedModel
 from llamaroll.models import header, tiny
 
 model_option = click.option("--model", type=FILE, multiple=True, help="A GGUF of your own, instead of the test models.")
 
-
-mode_option = click.option(
-    "--mode",
-    type=click.Choice(["snapshots", "replay"], case_sensitive=False),
-    help="One way of rolling back.  [default: both]",
+mode_option = click.option("--mode", type=one_of("snapshots", "replay"), help="One way to roll back.  [default: both]")
+seed_option = click.option(
+    "--seed", type=click.IntRange(0), default=lambda: secrets.randbelow(1_000_000), help="[default: a new one]"
+)
+findings_option = click.option(
+    "--findings", type=click.IntRange(1), default=5, show_default=True, help="Stop after this many failures."
+)
+out_option = click.option(
+    "-o", "--out", type=NEW_FOLDER, default="llamaroll-findings", show_default=True, help="For the failures."
 )
 
 

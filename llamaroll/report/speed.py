@@ -8,9 +8,7 @@ from llamaroll import _files
 from llamaroll._errors import LlamarollError
 from llamaroll.bench.advice import Advice
 from llamaroll.bench.measure import Line
-from llamaroll.bench.reuse.cost import Cost
 from llamaroll.bench.reuse.counting import CONTROL, OUR_CONTROL, OURS, REPLAY, Row, totals
-from llamaroll.bench.serving import Speed
 from llamaroll.bench.work import WAYS
 from llamaroll.report.summary import printable
 
@@ -35,17 +33,6 @@ def table(lines: Sequence[Line]) -> Iterator[str]:
         if line.work.kind in ("round", "token") and (least := floor.recurrent_bytes):
             sizes = [f"{f.recurrent_bytes / _MIB:.1f} ({f.recurrent_bytes / least:.2f})" if f else "-" for f in found]
             yield f"{'  MiB':{width}}{least / _MIB:7.1f}" + "".join(f" {size:>16}" for size in sizes)
-
-
-def end_to_end(speeds: Sequence[Speed]) -> Iterator[str]:
-    yield f"{'text':15}{'way':32}{'tokens/s':>9}{'over plain':>19}{'over stock':>12}{'rejected':>10}"
-    for each in speeds:
-        plain = f"{each.over_plain:.2f} ({each.quartiles[0]:.2f}-{each.quartiles[1]:.2f})"
-        stock = "" if each.over_stock is None else f"{each.over_stock:.2f}"
-        rejected = "" if each.rejected is None else f"{each.rejected:.0%}"
-        yield f"{each.text:15}{each.way:32}{each.tokens_per_second:9.1f}{plain:>19}{stock:>12}{rejected:>10}".rstrip()
-        if each.in_python is not None:
-            yield f"{'':17}{each.in_python:.1%} of that time is outside llama.cpp's decoding"
 
 
 def reuse(rows: Sequence[Row], kind: str = "workload") -> Iterator[str]:
@@ -75,15 +62,6 @@ def reuse(rows: Sequence[Row], kind: str = "workload") -> Iterator[str]:
         yield line("over our control", "", (f"{total[way].ratio_to_our_control:.3f}" for way in ways))
     if REPLAY in same:
         yield "Ours decodes the same tokens with --gdn-replay as by default, in every request."
-
-
-def checkpoint_cost(costs: Sequence[Cost]) -> Iterator[str]:
-    yield "time with checkpoints over time without: the median of the turns (quartiles), and all turns together"
-    yield f"{'work':12}{'tokens':>7}{'turns':>7}{'tokens/s':>10}{'median':>22}{'together':>10}"
-    for cost in costs:
-        median = f"{cost.ratio:.3f} ({cost.quartiles[0]:.3f}-{cost.quartiles[1]:.3f})"
-        sizes = f"{cost.work:12}{cost.tokens:7}{cost.turns:7}{cost.tokens_per_second:10.1f}"
-        yield f"{sizes}{median:>22}{cost.ratio_of_sums:10.3f}"
 
 
 def advice(best: Advice, acceptance: float) -> str:

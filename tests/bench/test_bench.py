@@ -147,7 +147,9 @@ def test_a_round_with_checkpoints_allocates_no_copy_of_the_state(open_model):
 def test_a_turn_is_the_mean_of_its_parts_and_the_parts_alternate():
     clock = itertools.count(1)
     times = measure.paired(dict.fromkeys("ab", lambda: next(clock)), seconds=0, parts=2)
-    assert [a + b for a, b in zip(times["a"], times["b"], strict=True)] == [5, 13, 21, 29, 37]
+    assert [a + b for a, b in zip(times["a"], times["b"], strict=True)] == [13, 21, 29, 37, 45], (
+        "the first turn only warms up"
+    )
     assert max(abs(a - b) for a, b in zip(times["a"], times["b"], strict=True)) <= 1
 
 

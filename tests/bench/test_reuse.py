@@ -1,12 +1,11 @@
-"""The count of tokens decoded again, and the cost of checkpoints."""
+"""The count of tokens decoded again."""
 
 import pytest
 import support
 
-from llamaroll.bench.reuse import cost, counting
+from llamaroll.bench.reuse import counting
 from llamaroll.bench.reuse.counting import CONTROL, OUR_CONTROL, Row, Total, Way
 from llamaroll.bench.reuse.workloads import WORKLOADS
-from llamaroll.harness import server_models
 from llamaroll.report import speed
 
 
@@ -52,19 +51,6 @@ def test_the_client_sends_back_the_very_tokens_that_the_server_generated(server_
     cut, cancelled = counting.count({CONTROL: Way(server_build, hybrid=False)}, ["cut-reply", "cancelled-stream"])
     assert cut.decoded[CONTROL][1:] == [1, 1, 1]
     assert cancelled.decoded[CONTROL][1::2] == [1, 1]
-
-
-@pytest.mark.slow
-def test_the_cost_of_checkpoints_is_timed_in_pairs(server_build):
-    costs = list(
-        cost.measure(server_build, server_models.model(server_build, "qwen35", "target"), threads=1, seconds=0)
-    )
-    assert [(each.work, each.turns) for each in costs] == [("generation", 5), ("prefill", 5)]
-    assert all(each.quartiles[0] <= each.ratio <= each.quartiles[1] for each in costs)
-    assert [line.split()[:2] for line in speed.checkpoint_cost(costs)][2:] == [
-        ["generation", "128"],
-        ["prefill", "1100"],
-    ]
 
 
 def test_every_workload_is_documented():

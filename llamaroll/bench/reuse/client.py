@@ -15,6 +15,14 @@ Message = dict[str, Any]
 CHAT = "/v1/chat/completions"
 
 
+def system(text: str) -> Message:
+    return {"role": "system", "content": text}
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
 @dataclass(frozen=True)
 class Count:
     prompt: int

@@ -3,28 +3,25 @@
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from llamaroll._errors import LlamarollError
+from llamaroll.bench.comparison.rivals import Rival
 from llamaroll.bench.reuse import models
 from llamaroll.bench.reuse.client import Client, Count
 from llamaroll.bench.reuse.workloads import WORKLOADS
 from llamaroll.build.result import Build
 from llamaroll.harness import llama_server
-from llamaroll.harness.llama_server import Server, serving
 
 CONTROL, OUR_CONTROL, OURS, REPLAY = "control", "our control", "ours", "ours, replay"
 
 
-@dataclass(frozen=True)
-class Way:
-    build: Build
+@dataclass(frozen=True, kw_only=True)
+class Way(Rival):
     hybrid: bool
-    flags: tuple[str, ...] = ()
-    env: Mapping[str, str] | None = None
     disk: bool = False
     """Whether the servers of a trace share a disk cache."""
     restart_every: int = 0
@@ -34,9 +31,6 @@ class Way:
 
     def model(self, family: models.Family) -> Path:
         return family.hybrid if self.hybrid else family.control
-
-    def serving(self, model: Path, *flags: object) -> AbstractContextManager[Server]:
-        return serving(self.build, "-m", model, "-t", 1, *flags, *self.flags, env=self.env, defaults=True)
 
 
 @dataclass(frozen=True)
@@ -101,7 +95,7 @@ def count(ways: Mapping[str, Way], workloads: Sequence[str], *, seed: int = 0, t
 
 def _run(name: str, family: models.Family, seed: int, way: Way) -> list[Count]:
     with tempfile.TemporaryDirectory() as folder:
-        start = partial(way.serving, way.model(family), "--slot-save-path", folder)
+        start = partial(way.serving, "-m", way.model(family), "-t", 1, "--slot-save-path", folder)
         with closing(Client(start, family.words, f"{seed} {name}")) as client:
             WORKLOADS[name].run(client)
             return client.counts

@@ -46,14 +46,14 @@ def _without_attention(way: Way) -> Way:
     if sys.platform != "linux" or way.build.manifest["options"]["sanitize"]:
         return way
     # The kernels that have the same bits would not call the function that this replaces.
-    return replace(way, env={**(way.env or {}), **preloading(_NO_ATTENTION, way.build), "LLAMA_SAME_BITS": "0"})
+    return replace(way, env={**way.env, **preloading(_NO_ATTENTION, way.build), "LLAMA_SAME_BITS": "0"})
 
 
 @contextmanager
 def _serving(way: Way, model: Path, folder: str) -> Iterator[Server]:
     flags = ("--cache-disk", folder) if way.disk else ()
     with ExitStack() as stack:
-        servers = [stack.enter_context(way.serving(model, *flags)) for _ in range(way.servers)]
+        servers = [stack.enter_context(way.serving("-m", model, "-t", 1, *flags)) for _ in range(way.servers)]
         with proxy.round_robin(servers) if way.servers > 1 else nullcontext(servers[0]) as server:
             yield server
         for server in servers:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from llamaroll.bench.reuse.client import CHAT, Client, Message
+from llamaroll.bench.reuse.client import CHAT, Client, Message, system, user
 
 
 @dataclass(frozen=True)
@@ -14,22 +14,14 @@ class Workload:
     architecture: str = "qwen35"
 
 
-def _system(text: str) -> Message:
-    return {"role": "system", "content": text}
-
-
-def _user(text: str) -> Message:
-    return {"role": "user", "content": text}
-
-
 def _without_last(text: str, words: int) -> str:
     return text.rsplit(" ", words)[0]
 
 
 def _history(client: Client, turns: int, *, thinking: int = 0, **options: object) -> list[Message]:
-    messages = [_system(client.text(400))]
+    messages = [system(client.text(400))]
     for _ in range(turns):
-        messages.append(_user(client.text(250)))
+        messages.append(user(client.text(250)))
         messages.append(client.chat(messages, 120, thinking=thinking, **options))
     return messages
 
@@ -37,7 +29,7 @@ def _history(client: Client, turns: int, *, thinking: int = 0, **options: object
 def _regenerate(client: Client) -> None:
     messages = _history(client, 2)
     for _ in range(2):
-        messages.append(_user(client.text(600)))
+        messages.append(user(client.text(600)))
         messages.append([client.chat(messages, 100) for _ in range(3)][-1])
 
 
@@ -49,29 +41,29 @@ def _edit_turn_start(client: Client) -> None:
     """The user replaces the last message twice, and then one further up."""
     messages = _history(client, 5)
     for turn in (-2, -2, -6):
-        client.chat([*messages[:turn], _user(client.text(300))], 80)
+        client.chat([*messages[:turn], user(client.text(300))], 80)
 
 
 def _edit_inside_turn(client: Client) -> None:
     """The user changes a few words of a long message, in another place each time."""
     messages, parts = _history(client, 1), [client.text(400) for _ in range(4)]
-    client.chat([*messages, _user(" ".join(parts))], 80)
+    client.chat([*messages, user(" ".join(parts))], 80)
     for part in (2, 3, 1):
         parts[part] = f"{client.text(4)} {parts[part]}"
-        client.chat([*messages, _user(" ".join(parts))], 80)
+        client.chat([*messages, user(" ".join(parts))], 80)
 
 
 def _shared_system_prompt(client: Client) -> None:
-    system = _system(client.text(2500))
+    rules = system(client.text(2500))
     for _ in range(6):
-        client.chat([system, _user(client.text(300))], 60)
+        client.chat([rules, user(client.text(300))], 60)
 
 
 def _document_questions(client: Client, tokens: int) -> None:
     """Each message holds the same document, and then another question of about `tokens` tokens."""
     document = client.text(4000)
     for _ in range(5):
-        client.chat([_user(f"{document}\n\n{client.text(tokens)}?")], 60)
+        client.chat([user(f"{document}\n\n{client.text(tokens)}?")], 60)
 
 
 def _clock(client: Client) -> None:
@@ -79,13 +71,13 @@ def _clock(client: Client) -> None:
     before, after = client.text(3000), client.text(600)
     messages: list[Message] = []
     for minute in range(7, 42, 7):
-        messages.append(_user(client.text(100)))
-        messages.append(client.chat([_system(f"{before}\nIt is 09:{minute:02}.\n{after}"), *messages], 60))
+        messages.append(user(client.text(100)))
+        messages.append(client.chat([system(f"{before}\nIt is 09:{minute:02}.\n{after}"), *messages], 60))
 
 
 def _cut_reply(client: Client) -> None:
     """The user deletes the end of a reply, first a few words and then a paragraph, and has it continued."""
-    messages = [_user(client.text(500))]
+    messages = [user(client.text(500))]
     reply = client.chat(messages, 600)["content"]
     for cut in (3, 2, 90):
         reply = client.resume(messages, _without_last(reply, cut), 200)
@@ -101,9 +93,9 @@ def _stop_string(client: Client) -> None:
 
 
 def _cancelled_stream(client: Client) -> None:
-    messages = [_system(client.text(400))]
+    messages = [system(client.text(400))]
     for _ in range(2):
-        messages.append(_user(client.text(300)))
+        messages.append(user(client.text(300)))
         reply = client.resume(messages, client.cancel(messages, 400, ahead=4), 60)
         messages.append({"role": "assistant", "content": reply})
 
@@ -119,19 +111,19 @@ def _infill(client: Client) -> None:
 
 def _parallel_agents(client: Client) -> None:
     """Agents with one system prompt start while the earlier ones are still answering."""
-    system = _system(client.text(2000))
-    client.chat([system, _user(client.text(200))], 60)
+    rules = system(client.text(2000))
+    client.chat([rules, user(client.text(200))], 60)
     with ExitStack() as agents:
         for _ in range(3):
-            agents.enter_context(client.busy([system, _user(client.text(200))]))
+            agents.enter_context(client.busy([rules, user(client.text(200))]))
 
 
 def _alternating(client: Client) -> None:
     """More conversations than slots take turns, so each comes back through the prompt cache."""
-    conversations = [[_system(client.text(700))] for _ in range(6)]
+    conversations = [[system(client.text(700))] for _ in range(6)]
     for _ in range(3):
         for messages in conversations:
-            messages.append(_user(client.text(200)))
+            messages.append(user(client.text(200)))
             messages.append(client.chat(messages, 50))
 
 
@@ -142,8 +134,8 @@ def _saved_slot(client: Client) -> None:
     client.restart()
     client.server.post("/slots/0?action=restore", filename="slot")
     messages[-1] = client.chat(messages[:-1], 80, id_slot=0)
-    client.chat([*messages, _user(client.text(200))], 80, id_slot=0)
-    client.chat([*messages[:-2], _user(client.text(200))], 80, id_slot=0)
+    client.chat([*messages, user(client.text(200))], 80, id_slot=0)
+    client.chat([*messages[:-2], user(client.text(200))], 80, id_slot=0)
 
 
 def _tool_loop(client: Client) -> None:
@@ -156,9 +148,9 @@ def _tool_loop(client: Client) -> None:
     ]
     # The server takes a grammar only with this tool_choice. The prompt lists the tools all the same.
     options: dict[str, object] = {"tools": tools, "tool_choice": "none"}
-    messages = [_system(client.text(1200))]
+    messages = [system(client.text(1200))]
     for _ in range(2):
-        messages.append(_user(client.text(150)))
+        messages.append(user(client.text(150)))
         for name in names:
             thought, query = client.text(60), client.text(10)
             call = (
@@ -173,12 +165,12 @@ def _tool_loop(client: Client) -> None:
 
 def _lfm2_chats(client: Client) -> None:
     """Three conversations share a system prompt. In each, the user replaces the second message."""
-    system = _system(client.text(1500))
+    rules = system(client.text(1500))
     for _ in range(3):
-        messages = [system, _user(client.text(600))]
+        messages = [rules, user(client.text(600))]
         messages.append(client.chat(messages, 80))
         for _ in range(2):
-            client.chat([*messages, _user(client.text(200))], 80)
+            client.chat([*messages, user(client.text(200))], 80)
 
 
 WORKLOADS = {

@@ -27,6 +27,11 @@ def text(length: int, seed: int) -> list[int]:
     return [words[seed % len(words)], *random.Random(seed).choices(words, k=length - 1)]
 
 
+def drafter(build: Build, architecture: str = "llama", name: str = "drafter") -> list[object]:
+    """The flags for a tiny draft model."""
+    return ["--spec-type", "draft-simple", "-md", server_models.model(build, architecture, name), "-td", 1]
+
+
 @dataclass(frozen=True)
 class Client:
     server: Server

@@ -32,7 +32,7 @@ def _in_flight(build: Build) -> bool:
 
 def _log(build: Build) -> bool:
     """The thread that writes the log is slow, and the program ends right after it has logged three warnings."""
-    command = [build.bin_dir / "llama-server", *["-c", "9"] * 4, "--no-such-flag"]
+    command = [str(build.bin_dir / "llama-server"), *["-c", "9"] * 4, "--no-such-flag"]
     env = os.environ | llama_server.spy(build) | {"SPY_SLOW_LOG": "1"}
     return subprocess.run(command, env=env, capture_output=True, check=False).stderr.count(b"multiple times") == 3
 

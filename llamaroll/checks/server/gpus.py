@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.answers import LOOKUP
-from llamaroll.checks.server.client import text
+from llamaroll.checks.server.client import drafter, text
 from llamaroll.harness import llama_server, rpc
 from llamaroll.harness.llama_server import Server
 from llamaroll.harness.server_models import MTP, model
@@ -34,15 +34,10 @@ def serving(build: Build, card: Mapping[str, str], target: Path, *arguments: obj
         yield running
 
 
-def drafter(build: Build) -> tuple[object, ...]:
-    return "--spec-type", "draft-simple", "-md", model(build, "llama", "drafter")
-
-
-def mode(build: Build, card: Mapping[str, str], *arguments: object, architecture: str = "qwen35") -> tuple[str, int]:
+def mode(build: Build, card: Mapping[str, str], *arguments: object) -> tuple[str, int]:
     """The target's way of taking tokens back, and its window."""
-    with serving(
-        build, card, model(build, architecture, "target", MTP if HEAD[1] in arguments else None), *arguments
-    ) as running:
+    path = model(build, "qwen35", "target", MTP if HEAD[1] in arguments else None)
+    with serving(build, card, path, *arguments) as running:
         found = running.http.get("/props").json()["rollback"]
         return found["mode"], found["window"]
 

@@ -33,7 +33,7 @@ def flip(model: Path, tensor: str, row: int) -> None:
 def _keys(build: Build) -> bool:
     """A name and a chat template do not count. Any other key does, and so does its override."""
     yarn, found = ("--rope-scaling", "yarn", "--rope-scale", 4), []
-    changes = [
+    changes: list[tuple[dict[str, object], tuple[str, ...]]] = [
         ({}, ()),
         ({"general.name": "other", "tokenizer.chat_template": "chatml"}, ()),
         ({}, ("--override-kv", "llama.context_length=int:131072")),

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from llamaroll.build.result import Build
-from llamaroll.checks.server.client import FIRST_WORD, connected, text
-from llamaroll.harness import server_models
+from llamaroll.checks.server.client import FIRST_WORD, connected, drafter, text
 from llamaroll.harness.llama_server import Server
 from llamaroll.harness.loopback import ServerError
 
@@ -74,16 +73,7 @@ def _drafter_shift(build: Build) -> bool:
     """The target can shift. Its draft models cannot, and DeepSeek-V4 also refuses to remove the tokens before that."""
     replies = []
     for architecture in ("", "qwen35", "deepseek4"):
-        flags: list[object] = ["-np", 1, "-c", 256, "--context-shift"]
-        if architecture:
-            flags += [
-                "--spec-type",
-                "draft-simple",
-                "-md",
-                server_models.model(build, architecture, "drafter"),
-                "-td",
-                1,
-            ]
+        flags = ["-np", 1, "-c", 256, "--context-shift", *(drafter(build, architecture) if architecture else ())]
         with connected(build, *flags, architecture="llama") as client:
             replies.append(client.server.complete(text(240, 1), 40))
     right = replies[0]["tokens"]

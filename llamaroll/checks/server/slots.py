@@ -12,7 +12,7 @@ import gguf
 
 from llamaroll._process import KilledError
 from llamaroll.build.result import Build
-from llamaroll.checks.server.client import Client, connected, text
+from llamaroll.checks.server.client import Client, connected, drafter, text
 from llamaroll.harness import llama_server, server_models
 from llamaroll.harness.llama_server import Server
 from llamaroll.harness.loopback import ServerError
@@ -90,10 +90,8 @@ def _damaged(build: Build) -> bool:
 def _weights(build: Build) -> bool:
     """A copy of the model under another name takes the file. It no longer does once one of its weights has changed."""
     with saved(build) as file:
-        copy, errors = (
-            Path(shutil.copy(server_models.model(build, "qwen35", "target"), file.with_name("copy.gguf"))),
-            [],
-        )
+        copy, errors = file.with_name("copy.gguf"), []
+        shutil.copy(server_models.model(build, "qwen35", "target"), copy)
         override = ("--override-kv", "qwen35.attention.layer_norm_rms_epsilon=float:0.1")
         for change, more in ((0, ()), (0, ("--rope-freq-base", 500)), (0, override), (1, ())):
             gguf.GGUFReader(copy, "r+").tensors[-1].data.flat[-1] += change
@@ -115,10 +113,9 @@ def _any_mode(build: Build) -> bool:
 
 def _drafter_catch_up(build: Build) -> bool:
     """The draft model is the target, so each draft is right if the drafter has the prompt, which the file lacks."""
-    drafter = ("--spec-type", "draft-simple", "-md", server_models.model(build, "llama", "target"), "-td", 1)
     with (
         saved(build, architecture="llama") as file,
-        connected(build, *flags(file), *drafter, architecture="llama") as client,
+        connected(build, *flags(file), *drafter(build, name="target"), architecture="llama") as client,
     ):
         client.server.post("/slots/0?action=restore", filename="slot")
         timings = client.ask([*PROMPT, 5], 40)["timings"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.answers import EVERY_TOKEN, LOOKUP, REPEAT, UNPACED
-from llamaroll.checks.server.client import FIRST_WORD, text
+from llamaroll.checks.server.client import FIRST_WORD, drafter, text
 from llamaroll.checks.server.sampling import SAMPLERS
 from llamaroll.harness import llama_server
 from llamaroll.harness.llama_server import NO_REPLAY, SAME_BITS, Server
@@ -34,22 +34,16 @@ def _speculates(
         return fast.checkpoints if same and fast.rejections and "cannot be rolled back" not in fast.log else None
 
 
-def _drafter(build: Build, architecture: str) -> list[object]:
-    return ["--spec-type", "draft-simple", "-md", model(build, architecture, "drafter"), "-td", 1]
-
-
 def _target_window(build: Build) -> bool:
     """The target gets snapshots, unless they are turned off, or would take the memory of what passes for a GPU."""
-    drafter = _drafter(build, "llama")
-    usual, off = (
-        _speculates(build, "qwen35", drafter + more, _PROMPT, **NO_REPLAY) for more in ([], ["--rs-window", 0])
-    )
-    on_gpu = _speculates(build, "qwen35", drafter, _PROMPT, SPY_BACKEND="CUDA", **NO_REPLAY)
+    flags = drafter(build)
+    usual, off = (_speculates(build, "qwen35", flags + more, _PROMPT, **NO_REPLAY) for more in ([], ["--rs-window", 0]))
+    on_gpu = _speculates(build, "qwen35", flags, _PROMPT, SPY_BACKEND="CUDA", **NO_REPLAY)
     return (usual, off, on_gpu) == (set(), {"target"}, {"target"})
 
 
 def _drafter_window(build: Build) -> bool:
-    return _speculates(build, "qwen35", [*_drafter(build, "mamba2"), "--gdn-replay"]) == set()
+    return _speculates(build, "qwen35", [*drafter(build, "mamba2"), "--gdn-replay"]) == set()
 
 
 def _replay_default(build: Build) -> bool:
@@ -61,13 +55,13 @@ def _replay_default(build: Build) -> bool:
 
     return (
         mode("qwen35") == "replay"
-        and _speculates(build, "qwen35", _drafter(build, "mamba2")) == set()
+        and _speculates(build, "qwen35", drafter(build, "mamba2")) == set()
         and mode("qwen35", "--no-gdn-replay") == mode("rwkv7") == "checkpoints"
     )
 
 
 def _drafter_checkpoint(build: Build) -> bool:
-    return _speculates(build, "llama", [*_drafter(build, "rwkv7"), "--rs-window", 0]) == {"drafter"}
+    return _speculates(build, "llama", [*drafter(build, "rwkv7"), "--rs-window", 0]) == {"drafter"}
 
 
 def _ngram_window(build: Build) -> bool:
@@ -113,13 +107,13 @@ def _ngram_map(build: Build) -> bool:
 def _refused_rewind(build: Build) -> bool:
     """The second prompt leaves the first further back than the drafter can go."""
     target, second = model(build, "llama", "target"), [*_PROMPT[:10], 99]
-    with _serving(build, target) as plain, _serving(build, target, *_drafter(build, "mamba2")) as fast:
+    with _serving(build, target) as plain, _serving(build, target, *drafter(build, "mamba2")) as fast:
         fast.complete(_PROMPT, 10)
         return bool(fast.complete(second, 10)["tokens"] == plain.complete(second, 10)["tokens"])
 
 
 def _start_up_line(build: Build) -> bool:
-    with _serving(build, model(build, "qwen35", "target"), *_drafter(build, "mamba2"), "--gdn-replay") as running:
+    with _serving(build, model(build, "qwen35", "target"), *drafter(build, "mamba2"), "--gdn-replay") as running:
         running.complete(_PROMPT, 1)
         line = r"rollback: target = replay \(window 3, [\d.]+ MiB\), draft = replay \(window 4, [\d.]+ MiB\)"
         with_model = len(re.findall(f"{line} for draft-simple", running.log)) == 1
@@ -140,10 +134,10 @@ def _context_end(build: Build) -> bool:
 
     right, _ = ends()
     return all(
-        ends(*drafter) == (right, True)
-        for drafter in (
+        ends(*flags) == (right, True)
+        for flags in (
             ["--gdn-replay", "--spec-type", "ngram-mod"],
-            [*_drafter(build, "llama"), *forced],
+            [*drafter(build), *forced],
             ["--spec-type", "draft-mtp", *forced],
         )
     )
@@ -199,8 +193,8 @@ def _backend_probs(build: Build) -> bool:
 def _head_fresh(build: Build) -> bool:
     """Sampled drafts take part in choosing the text, so nothing of an earlier request may reach the drafter."""
     path = model(build, "qwen35", "target", MTP)
-    for drafter in (["--spec-type", "draft-mtp"], _drafter(build, "llama")):
-        with _serving(build, path, *drafter, "--spec-draft-sampling", "probabilistic", env=UNPACED) as running:
+    for flags in (["--spec-type", "draft-mtp"], drafter(build)):
+        with _serving(build, path, *flags, "--spec-draft-sampling", "probabilistic", env=UNPACED) as running:
             replies = []
             for seed in range(6):
                 replies.append(_sampled(running, [text(2, 9)]))
@@ -212,9 +206,8 @@ def _head_fresh(build: Build) -> bool:
 
 def mtp_depth(build: Build, *arguments: object, **env: str) -> int:
     """The depth that the server drafts at. With SPY_BACKEND, its arguments take the CPU for that backend."""
-    with _serving(
-        build, model(build, "qwen35", "target", MTP), "--spec-type", "draft-mtp", *arguments, env=env
-    ) as running:
+    path = model(build, "qwen35", "target", MTP)
+    with _serving(build, path, "--spec-type", "draft-mtp", *arguments, env=env) as running:
         running.complete(_PROMPT, 20)
         return max((offered for _, offered in running.rounds), default=0)
 

@@ -7,16 +7,16 @@ import click
 from llamaroll import _cpus
 from llamaroll._errors import LlamarollError
 from llamaroll.build.choice import Choice
-from llamaroll.cli.bench import against_stock, checkpoint_cost, end_to_end, reuse, rounds, shared
+from llamaroll.cli.bench import comparison, reuse, rounds, shared
 from llamaroll.cli.common import chooses_library, json_option
 
 _PROGRAMS = {
     "the rounds": rounds.program,
-    "--end-to-end": end_to_end.program,
+    "--end-to-end": comparison.end_to_end,
     "--reuse": reuse.program,
     "--trace": reuse.program,
-    "--checkpoint-cost": checkpoint_cost.program,
-    "--against-stock": against_stock.program,
+    "--checkpoint-cost": comparison.checkpoint_cost,
+    "--against-stock": comparison.against_stock,
 }
 _OPTIONS = {option.name: option for program in _PROGRAMS.values() for option in program.params}
 
@@ -25,7 +25,7 @@ _OPTIONS = {option.name: option for program in _PROGRAMS.values() for option in 
 @click.option("--threads", type=click.IntRange(1), help="[default: the physical cores]")
 @json_option
 @chooses_library(foreign=True)
-def bench(choice: Choice, threads: int | None, as_json: bool, **values: Any) -> int | None:
+def bench(choice: Choice, threads: int | None, as_json: bool, seconds: float | None, **values: Any) -> int | None:
     """Time speculative rounds with checkpoints, snapshots and replay, against stock with rollback off."""
     given = shared.given()
     name, *others = [name for name in _PROGRAMS if name in given] or ["the rounds"]
@@ -40,5 +40,5 @@ def bench(choice: Choice, threads: int | None, as_json: bool, **values: Any) -> 
         raise LlamarollError(f"{name} runs llama-server as it is. Leave out --lib, RPC and the offload options.")
     assert program.callback
     own = {option.name: values[option.name] for option in program.params if option.name in values}
-    status: int | None = program.callback(choice, threads or _cpus.threads(), as_json, **own)
+    status: int | None = program.callback(shared.Run(choice, threads or _cpus.threads(), as_json, seconds), **own)
     return status

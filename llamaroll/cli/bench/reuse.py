@@ -1,6 +1,5 @@
 """bench --reuse and bench --trace."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,10 +11,9 @@ from llamaroll._progress import progress
 from llamaroll.bench.reuse import counting, replaying, trace
 from llamaroll.bench.reuse.counting import Row
 from llamaroll.bench.reuse.workloads import WORKLOADS
-from llamaroll.build.choice import Choice
 from llamaroll.build.options import TOOLS
 from llamaroll.cli.bench import shared
-from llamaroll.cli.common import FILE
+from llamaroll.cli.common import FILE, show
 from llamaroll.report import speed
 
 
@@ -30,14 +28,7 @@ from llamaroll.report import speed
     "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the texts of --reuse and --trace."
 )
 def program(
-    choice: Choice,
-    threads: int,
-    as_json: bool,
-    reuse: bool,
-    workload: tuple[str, ...],
-    files: tuple[Path, ...],
-    interrupted: bool,
-    seed: int,
+    run: shared.Run, reuse: bool, workload: Sequence[str], files: Sequence[Path], interrupted: bool, seed: int
 ) -> None:
     if workload and not reuse:
         raise LlamarollError("--workload belongs to --reuse, not to --trace. Leave it out.")
@@ -47,20 +38,20 @@ def program(
     if strange := [name for name in names if name not in WORKLOADS]:
         raise unknown("workload", strange[0], WORKLOADS)
     traces = [trace.read(path) for path in dict.fromkeys(files)]
-    ways = (counting.interrupted_ways if interrupted else counting.ways)(*shared.for_counting(choice, TOOLS))
-    report: dict[str, object] = {"format": 1, "seed": seed}
+    ways = (counting.interrupted_ways if interrupted else counting.ways)(*shared.for_counting(run.choice, TOOLS))
+    report: dict[str, object] = {"seed": seed}
     tables = []
     if names:
         rows = []
         with progress("Workloads") as advance:
-            for row in counting.count(ways, names, seed=seed, threads=threads):
+            for row in counting.count(ways, names, seed=seed, threads=run.threads):
                 rows.append(row)
                 advance(len(rows), len(names))
         report |= {"workloads": _entries(rows, "workload"), "totals": _totals(rows)}
         tables.append("\n".join(speed.reuse(rows)))
     if traces:
         with progress("Requests") as advance:
-            rows = replaying.count(ways, traces, seed=seed, threads=threads, advance=advance)
+            rows = replaying.count(ways, traces, seed=seed, threads=run.threads, advance=advance)
         report |= {"traces": _entries(rows, "trace"), "trace_totals": _totals(rows)}
         tables.append("\n".join(speed.reuse(rows, "trace")))
         if written := [ratio for row in rows for ratio in row.written.values()]:
@@ -68,7 +59,7 @@ def program(
                 f"The disk cache wrote {min(written):.2f} to {max(written):.2f} times what a trace's cells and one "
                 "state for each turn hold."
             )
-    click.echo(json.dumps(report, indent=2) if as_json else "\n\n".join(tables))
+    show(report, ["\n\n".join(tables)], as_json=run.as_json)
 
 
 def _entries(rows: Sequence[Row], kind: str) -> list[dict[str, object]]:

@@ -10,10 +10,9 @@ import click
 from llamaroll._errors import LlamarollError, unknown
 from llamaroll._progress import progress
 from llamaroll.bench import advice, measure
-from llamaroll.bench.work import named, standard
-from llamaroll.build.choice import Choice
+from llamaroll.bench.work import WAYS, named, standard
 from llamaroll.cli.bench import shared
-from llamaroll.cli.common import FILE, OUTPUT
+from llamaroll.cli.common import FILE, OUTPUT, one_of
 from llamaroll.harness.lab import Subject
 from llamaroll.models import header, sized
 from llamaroll.report import speed, summary
@@ -24,11 +23,7 @@ _SWEEP = (1, 2, 3, 15, 31)
 @click.command()
 @click.option("--model", type=FILE, help="A GGUF of your own. The report then ends in advice.")
 @click.option("--shape", metavar="NAME", multiple=True, help=f"One of {', '.join(sized.REAL)}.  [default: all]")
-@click.option(
-    "--quant",
-    type=click.Choice(["Q4_0", "Q8_0", "Q4_K_M"], case_sensitive=False),
-    help="The format of a shape's weights.  [default: Q4_0]",
-)
+@click.option("--quant", type=one_of("Q4_0", "Q8_0", "Q4_K_M"), help="Of a shape's weights.  [default: Q4_0]")
 @click.option(
     "--work",
     metavar="NAME[:N]",
@@ -38,7 +33,7 @@ _SWEEP = (1, 2, 3, 15, 31)
 )
 @click.option(
     "--way",
-    type=click.Choice(["checkpoints", "snapshots", "replay", "portable", "off"], case_sensitive=False),
+    type=one_of(*WAYS[1:]),
     multiple=True,
     help="Time only this way beside the floor.  [default: checkpoints, snapshots, replay]",
 )
@@ -68,9 +63,7 @@ _SWEEP = (1, 2, 3, 15, 31)
 )
 @click.option("--plot", type=OUTPUT, help="Draw round time and memory against the window.")
 def program(
-    choice: Choice,
-    threads: int,
-    as_json: bool,
+    run: shared.Run,
     model: Path | None,
     shape: tuple[str, ...],
     quant: str | None,
@@ -80,12 +73,11 @@ def program(
     window: int,
     sweep: tuple[int, ...],
     portable: bool,
-    seconds: float | None,
     acceptance: float,
     draft_cost: float,
     plot: Path | None,
 ) -> None:
-    seconds = 2 if seconds is None else seconds
+    choice, threads, as_json, seconds = run.choice, run.threads, run.as_json, run.seconds_or(2)
     if draft and not work:
         raise LlamarollError("--draft belongs to --work. Add it, or leave --draft out.")
     if (work or not model) and (

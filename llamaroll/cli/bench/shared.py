@@ -1,6 +1,8 @@
 """What several benchmarks share: options, builds, and the description of the machine."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -20,6 +22,24 @@ seconds_option = click.option(
     type=click.FloatRange(0),
     help="For each figure.  [default: 2; 40 for --checkpoint-cost, 8 for --against-stock]",
 )
+
+
+@dataclass(frozen=True)
+class Run:
+    """The options that every benchmark gets."""
+
+    choice: Choice
+    threads: int
+    as_json: bool
+    seconds: float | None
+
+    def seconds_or(self, usual: float) -> float:
+        return usual if self.seconds is None else self.seconds
+
+
+def flag(name: str, about: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The option that chooses a benchmark."""
+    return click.option(name, is_flag=True, expose_value=False, help=f"Instead, {about}.")
 
 
 def machine(choice: Choice, build: Build, threads: int) -> str:

@@ -53,11 +53,9 @@ class Stage:
     def session(self, settings: Settings) -> Iterator[Session]:
         with self._lock:
             target = self._model(settings)
-            model: tuple[object, ...] = (
-                "-m",
-                target,
-                *(("--lora", server_models.adapter(target)) if settings.lora else ()),
-            )
+            model: tuple[object, ...] = ("-m", target)
+            if settings.lora:
+                model += ("--lora", server_models.adapter(target))
             if settings.images:
                 model += ("--mmproj", vision.projector(), "--image-min-tokens", 1)
             drafter: tuple[object, ...] = ()

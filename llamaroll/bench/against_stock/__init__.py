@@ -1,1 +1,0 @@
-"""Our llama-server against stock's, with its default flags and with those of `serve`."""
