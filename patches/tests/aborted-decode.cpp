@@ -1,71 +1,16 @@
 // model: lfm3-dense
 
-struct case_aborted_decode : ctx_test {
-    test_group group() const override { return TEST_GROUP_RS; }
+#include "helpers.h"
 
-    bool uses_fill() const override { return false; }
+struct case_aborted_decode : arch_test {
+    case_aborted_decode() : arch_test(TEST_GROUP_RS, "lfm3", "aborted-decode",
+            "remove the states that a failed ubatch overwrote") {}
 
-    const char * name() const override { return "aborted-decode"; }
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 0, { { 0, 9 } }));
+        CTX_STEP(abort_spans(t, { { 0, 9, 14, { 0 } } }));
 
-    const char * description() const override {
-        return "remove the states that a failed ubatch overwrote";
-    }
-
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "lfm3" ? "" : "requires lfm3";
-    }
-
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
-        opts.kv_unified = 0;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
-
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 0, 9), "the decode of seq 0 failed");
-
-        {
-            common_batch batch(ctx.get());
-            for (llama_pos pos = 9; pos < 14; ++pos) {
-                batch.add(gen_token(n_vocab, 0, pos), pos, 0, false);
-            }
-
-            int n_nodes = 5;
-            llama_set_abort_callback(ctx.get(), [](void * data) { return (*(int *) data)-- <= 0; }, &n_nodes);
-            const int32_t res = llama_process(ctx.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get());
-            llama_set_abort_callback(ctx.get(), nullptr, nullptr);
-            if (res == 0) {
-                return case_result::skip("the backend does not call the abort callback");
-            }
-            CTX_REQUIRE(res == 2, "the decode failed before the abort");
-        }
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == -1, "seq 0 is not empty");
-
-        // seq 0 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 0, 0);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 0, 0), "seq 0 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_one(ref.get(), token, 0, 0), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 0, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { -1 }));
+        return continues_like_fresh(t, 0, 0, {});
     }
 };

@@ -1,75 +1,18 @@
 // model: llama-dense
 
-struct case_aborted_unfinished : ctx_test {
-    const char * name() const override { return "aborted-unfinished"; }
+#include "helpers.h"
 
-    const char * description() const override {
-        return "remove every position that a failed batch left unfinished";
-    }
-
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "llama" ? "" : "requires llama";
-    }
-
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
+struct case_aborted_unfinished : arch_test {
+    case_aborted_unfinished() : arch_test(TEST_GROUP_STATE, "llama", "aborted-unfinished",
+            "remove every position that a failed batch left unfinished") {
         opts.kv_unified = 1;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
+    }
 
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
+    case_result check(const ctx_trial & t) const override {
+        CTX_REQUIRE(decode_spans(t, { { 0, 0, 3, { 0, 1 } } }) == 0, "the decode failed");
+        CTX_STEP(abort_spans(t, { { 0, 3, 5, { 0, 1 } } }));
 
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        {
-            common_batch batch(ctx.get());
-            for (llama_pos pos = 0; pos < 3; ++pos) {
-                batch.add(gen_token(n_vocab, 0, pos), pos, { 0, 1 }, false);
-            }
-            CTX_REQUIRE(llama_process(ctx.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0, "the decode failed");
-        }
-
-        {
-            common_batch batch(ctx.get());
-            for (llama_pos pos = 3; pos < 5; ++pos) {
-                batch.add(gen_token(n_vocab, 0, pos), pos, { 0, 1 }, false);
-            }
-
-            int n_nodes = 5;
-            llama_set_abort_callback(ctx.get(), [](void * data) { return (*(int *) data)-- <= 0; }, &n_nodes);
-            const int32_t res = llama_process(ctx.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get());
-            llama_set_abort_callback(ctx.get(), nullptr, nullptr);
-            if (res == 0) {
-                return case_result::skip("the backend does not call the abort callback");
-            }
-            CTX_REQUIRE(res == 2, "the decode failed before the abort");
-        }
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 2, "seq 0 does not end at position 2");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 1) == 2, "seq 1 does not end at position 2");
-
-        // seq 1 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 0, 3);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 3, 1), "seq 1 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 0, 0, 3), "the reference decode failed");
-        CTX_REQUIRE(decode_one(ref.get(), token, 3, 0), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 1, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 2, 2 }));
+        return continues_like_fresh(t, 1, 0, { { 0, 3 } });
     }
 };

@@ -1,57 +1,16 @@
 // model: deepseek4-moe
 
-struct case_dsv4_position_range : ctx_test {
-    test_group group() const override { return TEST_GROUP_RS; }
+#include "helpers.h"
 
-    bool uses_fill() const override { return false; }
+struct case_dsv4_position_range : arch_test {
+    case_dsv4_position_range() : arch_test(TEST_GROUP_RS, "deepseek4", "dsv4-position-range",
+            "refuse positions that the compressed caches do not cover") {}
 
-    const char * name() const override { return "dsv4-position-range"; }
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 1, { { 0, 90 } }));
+        CTX_REQUIRE(!decode_gen(t.ctx, t.n_vocab, 0, 1024, 1033), "the decode of seq 0 was not refused");
 
-    const char * description() const override {
-        return "refuse positions that the compressed caches do not cover";
-    }
-
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "deepseek4" ? "" : "requires deepseek4";
-    }
-
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
-        opts.kv_unified = 0;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
-
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 1, 0, 90), "the decode of seq 1 failed");
-        CTX_REQUIRE(!decode_gen(ctx.get(), n_vocab, 0, 1024, 1033), "the decode of seq 0 was not refused");
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == -1, "seq 0 is not empty");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 1) == 89, "seq 1 does not end at position 89");
-
-        // seq 0 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 0, 0);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 0, 0), "seq 0 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_one(ref.get(), token, 0, 0), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 0, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { -1, 89 }));
+        return continues_like_fresh(t, 0, 0, {});
     }
 };

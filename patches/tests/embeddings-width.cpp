@@ -1,64 +1,15 @@
 // model: qwen4exp-moe
 
-struct case_embeddings_width : ctx_test {
-    test_group group() const override { return TEST_GROUP_RS; }
+#include "helpers.h"
 
-    bool uses_fill() const override { return false; }
+struct case_embeddings_width : arch_test {
+    case_embeddings_width() : arch_test(TEST_GROUP_RS, "qwen4exp", "embeddings-width",
+            "pad embeddings that are narrower than n_embd_out") {}
 
-    const char * name() const override { return "embeddings-width"; }
+    case_result check(const ctx_trial & t) const override {
+        CTX_REQUIRE(embed_spans(t, { { 0, 0, 3, { 0 } } }) == 0, "the decode failed");
 
-    const char * description() const override {
-        return "pad embeddings that are narrower than n_embd_out";
-    }
-
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "qwen4exp" ? "" : "requires qwen4exp";
-    }
-
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
-        opts.kv_unified = 0;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
-
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        {
-            common_batch batch(ctx.get());
-            for (llama_pos pos = 0; pos < 3; ++pos) {
-                batch.add(gen_token(n_vocab, 0, pos), pos, 0, true);
-            }
-            llama_set_embeddings(ctx.get(), true);
-            CTX_REQUIRE(llama_process(ctx.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0, "the decode failed");
-            llama_set_embeddings(ctx.get(), false);
-        }
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 2, "seq 0 does not end at position 2");
-
-        // seq 0 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 0, 3);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 3, 0), "seq 0 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 0, 0, 3), "the reference decode failed");
-        CTX_REQUIRE(decode_one(ref.get(), token, 3, 0), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 0, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 2 }));
+        return continues_like_fresh(t, 0, 0, { { 0, 3 } });
     }
 };

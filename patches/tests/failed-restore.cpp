@@ -1,69 +1,22 @@
 // model: llama-dense
 
-struct case_failed_restore : ctx_test {
-    const char * name() const override { return "failed-restore"; }
+#include "helpers.h"
 
-    const char * description() const override {
-        return "leave the destination of a failed restore empty";
-    }
+struct case_failed_restore : arch_test {
+    case_failed_restore() : arch_test(TEST_GROUP_STATE, "llama", "failed-restore",
+            "leave the destination of a failed restore empty") {}
 
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "llama" ? "" : "requires llama";
-    }
-
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
-        opts.kv_unified = 0;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
-
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 0, 9), "the decode of seq 0 failed");
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 9, 14), "the decode of seq 0 failed");
-        CTX_REQUIRE(llama_memory_seq_rm(mem, 0, 12, -1), "the rollback of seq 0 failed");
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 0, { { 0, 9 }, { 9, 14 } }));
+        CTX_REQUIRE(llama_memory_seq_rm(t.mem, 0, 12, -1), "the rollback of seq 0 failed");
 
         std::vector<uint8_t> state;
-        CTX_REQUIRE(get_seq_state(ctx.get(), 0, LLAMA_STATE_SEQ_FLAGS_ON_DEVICE, state), "saving seq 0 failed");
+        CTX_REQUIRE(get_seq_state(t.ctx, 0, LLAMA_STATE_SEQ_FLAGS_ON_DEVICE, state), "saving seq 0 failed");
+        CTX_REQUIRE(set_seq_state(t.ctx, 1, LLAMA_STATE_SEQ_FLAGS_ON_DEVICE, state), "restoring into seq 1 failed");
+        CTX_REQUIRE(decode_spans(t, { { 0, 12, 14, { 1 } } }) == 0, "the decode failed");
+        CTX_REQUIRE(!llama_state_seq_set_data_ext(t.ctx, state.data(), 0, 1, LLAMA_STATE_SEQ_FLAGS_ON_DEVICE), "restoring a truncated state into seq 1 was not refused");
 
-        CTX_REQUIRE(set_seq_state(ctx.get(), 1, LLAMA_STATE_SEQ_FLAGS_ON_DEVICE, state), "restoring into seq 1 failed");
-
-        {
-            common_batch batch(ctx.get());
-            for (llama_pos pos = 12; pos < 14; ++pos) {
-                batch.add(gen_token(n_vocab, 0, pos), pos, 1, false);
-            }
-            CTX_REQUIRE(llama_process(ctx.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0, "the decode failed");
-        }
-
-        CTX_REQUIRE(!llama_state_seq_set_data_ext(ctx.get(), state.data(), 0, 1, LLAMA_STATE_SEQ_FLAGS_ON_DEVICE), "restoring a truncated state into seq 1 was not refused");
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 11, "seq 0 does not end at position 11");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 1) == -1, "seq 1 is not empty");
-
-        // seq 1 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 1, 0);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 0, 1), "seq 1 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_one(ref.get(), token, 0, 1), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 1, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 11, -1 }));
+        return continues_like_fresh(t, 1, 1, {});
     }
 };

@@ -1,54 +1,16 @@
 // model: llama-dense
 
-struct case_fork_range : ctx_test {
-    const char * name() const override { return "fork-range"; }
+#include "helpers.h"
 
-    const char * description() const override {
-        return "honour the range of seq_cp, or copy nothing";
-    }
+struct case_fork_range : arch_test {
+    case_fork_range() : arch_test(TEST_GROUP_STATE, "llama", "fork-range",
+            "honour the range of seq_cp, or copy nothing") {}
 
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "llama" ? "" : "requires llama";
-    }
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 0, { { 0, 32 } }));
+        llama_memory_seq_cp(t.mem, 0, 1, 0, 16);
 
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
-        opts.kv_unified = 0;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
-
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 0, 32), "the decode of seq 0 failed");
-        llama_memory_seq_cp(mem, 0, 1, 0, 16);
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 31, "seq 0 does not end at position 31");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 1) == 15, "seq 1 does not end at position 15");
-
-        // seq 1 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 0, 16);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 16, 1), "seq 1 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 0, 0, 16), "the reference decode failed");
-        CTX_REQUIRE(decode_one(ref.get(), token, 16, 0), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 1, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 31, 15 }));
+        return continues_like_fresh(t, 1, 0, { { 0, 16 } });
     }
 };

@@ -1,67 +1,17 @@
 // model: minimax-01-moe
 
-struct case_minimax_shared_tokens : ctx_test {
-    test_group group() const override { return TEST_GROUP_RS; }
+#include "helpers.h"
 
-    bool uses_fill() const override { return false; }
-
-    const char * name() const override { return "minimax-shared-tokens"; }
-
-    const char * description() const override {
-        return "index the decay inputs by sequence set";
-    }
-
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "minimax-01" ? "" : "requires minimax-01";
-    }
-
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
+struct case_minimax_shared_tokens : arch_test {
+    case_minimax_shared_tokens() : arch_test(TEST_GROUP_RS, "minimax-01", "minimax-shared-tokens",
+            "index the decay inputs by sequence set") {
         opts.kv_unified = 1;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
+    }
 
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
+    case_result check(const ctx_trial & t) const override {
+        CTX_REQUIRE(decode_spans(t, { { 0, 0, 3, { 0, 1 } }, { 2, 0, 3, { 2 } } }) == 0, "the decode failed");
 
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        {
-            common_batch batch(ctx.get());
-            for (llama_pos pos = 0; pos < 3; ++pos) {
-                batch.add(gen_token(n_vocab, 0, pos), pos, { 0, 1 }, false);
-            }
-            for (llama_pos pos = 0; pos < 3; ++pos) {
-                batch.add(gen_token(n_vocab, 2, pos), pos, 2, false);
-            }
-            CTX_REQUIRE(llama_process(ctx.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0, "the decode failed");
-        }
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 2, "seq 0 does not end at position 2");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 1) == 2, "seq 1 does not end at position 2");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 2) == 2, "seq 2 does not end at position 2");
-
-        // seq 2 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 2, 3);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 3, 2), "seq 2 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 2, 0, 3), "the reference decode failed");
-        CTX_REQUIRE(decode_one(ref.get(), token, 3, 2), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 2, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 2, 2, 2 }));
+        return continues_like_fresh(t, 2, 2, { { 0, 3 } });
     }
 };

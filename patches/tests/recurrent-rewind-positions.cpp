@@ -1,72 +1,19 @@
 // model: qwen35-dense
 
-struct case_recurrent_rewind_positions : ctx_test {
-    test_group group() const override { return TEST_GROUP_RS; }
+#include "helpers.h"
 
-    bool uses_fill() const override { return false; }
-
-    const char * name() const override { return "recurrent-rewind-positions"; }
-
-    const char * description() const override {
-        return "roll back only over consecutive positions";
+struct case_recurrent_rewind_positions : arch_test {
+    case_recurrent_rewind_positions() : arch_test(TEST_GROUP_RS, "qwen35", "recurrent-rewind-positions",
+            "roll back only over consecutive positions") {
+        opts.n_rs_seq = 4;
     }
 
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "qwen35" ? "" : "requires qwen35";
-    }
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 0, { { 0, 9 } }));
+        CTX_REQUIRE(decode_spans(t, { { 0, 9, 12, { 0 } }, { 0, 13, 14, { 0 } } }) == 0, "the decode failed");
+        CTX_REQUIRE(!llama_memory_seq_rm(t.mem, 0, 12, -1), "the rollback of seq 0 was not refused");
 
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
-        opts.n_rs_seq   = 4;
-        opts.kv_unified = 0;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
-
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 0, 9), "the decode of seq 0 failed");
-
-        {
-            common_batch batch(ctx.get());
-            for (llama_pos pos = 9; pos < 12; ++pos) {
-                batch.add(gen_token(n_vocab, 0, pos), pos, 0, false);
-            }
-            for (llama_pos pos = 13; pos < 14; ++pos) {
-                batch.add(gen_token(n_vocab, 0, pos), pos, 0, false);
-            }
-            CTX_REQUIRE(llama_process(ctx.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0, "the decode failed");
-        }
-
-        CTX_REQUIRE(!llama_memory_seq_rm(mem, 0, 12, -1), "the rollback of seq 0 was not refused");
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 13, "seq 0 does not end at position 13");
-
-        // seq 0 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 0, 14);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 14, 0), "seq 0 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 0, 0, 9), "the reference decode failed");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 0, 9, 12), "the reference decode failed");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 0, 13, 14), "the reference decode failed");
-        CTX_REQUIRE(decode_one(ref.get(), token, 14, 0), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 0, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 13 }));
+        return continues_like_fresh(t, 0, 0, { { 0, 9 }, { 9, 12 }, { 13, 14 } });
     }
 };

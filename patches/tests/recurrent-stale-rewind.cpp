@@ -1,61 +1,21 @@
 // model: lfm3-dense
 
-struct case_recurrent_stale_rewind : ctx_test {
-    test_group group() const override { return TEST_GROUP_RS; }
+#include "helpers.h"
 
-    bool uses_fill() const override { return false; }
-
-    const char * name() const override { return "recurrent-stale-rewind"; }
-
-    const char * description() const override {
-        return "drop a pending rollback with its sequence";
-    }
-
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "lfm3" ? "" : "requires lfm3";
-    }
-
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
+struct case_recurrent_stale_rewind : arch_test {
+    case_recurrent_stale_rewind() : arch_test(TEST_GROUP_RS, "lfm3", "recurrent-stale-rewind",
+            "drop a pending rollback with its sequence") {
         opts.n_rs_seq   = 4;
         opts.kv_unified = 1;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
+    }
 
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 0, { { 0, 8 } }));
+        CTX_STEP(decode_ranges(t, 1, { { 0, 8 }, { 8, 12 } }));
+        CTX_REQUIRE(llama_memory_seq_rm(t.mem, 1, 10, -1), "the rollback of seq 1 failed");
+        llama_memory_seq_keep(t.mem, 0);
 
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 0, 8), "the decode of seq 0 failed");
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 1, 0, 8), "the decode of seq 1 failed");
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 1, 8, 12), "the decode of seq 1 failed");
-        CTX_REQUIRE(llama_memory_seq_rm(mem, 1, 10, -1), "the rollback of seq 1 failed");
-        llama_memory_seq_keep(mem, 0);
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 7, "seq 0 does not end at position 7");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 1) == -1, "seq 1 is not empty");
-
-        // seq 1 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 1, 0);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 0, 1), "seq 1 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_one(ref.get(), token, 0, 1), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 1, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 7, -1 }));
+        return continues_like_fresh(t, 1, 1, {});
     }
 };

@@ -1,57 +1,18 @@
 // model: lfm3-dense
 
-struct case_small_ubatch : ctx_test {
-    test_group group() const override { return TEST_GROUP_RS; }
+#include "helpers.h"
 
-    bool uses_fill() const override { return false; }
-
-    const char * name() const override { return "small-ubatch"; }
-
-    const char * description() const override {
-        return "make room in the ubatch for the rollback window";
+struct case_small_ubatch : arch_test {
+    case_small_ubatch() : arch_test(TEST_GROUP_RS, "lfm3", "small-ubatch",
+            "make room in the ubatch for the rollback window") {
+        opts.n_ubatch = 4;
+        opts.n_rs_seq = 4;
     }
 
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "lfm3" ? "" : "requires lfm3";
-    }
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 0, { { 0, 9 } }));
 
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 4;
-        opts.n_seq_max  = 4;
-        opts.n_rs_seq   = 4;
-        opts.kv_unified = 0;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
-
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 0, 9), "the decode of seq 0 failed");
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 8, "seq 0 does not end at position 8");
-
-        // seq 0 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 0, 9);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 9, 0), "seq 0 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 0, 0, 9), "the reference decode failed");
-        CTX_REQUIRE(decode_one(ref.get(), token, 9, 0), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 0, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 8 }));
+        return continues_like_fresh(t, 0, 0, { { 0, 9 } });
     }
 };

@@ -1,60 +1,17 @@
 // model: llama-dense
 
-struct case_state_pending_copy : ctx_test {
-    const char * name() const override { return "state-pending-copy"; }
+#include "helpers.h"
 
-    const char * description() const override {
-        return "finish pending copies before a save or a restore";
-    }
+struct case_state_pending_copy : arch_test {
+    case_state_pending_copy() : arch_test(TEST_GROUP_STATE, "llama", "state-pending-copy",
+            "finish pending copies before a save or a restore") {}
 
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "llama" ? "" : "requires llama";
-    }
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 0, { { 0, 9 } }));
+        llama_memory_seq_cp(t.mem, 0, 1, -1, -1);
+        CTX_STEP(copy_by_state(t, 1, 2));
 
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
-        opts.kv_unified = 0;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
-
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 0, 9), "the decode of seq 0 failed");
-        llama_memory_seq_cp(mem, 0, 1, -1, -1);
-
-        std::vector<uint8_t> state;
-        CTX_REQUIRE(get_seq_state(ctx.get(), 1, LLAMA_STATE_SEQ_FLAGS_NONE, state), "saving seq 1 failed");
-
-        CTX_REQUIRE(set_seq_state(ctx.get(), 2, LLAMA_STATE_SEQ_FLAGS_NONE, state), "restoring into seq 2 failed");
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 8, "seq 0 does not end at position 8");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 1) == 8, "seq 1 does not end at position 8");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 2) == 8, "seq 2 does not end at position 8");
-
-        // seq 2 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 0, 9);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 9, 2), "seq 2 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 0, 0, 9), "the reference decode failed");
-        CTX_REQUIRE(decode_one(ref.get(), token, 9, 0), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 2, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 8, 8, 8 }));
+        return continues_like_fresh(t, 2, 0, { { 0, 9 } });
     }
 };

@@ -1,62 +1,27 @@
 // model: llama-dense
 
-struct case_state_truncated_file : ctx_test {
-    const char * name() const override { return "state-truncated-file"; }
+#include "helpers.h"
 
-    const char * description() const override {
-        return "notice the end of a state file";
-    }
-
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "llama" ? "" : "requires llama";
-    }
-
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 1024;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
+struct case_state_truncated_file : arch_test {
+    case_state_truncated_file() : arch_test(TEST_GROUP_STATE, "llama", "state-truncated-file",
+            "notice the end of a state file") {
         opts.kv_unified = 1;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
+    }
 
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 0, 9), "the decode of seq 0 failed");
-        CTX_REQUIRE(llama_state_seq_save_file(ctx.get(), mr.params.out_file.c_str(), 0, nullptr, 0) > 0, "saving seq 0 failed");
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 1, 0, 6), "the decode of seq 1 failed");
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 0, { { 0, 9 } }));
+        CTX_REQUIRE(llama_state_seq_save_file(t.ctx, t.mr.params.out_file.c_str(), 0, nullptr, 0) > 0, "saving seq 0 failed");
+        CTX_STEP(decode_ranges(t, 1, { { 0, 6 } }));
 
         {
-            std::filesystem::resize_file(mr.params.out_file, std::filesystem::file_size(mr.params.out_file)*99/100);
+            std::filesystem::resize_file(t.mr.params.out_file, std::filesystem::file_size(t.mr.params.out_file)*99/100);
 
             llama_token unused;
             size_t n_tokens;
-            CTX_REQUIRE(!llama_state_seq_load_file(ctx.get(), mr.params.out_file.c_str(), 1, &unused, 1, &n_tokens), "restoring a truncated state into seq 1 was not refused");
+            CTX_REQUIRE(!llama_state_seq_load_file(t.ctx, t.mr.params.out_file.c_str(), 1, &unused, 1, &n_tokens), "restoring a truncated state into seq 1 was not refused");
         }
 
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 8, "seq 0 does not end at position 8");
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 1) == -1, "seq 1 is not empty");
-
-        // seq 1 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 1, 0);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 0, 1), "seq 1 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_one(ref.get(), token, 0, 1), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 1, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 8, -1 }));
+        return continues_like_fresh(t, 1, 1, {});
     }
 };

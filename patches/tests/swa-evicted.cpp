@@ -1,53 +1,18 @@
 // model: gemma3-dense
 
-struct case_swa_evicted : ctx_test {
-    const char * name() const override { return "swa-evicted"; }
+#include "helpers.h"
 
-    const char * description() const override {
-        return "refuse to go back into evicted SWA cells";
+struct case_swa_evicted : arch_test {
+    case_swa_evicted() : arch_test(TEST_GROUP_STATE, "gemma3", "swa-evicted",
+            "refuse to go back into evicted SWA cells") {
+        opts.n_ctx = 2048;
     }
 
-    std::string skip_reason(model_run & mr) const override {
-        char arch[64] = {};
-        llama_model_meta_val_str(mr.model, "general.architecture", arch, sizeof(arch));
-        return std::string(arch) == "gemma3" ? "" : "requires gemma3";
-    }
+    case_result check(const ctx_trial & t) const override {
+        CTX_STEP(decode_ranges(t, 0, { { 0, 300 } }));
+        CTX_REQUIRE(!llama_memory_seq_rm(t.mem, 0, 30, -1), "the rollback of seq 0 was not refused");
 
-    case_result run(model_run & mr) const override {
-        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(mr.model));
-
-        ctx_opts opts;
-        opts.n_ctx      = 2048;
-        opts.n_batch    = 512;
-        opts.n_ubatch   = 32;
-        opts.n_seq_max  = 4;
-        opts.kv_unified = 0;
-        opts.fa         = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        opts.type_k     = GGML_TYPE_F32;
-        opts.type_v     = GGML_TYPE_F32;
-
-        llama_context_ptr ctx = mr.ctx(opts);
-        CTX_REQUIRE(ctx, "failed to create the context");
-
-        llama_memory_t mem = llama_get_memory(ctx.get());
-
-        CTX_REQUIRE(decode_gen(ctx.get(), n_vocab, 0, 0, 300), "the decode of seq 0 failed");
-        CTX_REQUIRE(!llama_memory_seq_rm(mem, 0, 30, -1), "the rollback of seq 0 was not refused");
-
-        CTX_REQUIRE(llama_memory_seq_pos_max(mem, 0) == 299, "seq 0 does not end at position 299");
-
-        // seq 0 must continue like a fresh context with the same tokens
-        const llama_token token = gen_token(n_vocab, 0, 300);
-        CTX_REQUIRE(decode_one(ctx.get(), token, 300, 0), "seq 0 cannot continue");
-
-        llama_context_ptr ref = mr.ctx(opts);
-        CTX_REQUIRE(ref, "failed to create the reference context");
-        CTX_REQUIRE(decode_gen(ref.get(), n_vocab, 0, 0, 300), "the reference decode failed");
-        CTX_REQUIRE(decode_one(ref.get(), token, 300, 0), "the reference decode failed");
-
-        const double nmse = compare_logits(llama_get_logits_ith(ref.get(), -1), llama_get_logits_ith(ctx.get(), -1), n_vocab).nmse();
-        CTX_REQUIRE(nmse <= NMSE_THRESHOLD, "logits mismatch in seq 0, nmse " + std::to_string(nmse));
-
-        return case_result::pass();
+        CTX_STEP(seqs_end_at(t, { 299 }));
+        return continues_like_fresh(t, 0, 0, { { 0, 300 } });
     }
 };

@@ -1,11 +1,13 @@
 """`llamaroll send`: the folders that it writes, and how it judges a test's two runs."""
 
 import re
+import subprocess
 
 import pytest
 import support
 
 from llamaroll._errors import LlamarollError
+from llamaroll.build.options import compiler
 from llamaroll.build.result import Build
 from llamaroll.checks.upstream import cases, fixes, submission, verification
 from llamaroll.source import apply, patch
@@ -55,9 +57,58 @@ def test_a_case_is_added_to_the_list_with_what_it_includes(sent):
     assert "+    cases.push_back(std::make_unique<case_state_truncated_file>());" in text
 
 
+def test_a_case_brings_the_helpers_that_it_uses_and_no_other(sent):
+    text = (sent[0] / "recurrent-fork-pending/test.patch").read_text()
+    assert re.findall(r"^\+(?:static \S+|struct|#\w+|using) (\S+?)[( \n]", text, re.M) == [
+        "model_arch",
+        "copy_pending_rollback",
+        "case_rollback_copy",
+    ]
+    text = (sent[0] / "swa-closed-range/test.patch").read_text()
+    assert text.index("std::string model_arch") < text.index("struct arch_test") < text.index("struct case_swa_closed")
+    assert "token_span" not in text
+
+
+def test_cases_in_one_file_share_their_helpers():
+    both = cases.as_patch(fixes.newest(), [cases.of("fork-range"), cases.of("swa-evicted")])
+    assert both.diff.count("+struct arch_test ") == 1
+
+
+OWN_CASE = """static int model_arch() { return 0; }
+
+struct case_mine : ctx_test {
+    const char * name() const override { return "my-case"; }
+
+    case_result run(model_run &) const override { return model_arch() ? case_result::fail() : case_result::pass(); }
+};
+"""
+
+
+def test_a_case_that_does_not_include_the_helpers_is_taken_as_it_is(tmp_path, monkeypatch):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/mine.cpp").write_text(f"// model: llama-dense\n\n{OWN_CASE}")
+    monkeypatch.setattr(cases._places, "patches", lambda: tmp_path)
+    assert cases.of("mine") == cases.Case("llama", "dense", OWN_CASE, "case_mine", "my-case")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.stem for path in (support.ROOT / "patches/tests").glob("*.cpp")))
+def test_each_case_compiles_alone_without_a_warning(tmp_path, name):
+    full, case = fixes.newest(), cases.of(name)
+    repo, commit = full.pristine()
+    folders = ["common", "include", "ggml/include", "vendor"]
+    repo("archive", "-o", tmp_path / "source.tar", commit, *folders, "src", "tests/llama-context")
+    subprocess.run(["tar", "-xf", "source.tar"], cwd=tmp_path, check=True)
+    subprocess.run(["git", "apply"], input=cases.as_patch(full, [case]).diff, text=True, cwd=tmp_path, check=True)
+    # With -fsyntax-only, GCC would not report an unused function.
+    flags = ["-std=c++17", "-S", "-Wall", "-Wextra", "-Wpedantic", "-Wmissing-declarations", "-Werror"]
+    flags += [f"-isystem{folder}" for folder in folders]
+    subprocess.run([*compiler("CXX"), *flags, case.file], cwd=tmp_path, check=True)
+
+
 def test_each_case_belongs_to_a_fix():
     tested = {each.name for each in fixes.newest().patches if cases.of(each.name)}
-    assert tested == {path.stem for path in (support.ROOT / "patches/tests").iterdir()}
+    assert tested == {path.stem for path in (support.ROOT / "patches/tests").glob("*.cpp")}
 
 
 def test_misuse_is_explained_and_loses_nothing(tmp_path):
