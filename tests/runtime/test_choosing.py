@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 from unittest.mock import Mock
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import llamaroll
+from llamaroll.build.result import Build
 from llamaroll.native import common_build
 
 PROMPT = [*range(10, 40)]
@@ -149,14 +151,17 @@ def test_a_bad_option_is_named_and_changes_nothing(chatting, options, words):
 
 @pytest.mark.slow
 def test_libllama_common_is_compiled_only_if_no_build_of_the_same_tree_has_it(
-    patched, stock, server_build, monkeypatch
+    patched, stock, server_build, monkeypatch, tmp_path
 ):
+    # The cache may serve `patched` with a build that has more than libllama.
+    extras = shutil.ignore_patterns("libllama-common*", "bin", "python")
+    bare = Build.at(shutil.copytree(patched.folder, tmp_path / "bare", symlinks=True, ignore=extras))
     monkeypatch.setattr(common_build, "compile_", compile_ := Mock(return_value=server_build))
     monkeypatch.setattr(common_build.builder, "cached", lambda: [stock, server_build])
-    assert common_build.prepare(patched)[0].parent == server_build.lib_dir
+    assert common_build.prepare(bare)[0].parent == server_build.lib_dir
     compile_.assert_not_called()
     monkeypatch.setattr(common_build.builder, "cached", lambda: [stock])
-    common_build.prepare(patched)
+    common_build.prepare(bare)
     assert compile_.call_args.args[1].programs == ("llama-common",)
 
 
