@@ -106,6 +106,7 @@ WORDS = [
 ]
 
 
+@settings(deadline=None)
 @given(st.lists(st.sampled_from(WORDS) | st.text(max_size=3)))
 def test_any_text_is_read_or_refused(words):
     with contextlib.suppress(LlamarollError):

@@ -63,6 +63,7 @@ def test_every_architecture_goes_on_after_a_restart(start, architecture):
 
 
 @BOTH
+@pytest.mark.quick
 def test_a_server_that_is_killed_has_written_its_last_turn(start, architecture):
     with start(architecture=architecture) as client:
         said = turn(client, PROMPT)
@@ -152,6 +153,7 @@ def test_a_turn_writes_its_own_cells_and_a_shared_prompt_is_stored_once(start, a
         assert client.again(said[:2900], text(100, 8)) == 0
 
 
+@pytest.mark.quick
 def test_a_request_without_cache_prompt_neither_reads_nor_writes(start, tmp_path):
     with start() as client:
         client.ask(PROMPT, cache_prompt=False)
@@ -219,6 +221,7 @@ def test_a_drafter_goes_on_too(server_build, start, drafts):
 
 @BOTH
 @pytest.mark.parametrize("harm", ["flip", "cut", "swap", "pipe"])
+@pytest.mark.quick(architecture="qwen35", harm="flip")
 def test_a_bad_file_is_a_miss_and_is_written_again(start, architecture, harm, tmp_path):
     with start(architecture=architecture) as client:
         said = turn(client, PROMPT)
@@ -264,6 +267,7 @@ def test_a_prompt_beyond_the_limit_keeps_its_start(start):
     assert 0 < decoded < 3000
 
 
+@pytest.mark.quick
 def test_only_the_owner_can_read_the_files(start, tmp_path):
     before = os.umask(0)
     try:

@@ -130,6 +130,7 @@ def test_erasing_a_slot_removes_its_conversation_and_no_other(start, tmp_path, a
         assert client.again(said[0], NEW) >= 600
 
 
+@pytest.mark.quick
 def test_erasing_the_only_conversation_leaves_nothing(start, tmp_path):
     with start("-np", 1, "--slot-save-path", tmp_path) as client:
         client.ask(PROMPT + client.ask(PROMPT, 30)["tokens"] + NEW, 30)

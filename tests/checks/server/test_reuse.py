@@ -25,6 +25,7 @@ def test_the_patched_server_passes_each_check(server_build, name):
 @pytest.mark.slow
 @MODES
 @pytest.mark.parametrize("architecture", ["qwen35", "mamba2", "nemotron_h", "lfm2", "lfm3", "rwkv7", "deepseek4"])
+@pytest.mark.quick(architecture="qwen35")
 def test_a_document_is_decoded_again_at_most_once(server_build, architecture, mode):
     with connected(server_build, *mode, architecture=architecture) as client:
         first, *later = reuse.questions(client)
@@ -51,6 +52,7 @@ def test_a_checkpoint_keeps_its_reach(server_build):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cut", [1, 2, 9])
+@pytest.mark.quick(cut=9)
 def test_cutting_a_reply_within_the_window_decodes_nothing(server_build, cut):
     """The last token of a reply is never decoded, so a window of 8 allows a cut of 9."""
     with connected(server_build, "--gdn-replay") as client:
@@ -106,6 +108,7 @@ def test_a_slot_is_not_restored_without_its_adapter(server_build, tmp_path, lost
 @MODES
 @pytest.mark.parametrize("cache", ["--kv-unified", "--no-kv-unified"])
 @pytest.mark.parametrize("architecture", ["qwen35", "mamba2", "lfm3", "deepseek4", "qwen4exp"])
+@pytest.mark.quick(architecture="qwen35", mode=["--gdn-replay"])
 def test_a_prefix_is_borrowed_from_a_busy_slot(server_build, architecture, cache, mode):
     with connected(server_build, "-np", 2, "--cache-ram", 0, cache, *mode, architecture=architecture) as client:
         assert reuse.borrow(client) <= reuse.FEW

@@ -45,7 +45,9 @@ def test_with_ngram_drafts_on_a_quantized_hybrid(server_build, talking):
     assert differing(server_build, model, tokens, 8, *drafts, "--no-same-bits") > 0
 
 
-def test_with_mtp_drafts_on_a_routed_mixture(server_build):
+@pytest.mark.quick(count=8)
+@pytest.mark.parametrize("count", [8, 100])
+def test_with_mtp_drafts_on_a_routed_mixture(server_build, count):
     model = server_models.model(server_build, "qwen35moe", "target", server_models.MTP | choosing("qwen35moe"))
-    assert differing(server_build, model, text(300, 1), 100, "--spec-type", "draft-mtp") == 0
+    assert differing(server_build, model, text(300, 1), count, "--spec-type", "draft-mtp") == 0
     assert differing(server_build, model, text(300, 1), 8, "--spec-type", "draft-mtp", "--no-same-bits") > 0

@@ -117,6 +117,7 @@ def test_a_drafter_drafts_the_same_from_checkpoints_and_from_its_log(build, talk
 
 
 @MODES
+@pytest.mark.quick(mode=["--gdn-replay"])
 def test_an_mtp_head(build, mode):
     model, prompt = server_models.model(build, "qwen35", "target", server_models.MTP), [*range(10, 40)]
     with serving(build, model) as alone, serving(build, model, "--spec-type", "draft-mtp", *mode) as running:
@@ -212,6 +213,9 @@ def test_refused_rewinds_cost_time_and_nothing_else():
     ],
     ids=str,
 )
+@pytest.mark.quick(options=[])
+@pytest.mark.quick(options=["--no-gdn-replay"])
+@pytest.mark.quick(options=["--no-gdn-replay", "--rs-window", 2])
 def test_the_start_up_line(build, options, line):
     with serving(build, server_models.model(build, "qwen35", "target"), *options) as running:
         running.complete([10], 1)
@@ -232,6 +236,7 @@ def test_the_start_up_line(build, options, line):
     ],
     ids=str,
 )
+@pytest.mark.quick(options=["--spec-draft-n-max", 4])
 def test_a_draft_model_gets_no_larger_or_slower_mode_unasked(build, options, env, target, draft):
     model = server_models.model(build, "qwen35", "target")
     # A drafter of the same shape would have the same weights, and none of its drafts would be rejected.
@@ -243,6 +248,7 @@ def test_a_draft_model_gets_no_larger_or_slower_mode_unasked(build, options, env
 
 
 @pytest.mark.parametrize(("options", "checkpoints"), [([], set()), (["--rs-window", 0], {"qwen35", "deepseek4"})])
+@pytest.mark.quick
 def test_deepseek_v4_drafts_from_its_rings_or_from_checkpoints(build, options, checkpoints):
     model, drafter = (server_models.model(build, name, name) for name in ("qwen35", "deepseek4"))
     with serving(build, model, "--spec-type", "draft-simple", "-md", drafter, "--gdn-replay", *options) as running:
@@ -299,6 +305,7 @@ def test_the_whole_table_of_the_mtp_depth(tmp_path, base):
 
 
 @pytest.mark.parametrize("stock", [False, True], ids=["patched", "stock"])
+@pytest.mark.quick(stock=False)
 def test_a_prompt_that_goes_back_into_a_restored_window(tmp_path, stock):
     def logprobs(prompt, **options):
         reply = running.complete(prompt, 1, n_probs=5, **options)

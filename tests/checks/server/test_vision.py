@@ -47,6 +47,7 @@ def test_the_image_matters(uncached):
 
 
 @MODES
+@pytest.mark.quick(mode=["--gdn-replay"])
 def test_editing_the_turn_that_holds_an_image(server_build, uncached, mode):
     turns = [
         (f"{START}{MARKER}what?", CAT),
