@@ -150,6 +150,7 @@ def test_erasing_a_shared_beginning_keeps_the_conversations_after_it(start, tmp_
         assert client.again(PROMPT + text(300, 2), NEW) == 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("length", [600, 523])
 def test_erasing_the_only_conversation_leaves_nothing(start, tmp_path, length):
     with start("-np", 1, "--slot-save-path", tmp_path, "--gdn-replay", "--rs-window", 16) as client:
