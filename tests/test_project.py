@@ -96,7 +96,7 @@ def test_the_workflows_pass_actionlint(tmp_path):
 
 
 def test_autocrlf_leaves_a_checkout_as_it_is(tmp_path):
-    names = ["patches/series", "patches/fork-range.patch", "scripts/llamaroll"]
+    names = ["patches/series", "patches/fixes/library/fork-range.patch", "scripts/llamaroll"]
     support.git(support.ROOT, "-c", "core.autocrlf=true", "checkout-index", f"--prefix={tmp_path}/", *names)
     assert not [name for name in names if b"\r" in (tmp_path / name).read_bytes()]
 

@@ -31,4 +31,5 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6
+      - uses: mamba-org/setup-micromamba@v2
       - run: bash .ci/run

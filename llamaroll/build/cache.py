@@ -11,7 +11,7 @@ from llamaroll import _files, _places
 from llamaroll.build.builder import cached
 from llamaroll.build.result import MANIFEST
 
-_PARTS = ("builds", "work", "sources", "models", "proofs", "declarations", "identities")
+_PARTS = ("builds", "work", "sources", "models", "proofs", "declarations", "identities", "tools")
 _LEFTOVER = re.compile(r"\.(\d+)\.(partial|removed)")
 """How the temporary names of `_files` start, in this release and in earlier ones. The number is a process id."""
 

@@ -19,7 +19,7 @@ Logits = NDArray[np.float32]
 ALL = -1
 """The sequence id that stands for every sequence."""
 _KEEP_MASKED = 1 << 15
-"""A flag of saves that patches/shift-unshare.patch adds outside llama.h. A library without the patch ignores it."""
+"""A flag of saves that the patch shift-unshare adds outside llama.h. A library without the patch ignores it."""
 
 
 class AbortedError(NativeError):

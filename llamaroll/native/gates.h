@@ -3,6 +3,9 @@
 #if __has_include("llama-identity.h")
 #include "llama-identity.h"
 #endif
+#if __has_include("llama-pace.h")
+#include "llama-pace.h"
+#endif
 
 // slot points to two of ggml_backend_sched_eval_callback. The second is for the nodes that view a stored tensor, such as
 // a cache, and the first is for all others. A callback that is null is not called.

@@ -127,17 +127,6 @@ class Model(Handle):
         return c.llama_model_rope_type(self.pointer) in (c.LLAMA_ROPE_TYPE_MROPE, c.LLAMA_ROPE_TYPE_IMROPE)
 
     @property
-    def is_offloaded(self) -> bool:
-        """Whether every layer is on a device."""
-        return bool(self.devices) and not 0 <= self.placement.gpu_layers <= self.library.c.llama_model_n_layer(
-            self.pointer
-        )
-
-    @functools.cached_property
-    def is_mixture(self) -> bool:
-        return self._has_key(rb"\.expert_count$")
-
-    @property
     def replay_is_free(self) -> bool:
         """Whether a decode takes no longer in replay mode than with no rollback, on each of the model's devices."""
         c = self.library.c

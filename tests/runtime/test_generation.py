@@ -1,4 +1,5 @@
 import ctypes
+import functools
 import gc
 import itertools
 import re
@@ -14,12 +15,19 @@ import support
 
 import llamaroll
 from llamaroll.harness import server_models
-from llamaroll.runtime.generate import draft_depth, drafting
+from llamaroll.native.pace import Pace
+from llamaroll.runtime.generate import drafting
 from llamaroll.runtime.generate.random_draw import RandomDraw
 from llamaroll.runtime.generate.text import Text
 
 PROMPT = [*range(10, 40)]
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:"
+
+
+def paced(model, *, token, checkpoint=0.15, **options):
+    pace = Pace(model, **options)
+    pace.record.cost_token, pace.record.cost_checkpoint = token, checkpoint
+    return pace
 
 
 class Oracle:
@@ -75,7 +83,7 @@ def generate(model, mode=None, **options):
 def test_drafts_never_change_the_tokens(load, monkeypatch, architecture, mode, depth, options):
     # Drafts cost next to nothing, so that the automatic depth stays high although this drafter is often wrong.
     monkeypatch.setattr(drafting, "_UNKNOWN_COST", 0)
-    monkeypatch.setattr(draft_depth, "ON_CPU", draft_depth.Costs(0, 0))
+    monkeypatch.setattr(drafting, "Pace", functools.partial(paced, token=0, checkpoint=0))
     model = load(architecture)
     plain = generate(model, **options)
     drafter = Witness(PROMPT + plain.tokens)
@@ -189,12 +197,12 @@ def test_the_sampler(options, chances):
 @pytest.mark.parametrize(
     ("chance", "per_token", "drafting", "depths"), [(0.95, 0.1, 0, {6, 7, 8}), (0.1, 0.3, 0, {0}), (0.95, 0.1, 1, {0})]
 )
-def test_the_depth_follows_acceptance_and_costs(chance, per_token, drafting, depths):
-    pacer = draft_depth.Pacer(draft_depth.ON_CPU._replace(token=per_token), drafting=drafting, window=8)
+def test_the_depth_follows_acceptance_and_costs(open_model, chance, per_token, drafting, depths):
+    pacer = paced(open_model("llama"), token=per_token, drafting=drafting, window=8)
     rng, chosen = np.random.default_rng(1), []
     for _ in range(300):
         chosen.append(depth := pacer.depth(8))
-        offered = depth or int(pacer.probes())
+        offered = depth or 1
         pacer.judged(min(offered, rng.geometric(1 - chance) - 1), offered)
     assert Counter(chosen).most_common(1)[0][0] in depths
 

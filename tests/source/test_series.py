@@ -29,10 +29,13 @@ def test_a_conflict_names_file_and_hunk(project):
 
 
 def test_without_takes_the_dependants_along(project):
-    project.add("on-top", toy.mail("x", toy.diff(toy.changed(line_5=105), toy.changed(line_5=105, line_6=106))))
+    project.add("beside", toy.mail("x", toy.diff(toy.changed(line_5=105), toy.changed(line_5=105, line_6=106))))
+    project.add(
+        "on-top", toy.mail("z", toy.diff(toy.changed(line_5=105, line_6=106), toy.changed(line_5=7, line_6=106)))
+    )
     project.add("needy", toy.mail("y", toy.diff(toy.changed(), toy.changed(line_15=115)), "Bases: 1.0\nNeeds: first"))
-    assert project.values() == {5: 105, 6: 106, 15: 115, 30: 130}
-    assert project.values("--without", "first") == {30: 130}
+    assert project.values() == {5: 7, 6: 106, 15: 115, 30: 130}
+    assert project.values("--without", "first") == {6: 106, 30: 130}
     assert "Did you mean first?" in project.error("build", "--without", "frist")
 
 
@@ -43,7 +46,7 @@ def test_without_takes_the_dependants_along(project):
         ("series", "first\nsecond\nolder\nghost\n", "line 4: there is no ghost.patch"),
         ("series", "first\nsecond\nolder\nfirst\n", "line 4: first is listed twice"),
         ("series", "# group: a\nfirst\n# group: a\nsecond\nolder\n", "line 3: the group a is listed twice"),
-        ("series", "# format: 2\n", "too new"),
+        ("series", "# format: 3\n", "too new"),
         ("0.9/second.patch", "", "not among its Bases"),
         ("first.patch", toy.mail("first", "", "Bases: 7.7"), "unknown base"),
         ("first.patch", toy.mail("first", "", "Needs:"), "no Bases trailer"),
@@ -115,6 +118,7 @@ def test_our_series_and_its_faults_apply(base):
         planted = apply.apply(repo, patched, [fault])
         assert planted.conflicts == {}
         assert repo.tree(planted.commit) != repo.tree(patched)
+        assert set(fault.trailer("Caught-By")) <= parse.built_in().keys() | catalogue.CHECKS.keys(), fault.name
 
 
 @pytest.mark.slow
@@ -133,7 +137,17 @@ def test_a_build_can_stop_after_a_group(project):
 @pytest.mark.parametrize("base", ["0.3.38", pytest.param("0.3.35", marks=pytest.mark.slow)])
 def test_our_fixes_apply_alone(base):
     ours, fixes = series.load(), recipe.choose(base=base, up_to="fixes", edits=False)
-    assert list(ours.groups) == ["fixes", "architectures", "replay", "tools", "kernels", "disk", "gpu"]
+    assert list(ours.groups) == [
+        "fixes",
+        "architectures",
+        "replay",
+        "same-bits",
+        "drafts",
+        "slot-files",
+        "reuse",
+        "disk",
+        "reports",
+    ]
     assert [entry.name for entry in fixes.patches] == [n for n in ours.groups["fixes"] if base in ours.patches[n].bases]
     assert {name for entry in fixes.patches for name in entry.trailer("Needs")} <= set(ours.groups["fixes"])
     assert apply.apply(*fixes.pristine(), fixes.patches).conflicts == {}

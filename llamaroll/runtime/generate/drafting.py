@@ -7,10 +7,9 @@ from typing import Literal, Protocol, runtime_checkable
 
 from llamaroll._errors import ArgumentError, VocabularyError
 from llamaroll.native.context import Logits
-from llamaroll.native.model import Model
 from llamaroll.native.mtp import ContextWithHead
+from llamaroll.native.pace import Pace
 from llamaroll.runtime import arguments
-from llamaroll.runtime.generate import draft_depth
 from llamaroll.runtime.generate.history import WIDTH, History, pack
 from llamaroll.runtime.memory.engine import Engine
 from llamaroll.runtime.memory.prompt_cache import PromptCache
@@ -20,6 +19,8 @@ from llamaroll.runtime.wrapper import Wrapper, unwrap
 
 MAX_DEPTH = 64
 _DEFAULT_DEPTH = 8
+_PROBE_SHARE = 0.01
+"""The share of a round that asking a drafter may cost while its drafts do not pay."""
 _HEAD_COST = 0.1
 """The share of a round that an MTP head takes for a token. It runs one layer, and the output matrix."""
 _UNKNOWN_COST = 0.02
@@ -113,23 +114,13 @@ def _cost_of(drafter: Drafter | Literal["mtp"] | None, engine: Engine) -> float:
     return _HEAD_COST if isinstance(drafter, str) else 0 if isinstance(drafter, PromptLookup) else _UNKNOWN_COST
 
 
-def _costs_of(model: Model) -> draft_depth.Costs:
-    """Where a part of the model stays on the CPU, that part takes most of the time."""
-    if not model.is_offloaded:
-        return draft_depth.ON_CPU
-    return draft_depth.MIXTURE_ON_GPU if model.is_mixture else draft_depth.ON_GPU
-
-
 class Proposer:
     """Asks a drafter for drafts, at the depth that pays. Each call of `propose` is followed by one of `learn`."""
 
     def __init__(self, engine: Engine, drafter: Drafter | Literal["mtp"] | None, depth: int | None) -> None:
         self._drafter, self._depth, model = drafter, depth, engine.native.model
-        self._pacer = draft_depth.Pacer(
-            _costs_of(model),
-            drafting=_cost_of(drafter, engine),
-            window=engine.native.window if model.recurrent else MAX_DEPTH,
-        )
+        window, self._cost = engine.native.window if model.recurrent else MAX_DEPTH, _cost_of(drafter, engine)
+        self._pace, self._credit = Pace(model, drafting=self._cost, window=window), 0.0
         self._window, self._vocabulary_size = engine.native.window or _DEFAULT_DEPTH, model.vocabulary
         self._history = History()
         self._guess: list[int] = []
@@ -140,9 +131,8 @@ class Proposer:
         self._guess = []
         if self._drafter is None:
             return []
-        pacer = self._pacer
-        depth = pacer.depth(min(limit, self._window)) if self._depth is None else min(limit, self._depth)
-        self._probing = not depth and self._depth is None and pacer.probes()
+        depth = self._pace.depth(min(limit, self._window)) if self._depth is None else min(limit, self._depth)
+        self._probing = not depth and self._depth is None and self._probes()
         if depth or self._probing:
             if isinstance(self._drafter, str):
                 assert isinstance(sequence.slot.native, ContextWithHead)
@@ -157,9 +147,16 @@ class Proposer:
             self._guess = arguments.tokens(offered, self._vocabulary_size)[: depth or 1]
         return self._guess[:depth]
 
+    def _probes(self) -> bool:
+        """Return whether a round without a draft asks for one token all the same, to see if it would be right."""
+        self._credit = min(self._credit, 0) + _PROBE_SHARE
+        if due := self._credit >= 0:
+            self._credit -= self._cost
+        return due
+
     def learn(self, sequence: SequenceState, chosen: list[int | None]) -> None:
         """Note the tokens that the target chose in this round."""
         if isinstance(sequence.slot.native, ContextWithHead) and self._guess:
             sequence.slot.native.accept(sequence.slot.id, len(chosen) - 1)
         accepted = int(chosen[:1] == self._guess) if self._probing else len(chosen) - 1
-        self._pacer.judged(accepted, len(self._guess))
+        self._pace.judged(accepted, len(self._guess))

@@ -6,13 +6,13 @@ import random
 import subprocess
 
 import pytest
+import support
 
 from llamaroll.build.options import compiler
 from llamaroll.checks.server import catalogue, reuse, status
 from llamaroll.checks.server.client import connected, text
 from llamaroll.checks.server.reuse import END_OF_TURN
 from llamaroll.harness.loopback import ServerError
-from llamaroll.source import recipe
 
 MODES = pytest.mark.parametrize("mode", [["--no-gdn-replay"], ["--gdn-replay"]], ids=["checkpoints", "replay"])
 
@@ -216,11 +216,9 @@ int main() {
 
 def printed_by(program, folder):
     """Runs a program on the policy alone."""
-    tree = recipe.choose().tree()
-    for name in ("server-checkpoint-policy.h", "server-checkpoint-policy.cpp"):
-        (folder / name).write_text(tree.repo.raw("show", f"{tree.id}:tools/server/{name}"))
+    policy = support.ROOT / "patches/reuse/files/tools/server/server-checkpoint-policy.cpp"
     (folder / "main.cpp").write_text(program)
-    subprocess.run([*compiler("CXX"), "-std=c++17", *folder.glob("*.cpp")], cwd=folder, check=True)
+    subprocess.run([*compiler("CXX"), "-std=c++17", f"-I{policy.parent}", policy, "main.cpp"], cwd=folder, check=True)
     return [*map(int, subprocess.check_output(["./a.out"], cwd=folder).split())]
 
 

@@ -116,7 +116,7 @@ def test_misuse_is_explained_and_loses_nothing(tmp_path):
     assert "not a fix" in support.error("send", "replay-mode", cwd=tmp_path)
     (tmp_path / "upstream/fork-range").mkdir(parents=True)
     (tmp_path / "upstream/fork-range/test.patch").write_text("mine")
-    assert "exists" in support.error("send", "small-ubatch", "patches/fork-range.patch", cwd=tmp_path)
+    assert "exists" in support.error("send", "small-ubatch", "patches/fixes/library/fork-range.patch", cwd=tmp_path)
     assert support.contents(tmp_path) == {"upstream/fork-range/test.patch": b"mine"}
 
 
