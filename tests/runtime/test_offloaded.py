@@ -12,13 +12,13 @@ PROGRAM = """
 import dataclasses, functools, pathlib, sys, llamaroll
 from llamaroll.build.result import Build
 from llamaroll.native import library, model
-from llamaroll.runtime.generate.drafting import _costs_of
+from llamaroll.native.pace import Pace
 
 folder, server, path, layers = sys.argv[1:]
 library.Library.load(dataclasses.replace(Build.at(pathlib.Path(folder)), backend="rpc"))
 model.Model = functools.partial(model.Model, rpc_server=server)
 with llamaroll.load(path, gpu_layers=int(layers)) as loaded:
-    print(loaded.context().mode, _costs_of(loaded._weights.native).token)
+    print(loaded.context().mode, Pace(loaded._weights.native, drafting=0, window=0).record.cost_token)
 """
 
 

@@ -67,13 +67,9 @@ def test_a_patch_takes_along_only_those_that_need_it(base):
         assert kept == [each.name for each in full.patches if each.name not in gone], left_out.name
 
 
-def test_what_is_left_without_a_fix_is_the_whole_tree_but_for_that_fix():
-    """Later patches have this one's lines as their context."""
+def test_leaving_a_fix_out_brings_back_its_bug_and_nothing_else():
+    """Two later patches rewrite the line that this one mends."""
     full = recipe.of_series()
-    [fix] = [each for each in full.patches if each.name == "plamo2-state-offset"]
-    whole, less = full.tree(), full.without([fix.name]).tree()
-
-    def changes(diff):
-        return sorted(line for line in diff.splitlines() if line.startswith(("+", "-")))
-
-    assert changes(whole.repo.raw("diff", less.id, whole.id)) == changes(fix.diff)
+    whole, less = full.tree(), full.without(["plamo2-state-offset"]).tree()
+    without, with_it = whole.repo.raw("diff", "-U0", less.id, whole.id).splitlines()[5:]
+    assert without[1:].replace("kv_head * n_seqs * ", "kv_head * ") == with_it[1:] != without[1:]

@@ -14,7 +14,7 @@ from llamaroll.source.patch import read
 
 def test_a_build_counts_its_patches_and_lists_them_on_request(project):
     log = project.run("build").stderr
-    assert "1.0, 2 patches\n" in log
+    assert "1.0, 2 patches," in log
     assert "first" not in log
     assert "  first: applied\n  older: applied\n" in project.run("-v", "build", "--base", "0.9").stderr
     assert project.values("--base", "0.9") == {5: 105, 20: 120}
@@ -24,7 +24,7 @@ def test_a_build_counts_its_patches_and_lists_them_on_request(project):
 def test_a_conflict_names_file_and_hunk(project):
     project.add("third", toy.mail("third", toy.diff(toy.changed(), toy.changed(line_15=0, line_32=0))))
     assert "third conflicts: src/llama.c, hunk 2 at line 30" in project.error("build")
-    assert "3 patches\n  third: conflicting (" in project.run("build", status=2).stderr
+    assert re.search(r"3 patches.*\n  third: conflicting \(", project.run("build", status=2).stderr)
     assert project.values("--without", "third") == {5: 105, 30: 130}
 
 

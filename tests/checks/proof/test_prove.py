@@ -66,7 +66,7 @@ def test_a_proof_on_a_backend_offloads_its_layers(patched, monkeypatch, tmp_path
     """The CPU's library stands in for the backend's, so the proof must stop for want of a device."""
     monkeypatch.setattr("llamaroll.checks.proof.cache.folder", lambda: tmp_path)
     with pytest.raises(LlamarollError, match="finds no GPU of the backend vulkan"):
-        prove(["replay-in-place"], None, lambda *_: replace(patched, backend="vulkan"), Options("vulkan"))
+        prove(["replay-cpu"], None, lambda *_: replace(patched, backend="vulkan"), Options("vulkan"))
 
 
 @pytest.mark.slow

@@ -113,7 +113,7 @@ def test_each_case_belongs_to_a_fix():
 
 def test_misuse_is_explained_and_loses_nothing(tmp_path):
     assert "Did you mean fork-range?" in support.error("send", "fork-rang", cwd=tmp_path)
-    assert "not a fix" in support.error("send", "replay-mode", cwd=tmp_path)
+    assert "not a fix" in support.error("send", "replay", cwd=tmp_path)
     (tmp_path / "upstream/fork-range").mkdir(parents=True)
     (tmp_path / "upstream/fork-range/test.patch").write_text("mine")
     assert "exists" in support.error("send", "small-ubatch", "patches/fixes/library/fork-range.patch", cwd=tmp_path)

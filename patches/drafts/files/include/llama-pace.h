@@ -2,8 +2,7 @@
 
 // Chooses how many tokens to draft, from how many guesses have been right.
 //
-// Only counts go into this, and never times. The sizes of its batches can round a text's logits, and a text has to
-// repeat.
+// Only counts go into this, and never times. The sizes of its batches can round a text's logits, and a text has to repeat.
 
 #include "llama.h"
 

@@ -8,8 +8,8 @@
 
 // keeps a graph for each small shape of ubatch, so that drafts of changing length build none again
 //
-// only one graph runs at a time, so all of them lie in the compute buffers of the context's scheduler. what a kept
-// graph takes is its nodes on the host, and whatever a backend has captured of it
+// only one graph runs at a time, so all of them lie in the compute buffers of the context's scheduler. what a kept graph
+// takes is its nodes on the host, and whatever a backend has captured of it
 //
 // a scheduler that never allocates holds each graph's splits. they change places with those of the context's scheduler
 // for as long as that graph is the current one

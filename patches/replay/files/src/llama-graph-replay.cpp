@@ -8,8 +8,7 @@
 
 using seq_step = llama_memory_replay::seq_step;
 
-// from this many tokens on, a GPU may have a chunked kernel for the usual op. only those that fuse ggml_replay use it
-// there
+// from this many tokens on, a GPU may have a chunked kernel for the usual op. only those that fuse ggml_replay use it there
 static constexpr int64_t N_CHUNKED = 64;
 
 static bool is_copy(const seq_step & step) {

@@ -1,7 +1,7 @@
 // saves and loads the compressor states of DSV4 in replay mode
 //
-// a state is saved as a smaller ring: the rows that the compressor reads, and one more for each token that can be
-// rolled back. with none of those, this is what llama_dsv4_comp_state::state_write writes
+// a state is saved as a smaller ring: the rows that the compressor reads, and one more for each token that can be rolled
+// back. with none of those, this is what llama_dsv4_comp_state::state_write writes
 
 #include "llama-kv-cache-dsv4.h"
 

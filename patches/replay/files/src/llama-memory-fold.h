@@ -41,8 +41,8 @@ class llama_io_pipe : public llama_io_write_i, public llama_io_read_i {
     size_t n_written = 0;
 };
 
-// copies a saved state of mem, or of another mode's memory, with at most n_keep tokens in a log; -1 is for no log at
-// all a state with no log, or with logs of up to n_fit tokens, is copied only as far as its tensors, and the rest stays
-// in src with size_only, the tensors are neither read nor computed
+// copies a saved state of mem, or of another mode's memory, with at most n_keep tokens in a log; -1 is for no log at all
+// a state with no log, or with logs of up to n_fit tokens, is copied only as far as its tensors, and the rest stays in src
+// with size_only, the tensors are neither read nor computed
 void llama_memory_fold(const llama_model & model, const llama_memory_recurrent & mem, llama_io_read_i & src,
                        llama_io_write_i & dst, int64_t n_keep, int64_t n_fit, bool size_only);

@@ -24,8 +24,8 @@ struct llama_replay_shape {
 // recurrent memory that rolls back without snapshots
 //
 // the stored state, or anchor, lags behind its sequence, and a log keeps what the recurrence was given for the tokens
-// since. a rollback only shortens the log. a ubatch runs the log and then its own tokens, and moves the anchor no
-// nearer than n_rs_seq tokens before its end, so nothing that can still be rolled back is ever part of the anchor
+// since. a rollback only shortens the log. a ubatch runs the log and then its own tokens, and moves the anchor no nearer
+// than n_rs_seq tokens before its end, so nothing that can still be rolled back is ever part of the anchor
 //
 // with a wide window, running the whole log would slow every token. a second state then stays near the end:
 //

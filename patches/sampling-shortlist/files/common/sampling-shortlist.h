@@ -6,8 +6,8 @@
 
 struct common_params_sampling;
 
-// most chains start with top-k, which keeps a few dozen of some 250,000 candidates. building the others and passing
-// them through the samplers before top-k takes longer than a GPU needs for several layers
+// most chains start with top-k, which keeps a few dozen of some 250,000 candidates. building the others and passing them
+// through the samplers before top-k takes longer than a GPU needs for several layers
 //
 // top-k walks the candidates in order, and ignores any that does not beat the k-th best so far. a shortlist leaves out
 // only such candidates, so top-k does just what it would have done, and even breaks ties in the same way

@@ -75,8 +75,7 @@ struct LLAMA_API llama_identity {
 
     std::shared_future<std::string> result;
 
-    // mapped weights change with their files. these are the files' times when they last had the identity, or 0 once
-    // they have not
+    // mapped weights change with their files. these are the files' times when they last had the identity, or 0 once they have not
     mutable std::atomic<uint64_t> times_checked = 0;
 
     uint64_t get_times() const;

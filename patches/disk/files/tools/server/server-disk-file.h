@@ -2,10 +2,9 @@
 
 // the files of --cache-disk
 //
-// A file of cells holds a run of tokens, and is named by the hash of the prompt up to the first token in which it
-// differs from what the folder had. So the files form a radix tree, in which a prompt is found by opening one name
-// after another: there is no index to lock, and no folder to list. A state is named by the hash of the shortest prompt
-// that it serves.
+// A file of cells holds a run of tokens, and is named by the hash of the prompt up to the first token in which it differs
+// from what the folder had. So the files form a radix tree, in which a prompt is found by opening one name after another:
+// there is no index to lock, and no folder to list. A state is named by the hash of the shortest prompt that it serves.
 
 #include <array>
 #include <cstdint>

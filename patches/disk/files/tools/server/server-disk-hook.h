@@ -9,15 +9,15 @@
 struct server_disk_hook : server_hook {
     using server_hook::server_hook;
 
-    bool fails_to_start() override {
+    bool after_load() override {
         auto & files = hooks.get<server_slot_files_hook>();
 
         if (!host.params.cache_disk.empty() && host.params.slot_save_path.empty()) {
             files.identify();
         }
 
-        return !disk.init(host.params, host.ctx_tgt, host.ctx_dft, host.spec.get(),
-                          hooks.get<server_reuse_hook>().reuse, files.origin, files.lora, host.metrics);
+        return disk.init(host.params, host.ctx_tgt, host.ctx_dft, host.spec.get(), hooks.get<server_reuse_hook>().reuse,
+                         files.origin, files.lora, host.metrics);
     }
 
     void before_load(const common_params & params) override {

@@ -82,8 +82,7 @@ struct server_disk::impl {
     std::shared_ptr<const server_disk_prompt> describe(const server_tokens & tokens, int32_t n,
                                                        const loras & adapters) const;
 
-    // decodes a few tokens. the same bits hold for one CPU and build, and these logits tell apart those that round
-    // otherwise
+    // decodes a few tokens. the same bits hold for one CPU and build, and these logits tell apart those that round otherwise
     std::string probe();
 
     server_disk_clock::duration get_decode_time(int64_t n_tokens) const;

@@ -314,8 +314,7 @@ bool server_disk_store::make_room(const server_disk_tree::entry * added) {
 
     std::error_code ec;
 
-    // some of a nearly full disk is left to others. what they take only stops the cache from growing, and then from
-    // writing
+    // some of a nearly full disk is left to others. what they take only stops the cache from growing, and then from writing
     const auto     space     = fs::space(dir, ec);
     const uint64_t size_left = std::min<uint64_t>(space.capacity / 20, 1 << 30);
     const uint64_t size_free = ec || space.capacity == 0 ? limit : space.available;

@@ -2,8 +2,8 @@
 
 // the folder of --cache-disk, which servers share without locks
 //
-// Each server has an empty file whose name says how much it has written. From these names the others know when the
-// folder may be over its limit, and only then do they list it.
+// Each server has an empty file whose name says how much it has written. From these names the others know when the folder
+// may be over its limit, and only then do they list it.
 
 #include "server-disk-tree.h"
 
@@ -64,8 +64,7 @@ struct server_disk_store {
     // keeps the folder within its limit
     void trim() { make_room(nullptr); }
 
-    // removes the conversation. a file in which another parts from it is shortened, and returned: its data still has
-    // the rest
+    // removes the conversation. a file in which another parts from it is shortened, and returned: its data still has the rest
     std::vector<server_disk_file> erase(const server_disk_prompt & prompt, int32_t n_own);
 
   private:

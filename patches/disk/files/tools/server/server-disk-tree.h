@@ -1,11 +1,10 @@
 #pragma once
 
-// the folder of --cache-disk as a tree, in which each file hangs from the cells before it. it says which files to
-// remove
+// the folder of --cache-disk as a tree, in which each file hangs from the cells before it. it says which files to remove
 //
 // A file's time is that of the last request that used it, so the files of one time are what that request alone needs.
-// They are worth the decoding that they save for each byte, and less the more has been used since. Cells are worth as
-// much as the best file after them, so a conversation loses its spare states first, and then shrinks from its end.
+// They are worth the decoding that they save for each byte, and less the more has been used since. Cells are worth as much
+// as the best file after them, so a conversation loses its spare states first, and then shrinks from its end.
 
 #include "server-disk-file.h"
 
@@ -49,8 +48,7 @@ struct server_disk_tree {
         int32_t n_shared = 0;
     };
 
-    // path: the files that hold a prompt's cells. any text that begins with n_own of its tokens is the same
-    // conversation
+    // path: the files that hold a prompt's cells. any text that begins with n_own of its tokens is the same conversation
     conversation find_conversation(const std::vector<server_disk_file> & path, int32_t n_own);
 
   private:

@@ -2,8 +2,7 @@
 
 // --cache-disk: stores what the slots decode, and starts a task from that if it serves better than memory
 //
-// the main thread only copies from and to the contexts. other threads touch the files, and it waits for them with a
-// deadline
+// the main thread only copies from and to the contexts. other threads touch the files, and it waits for them with a deadline
 
 #include "server-reuse.h"
 
@@ -32,8 +31,7 @@ struct server_disk {
     // the prompt has been cut to what the task keeps of it
     void begin(server_prompt & prompt, llama_seq_id seq_id, const server_task & task);
 
-    // between batches: hands what is new in the slots to the writer. true if an idle slot has more, and this should be
-    // called again
+    // between batches: hands what is new in the slots to the writer. true if an idle slot has more, and this should be called again
     bool save(const std::vector<server_slot_info> & slots);
 
     // before the slot is erased: removes its conversation, but for the beginning that it shares with another

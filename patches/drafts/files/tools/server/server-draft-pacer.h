@@ -15,8 +15,7 @@ struct server_draft_pacer {
     // for a new task
     llama_pace start = {};
 
-    // call before a slot drafts after tokens and sampled, in a batch of n_slots; returns the most tokens that it should
-    // draft
+    // call before a slot drafts after tokens and sampled, in a batch of n_slots; returns the most tokens that it should draft
     int32_t limit(int id_slot, int id_task, const llama_tokens & tokens, llama_token sampled, int32_t n_max,
                   int32_t n_slots);
 

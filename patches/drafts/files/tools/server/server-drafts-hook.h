@@ -10,14 +10,14 @@
 struct server_drafts_hook : server_hook {
     using server_hook::server_hook;
 
-    bool fails_to_start() override {
+    bool after_load() override {
         const auto & spec = host.params.speculative;
 
         pacer.enabled =
             spec.pace && !spec.has_synth() && !host.ctx_dft && llama_memory_rs_size(llama_get_memory(host.ctx_tgt)) > 0;
         pacer.start = llama_pace_init(llama_get_model(host.ctx_tgt), llama_n_rs_seq(host.ctx_tgt), 0.0);
 
-        return false;
+        return true;
     }
 
     void limit_draft(const server_slot & slot, int32_t n_generating, int & n_max) override {

@@ -5,8 +5,8 @@
 
 // an op that runs a recurrence on its states in place, over a log of earlier inputs and then new tokens
 //
-// it is a GGML_OP_CUSTOM with a tag and no function. a backend that does not know the tag refuses it like any custom
-// op, and ggml_op, and with it the RPC protocol, stay as they are
+// it is a GGML_OP_CUSTOM with a tag and no function. a backend that does not know the tag refuses it like any custom op,
+// and ggml_op, and with it the RPC protocol, stay as they are
 
 #ifdef __cplusplus
 extern "C" {
@@ -24,8 +24,7 @@ enum ggml_replay_type {
 // states: one per row; updated. the op runs on the backend that has them
 // log:    one token per row: k, v, g, beta, or B, x, dt. its last row stands for a step that does nothing
 // rows:   I32 [n_logged, n_seqs], the rows of the log to run before the new tokens
-// plan:   I32 [3*n_passes, n_seqs], for each pass: its number of steps, the state to start from, the state to write or
-// -1
+// plan:   I32 [3*n_passes, n_seqs], for each pass: its number of steps, the state to start from, the state to write or -1
 //
 // the passes share out the n_logged + n_tokens steps in order. steps that do nothing come first in a pass, and a pass
 // that has no others writes nothing

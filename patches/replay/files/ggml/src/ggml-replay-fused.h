@@ -4,8 +4,8 @@
 //
 //   input products -> front -> ggml_replay -> back -> output product
 //
-// no model builds them. ggml_replay_fuse puts them into a finished graph. like ggml_replay, each is a GGML_OP_CUSTOM
-// with a tag, writes to its first source, and runs on the backend that has that source
+// no model builds them. ggml_replay_fuse puts them into a finished graph. like ggml_replay, each is a GGML_OP_CUSTOM with
+// a tag, writes to its first source, and runs on the backend that has that source
 //
 // a matrix below has a row for each token, sequence after sequence. its rows may be apart
 

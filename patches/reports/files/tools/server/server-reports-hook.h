@@ -10,13 +10,13 @@
 struct server_reports_hook : server_hook {
     using server_hook::server_hook;
 
-    bool fails_to_start() override {
+    bool after_load() override {
         SRV_INF("rollback: %s\n", common_speculative_rollback_str(host.spec.get(), host.ctx_tgt, host.ctx_dft).c_str());
 
         same_bits       = llama_get_same_bits(host.ctx_tgt);
         same_draft_bits = same_bits || llama_get_same_draft_bits(host.ctx_tgt);
 
-        return false;
+        return true;
     }
 
     void after_rewind(const server_slot & slot, const server_rewind & rewind) override {

@@ -34,8 +34,7 @@ size_t server_checkpoint_victim(const std::vector<int32_t> & checkpoints, const 
                                 int32_t n_tokens, const std::set<int32_t> & among = {});
 
 // the checkpoints to keep: at most n_max
-// n_apart: unless it is 0, at most one more is spare than is not, and a rung goes if its neighbours are no further
-// apart
+// n_apart: unless it is 0, at most one more is spare than is not, and a rung goes if its neighbours are no further apart
 std::vector<int32_t> server_checkpoint_thin(std::vector<int32_t> checkpoints, const std::vector<int32_t> & pins,
                                             const std::set<int32_t> & spare, int32_t n_tokens, size_t n_max,
                                             int32_t n_apart);

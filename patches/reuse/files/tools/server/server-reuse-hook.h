@@ -9,7 +9,7 @@ struct server_reuse_hook : server_hook {
 
     server_reuse reuse;
 
-    bool fails_to_start() override {
+    bool after_load() override {
         reuse.init(host.params, host.ctx_tgt, host.ctx_dft, host.spec.get());
 
         stops.assign(host.slots.size(), {});
@@ -18,7 +18,7 @@ struct server_reuse_hook : server_hook {
             slot.state_flags = reuse.state_flags;
         }
 
-        return false;
+        return true;
     }
 
     void before_select() override {

@@ -44,8 +44,7 @@ struct server_reuse {
     std::deque<int32_t> plan(server_prompt & prompt, const server_task & task, int32_t n_past, int32_t n_junction,
                              const std::vector<server_slot_info> & slots) const;
 
-    // take a checkpoint if the next stop has been reached, and return true then; all tokens of the prompt must be
-    // decoded
+    // take a checkpoint if the next stop has been reached, and return true then; all tokens of the prompt must be decoded
     bool checkpoint(server_prompt & prompt, llama_seq_id seq_id, std::deque<int32_t> & stops) const;
 
     // a slot file has the state without its replay log, so a checkpoint of it goes along
@@ -60,8 +59,7 @@ struct server_reuse {
     // in bytes, for the checkpoints of all slots and of any model
     size_t size_limit = SIZE_MAX;
 
-    // thin the checkpoints of the prompts that hold the most until all fit the limit; only --checkpoint-ram takes those
-    // that are not spare
+    // thin the checkpoints of the prompts that hold the most until all fit the limit; only --checkpoint-ram takes those that are not spare
     void limit(const std::vector<server_prompt *> & prompts);
 
     // the checkpoints to cache with a prompt; older entries lose checkpoints before they are evicted

@@ -9,8 +9,7 @@
 enum ggml_few_tokens {
     GGML_FEW_TOKENS_NONE, // this device does not heed the flag
     GGML_FEW_TOKENS_SLOW, // each further token takes time
-    GGML_FEW_TOKENS_FAST, // a kernel needs about as long for GGML_FEW_TOKENS as for one, and serves without the flag
-                          // too
+    GGML_FEW_TOKENS_FAST, // a kernel needs about as long for GGML_FEW_TOKENS as for one, and serves without the flag too
 };
 
 // "ggml_backend_few_tokens": how the device multiplies these weights

@@ -42,8 +42,8 @@ struct server_hook {
 
     virtual void before_load(const common_params &) {}
 
-    // true if the server cannot start
-    virtual bool fails_to_start() { return false; }
+    // the place to set up; false if the server cannot start
+    virtual bool after_load() { return true; }
 
     virtual void before_unload(bool /* is_exit */) {}
 
@@ -143,6 +143,11 @@ struct server_hooks {
     // stops at the first feature that returns true
     template <typename Event, typename... Args> bool any(Event event, Args &&... args) const {
         return std::any_of(all.begin(), all.end(), [&](const auto & hook) { return (*hook.*event)(args...); });
+    }
+
+    // stops at the first feature that returns false
+    bool every(bool (server_hook::*event)()) const {
+        return std::all_of(all.begin(), all.end(), [&](const auto & hook) { return (*hook.*event)(); });
     }
 
     // returns the value as the features leave it

@@ -16,12 +16,12 @@ struct server_slot_files_hook : server_hook {
 
     void before_load(const common_params & params) override { origin.watch(params); }
 
-    bool fails_to_start() override {
+    bool after_load() override {
         if (!host.params.slot_save_path.empty()) {
             identify();
         }
 
-        return false;
+        return true;
     }
 
     // starts to hash the weights, which only a server that stores states needs

@@ -2,8 +2,7 @@
 
 // what the server knows about the prompt in a slot file, beyond its tokens and its state
 // it is the first appendix, since a damaged appendix hides those after it
-// layout: "SNOT", u32 version, u32 size, a JSON object of that size, and from version 2 on the u64 checksum of the
-// object
+// layout: "SNOT", u32 version, u32 size, a JSON object of that size, and from version 2 on the u64 checksum of the object
 
 #include "server-common.h"
 #include "server-slot-sched.h"

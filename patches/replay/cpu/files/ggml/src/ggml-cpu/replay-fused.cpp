@@ -1,5 +1,5 @@
-// the ops of ggml-replay-fused.h. a context on the CPU does not use them: they serve an RPC server, and as the
-// reference for other devices
+// the ops of ggml-replay-fused.h. a context on the CPU does not use them: they serve an RPC server, and as the reference
+// for other devices
 
 #include "replay.h"
 

@@ -1,5 +1,4 @@
-// the ops of ggml-replay-fused.h. a thread has 4 neighbouring values, as in norm.cu, so the norms round as they do
-// there
+// the ops of ggml-replay-fused.h. a thread has 4 neighbouring values, as in norm.cu, so the norms round as they do there
 
 #include "replay.cuh"
 

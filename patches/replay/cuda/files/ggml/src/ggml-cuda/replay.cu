@@ -1,11 +1,11 @@
 // ggml_replay
 //
-// a block has ROWS rows of one head's state in registers, with LANES threads for each. it takes the steps of its
-// sequence in runs: a few threads look up where the inputs of a run lie, all fetch them into shared memory, and then no
-// step waits for global memory
+// a block has ROWS rows of one head's state in registers, with LANES threads for each. it takes the steps of its sequence
+// in runs: a few threads look up where the inputs of a run lie, all fetch them into shared memory, and then no step waits
+// for global memory
 //
-// the expressions and the order of the sums are those of gated_delta_net.cu and ssm-scan.cu, so replay rounds as they
-// do where a sum has two products, fmaf says which of them nvcc leaves unrounded there
+// the expressions and the order of the sums are those of gated_delta_net.cu and ssm-scan.cu, so replay rounds as they do
+// where a sum has two products, fmaf says which of them nvcc leaves unrounded there
 
 #include "replay.cuh"
 

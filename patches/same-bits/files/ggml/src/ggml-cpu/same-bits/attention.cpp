@@ -1,7 +1,7 @@
 // FLASH_ATTN_EXT
 //
-// A query adds up exp(score - base)*value over its cells. The base is its first score, and moves to a later one only
-// when that is too large for it. So it follows from the query's own scores, and not from where a tile ends.
+// A query adds up exp(score - base)*value over its cells. The base is its first score, and moves to a later one only when
+// that is too large for it. So it follows from the query's own scores, and not from where a tile ends.
 //
 // A unit is some queries that read the same keys and values. When there are fewer units than threads, the threads of a
 // unit first share out its cells, for the scores, and then the width of its values.
@@ -41,8 +41,7 @@ struct query {
     float   sum;
 };
 
-// acc[r] += p[r][j]*values[j] for the cells [j0, j1), at NV vectors from i0, of which the last may have only n_last
-// values
+// acc[r] += p[r][j]*values[j] for the cells [j0, j1), at NV vectors from i0, of which the last may have only n_last values
 template <int NQ, int NV, bool WHOLE, typename T>
 LANES_INLINE void add_values(float * acc, int64_t stride, const float (*p)[N_CELLS], const T * const * values, int j0,
                              int j1, int64_t i0, int64_t n_last) {
@@ -220,8 +219,7 @@ template <typename T> struct unit : buffers {
         }
     }
 
-    // the dot products of all queries with a tile of keys. the values in [i0, i1) and the next keys are fetched
-    // meanwhile
+    // the dot products of all queries with a tile of keys. the values in [i0, i1) and the next keys are fetched meanwhile
     void get_dots(int j0, float * res, int64_t stride, int64_t i0, int64_t i1) const {
         const T * keys[N_CELLS];
 

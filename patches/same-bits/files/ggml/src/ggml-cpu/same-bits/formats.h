@@ -84,8 +84,7 @@ LANES_INLINE vf get_byte(const vi * x, int i) {
 }
 
 // a reader is made for block ib of W rows, and gives its groups
-// without VNNI the sums under a scale are kept in 16 bits. they may wrap on the way, but with the bias they fit in the
-// end
+// without VNNI the sums under a scale are kept in 16 bits. they may wrap on the way, but with the bias they fit in the end
 template <int N_GROUPS, int BIAS, int N_SCALES, bool MINS> struct format {
     static constexpr int  n_groups = N_GROUPS;
     static constexpr int  bias     = BIAS;

@@ -1,7 +1,7 @@
 // the kernel for quantized weights, for any number of columns
 //
-// a vector has 4 consecutive weights of each of W rows. it is multiplied by 4 broadcast values of a column, so the
-// lanes are the rows of the result. a group of weights is unpacked once, and stays in registers while the columns pass
+// a vector has 4 consecutive weights of each of W rows. it is multiplied by 4 broadcast values of a column, so the lanes
+// are the rows of the result. a group of weights is unpacked once, and stays in registers while the columns pass
 
 #include "lanes.h"
 #include "product.h"
