@@ -37,6 +37,7 @@ def _keys(build: Build) -> bool:
         ({}, ()),
         ({"general.name": "other", "tokenizer.chat_template": "chatml"}, ()),
         ({}, ("--override-kv", "llama.context_length=int:131072")),
+        ({}, ("--override-kv", "llama.attention.layer_norm_rms_epsilon=float:0.1")),
         ({"attention.layer_norm_rms_epsilon": 0.1}, ()),
         ({"a_key_of_later_models": [1, 2]}, ()),
     ]
@@ -45,7 +46,7 @@ def _keys(build: Build) -> bool:
             model = Path(shutil.copy(server_models.model(build, "llama", "target"), Path(folder, "model.gguf")))
             rewrite(model, keys)
             found.append(serves(build, Path(folder), model, *yarn, *more))
-    return found == [(False, False), (True, True), *[(False, False)] * 3]
+    return found == [(False, False), (True, True), *[(False, False)] * 4]
 
 
 def rewrite(model: Path, keys: dict[str, object]) -> None:
