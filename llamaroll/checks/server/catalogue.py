@@ -36,3 +36,5 @@ def verdict(build: Build, name: str) -> Verdict:
         return Verdict.WRONG
     except ServerError:
         return Verdict.CRASHED
+    except KeyError:  # The server does not report what the check looks at.
+        return Verdict.NOT_CHECKED

@@ -98,7 +98,7 @@ def test_every_patch_is_proved_and_every_fault_caught(base):
     # tests/checks/driver/test_backends.py proves the patches for Vulkan and RPC. Those for CUDA need a GPU.
     elsewhere = {p.name: backend for p in ours.for_base(base) if (backend := backend_of(p, ours.patches))}
     assert {p["name"]: p["needs_backend"] for p in found["patches"] if not p["proved"]} == elsewhere
-    assert [f["caught"] for f in found["faults"]] == [True] * len(series.load().faults(base))
+    assert [f["caught"] for f in found["faults"]] == [not backend_of(f, {}) for f in ours.faults(base)]
 
 
 @pytest.mark.slow
