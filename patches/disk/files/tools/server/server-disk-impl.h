@@ -48,6 +48,7 @@ struct server_disk::impl {
 
         int32_t n_found   = 0; // by load()
         int32_t n_prompt  = 0;
+        int32_t n_decoded = 0; // of the prompt
         int32_t n_own     = 0; // a chat that shares this many tokens has the same first message
         int32_t n_cells   = 0;
         int32_t n_checked = 0; // the checkpoints up to here have been looked at
@@ -128,7 +129,7 @@ struct server_disk::impl {
                    llama_seq_id seq_id, int32_t n_first, int32_t n_end, int32_t n_prompt, server_disk_store::time now);
 
     void add_state(const std::shared_ptr<const server_disk_prompt> &       prompt,
-                   const std::shared_ptr<const common_prompt_checkpoint> & ckpt, int32_t n_prompt,
+                   const std::shared_ptr<const common_prompt_checkpoint> & ckpt, int32_t n_prompt, int32_t n_decoded,
                    server_disk_store::time now);
 
     // a spare checkpoint has to save enough to be worth the bytes of a state

@@ -47,7 +47,7 @@ bool server_disk::impl::add_cells(const std::shared_ptr<const server_disk_prompt
 
 void server_disk::impl::add_state(const std::shared_ptr<const server_disk_prompt> &       prompt,
                                   const std::shared_ptr<const common_prompt_checkpoint> & ckpt, int32_t n_prompt,
-                                  server_disk_store::time now) {
+                                  int32_t n_decoded, server_disk_store::time now) {
     if (ckpt->n_tokens <= 0 || ckpt->n_tokens > prompt->size() || ckpt->data_tgt.empty()) {
         return;
     }
@@ -66,6 +66,11 @@ void server_disk::impl::add_state(const std::shared_ptr<const server_disk_prompt
     head.n_end    = ckpt->n_tokens;
     head.n_prompt = n_prompt;
     head.n_gain   = get_min_gain(ckpt->size());
+
+    // a long prompt pays for all of its states, however near they are to each other
+    if (n_decoded >= 4 * head.n_gain) {
+        head.n_gain = 0;
+    }
 
     add(prompt, SERVER_DISK_STATE, head, ckpt, now);
 }
@@ -162,7 +167,7 @@ bool server_disk::impl::save(const server_slot_info & slot) {
                 return false;
             }
 
-            add_state(stored, ckpt, cur.n_prompt, cur.now);
+            add_state(stored, ckpt, cur.n_prompt, cur.n_decoded, cur.now);
 
             cur.n_checked = ckpt->n_tokens;
         }
@@ -176,7 +181,7 @@ bool server_disk::impl::save(const server_slot_info & slot) {
         add_state(stored,
                   reuse->take(prompt, slot.id, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY | reuse->state_flags,
                               reuse->get_reach(prompt, slot.id, true)),
-                  cur.n_prompt, cur.now);
+                  cur.n_prompt, cur.n_decoded, cur.now);
     }
 
     return true;

@@ -226,10 +226,11 @@ void server_disk::begin(server_prompt & prompt, llama_seq_id seq_id, const serve
 
     prompt.marks.t_stored = cur.now;
 
-    cur.is_open  = true;
-    cur.n_prompt = task.n_tokens();
-    cur.n_cells  = cur.n_found;
-    cur.n_stored = std::make_shared<std::atomic<int32_t>>(-1);
+    cur.is_open   = true;
+    cur.n_prompt  = task.n_tokens();
+    cur.n_decoded = task.n_tokens() - prompt.n_tokens();
+    cur.n_cells   = cur.n_found;
+    cur.n_stored  = std::make_shared<std::atomic<int32_t>>(-1);
 
     const auto & spans = task.params.message_spans.spans;
     const auto   first =
@@ -328,7 +329,7 @@ void server_disk::flush(std::vector<server_slot_info> slots, const server_prompt
             const auto stored = pimpl->describe(prompt->tokens, impl::count_plain(*prompt), prompt->lora);
 
             for (const auto & ckpt : prompt->checkpoints) {
-                pimpl->add_state(stored, ckpt, 0, *prompt->marks.t_stored);
+                pimpl->add_state(stored, ckpt, 0, 0, *prompt->marks.t_stored);
             }
         }
     }
