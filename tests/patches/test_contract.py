@@ -84,11 +84,11 @@ def test_the_default_check_shows_each_scenario_that_fails_on_stock():
 
 
 # The others show only in llama-server or in a count, and the whole proof covers them.
-FAULTS = [each for each in series.load().faults("0.3.38") if each.trailer("Caught-By") and not needs_server(each, {})]
+PLANTED = [each for each in series.load().faults("0.3.38") if each.trailer("Caught-By") and not needs_server(each, {})]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", PLANTED, ids=lambda fault: fault.name)
 def test_the_default_check_catches_each_planted_fault(fault):
     planted = ("--patch", support.ROOT / f"patches/faults/{fault.name}.patch", "--quick-build")
     assert not support.report("check", *planted, "--scenario", ",".join(fault.trailer("Caught-By")), status=1)["holds"]
