@@ -236,8 +236,9 @@ def demanding(architecture: str) -> Keys:
     return choosing(architecture) | _ODD.get(architecture, {})
 
 
-_ODD: dict[str, Keys] = {name: with_heads_of(name, 20) for name in ("bailingmoe3", "clover_moe", "rwkv6")}
-# It has no attention, but a quantized cache is refused unless its keys would be whole blocks.
-_ODD["arwkv7"] = with_heads_of("arwkv7", 20) | dict.fromkeys(("attention.key_length", "attention.value_length"), 32)
+_ODD: dict[str, Keys] = {name: with_heads_of(name, 20) for name in ("bailingmoe3", "clover_moe")}
+# RWKV has no attention, but a quantized cache is refused unless its keys would be whole blocks.
+_WHOLE_KEYS: Keys = dict.fromkeys(("attention.key_length", "attention.value_length"), 32)
+_ODD |= {name: with_heads_of(name, 20) | _WHOLE_KEYS for name in ("arwkv7", "rwkv6")}
 # Mamba's heads follow the width, which must stay whole blocks for a quantized attention cache.
 _ODD |= {name: {"ssm.state_size": 20} for name in ("jamba", "nemotron_h_moe")}
