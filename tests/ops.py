@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-SAME_BITS, ORDER = 1 << 16, 6
-"""The flag and the index of a source that ggml-same-bits.h defines."""
+SAME_BITS, ORDER, SPANS = 1 << 16, 6, 7
+"""The flag and the indices of two sources that ggml-same-bits.h defines."""
 _TYPES = {"float32": "F32", "float16": "F16", "int32": "I32"}
 
 
@@ -14,9 +14,20 @@ def quantized(library, kind, weights):
     c, ffi = library.c, library.ffi
     code, width = getattr(c, f"GGML_TYPE_{kind}"), weights.shape[-1]
     data = np.empty((*weights.shape[:-1], c.ggml_row_size(code, width)), np.uint8)
-    source = ffi.from_buffer("float[]", weights)
-    c.ggml_quantize_chunk(code, source, ffi.from_buffer(data), 0, weights.size // width, width, ffi.NULL)
+    source, importance = (ffi.from_buffer("float[]", each) for each in (weights, np.ones(width, np.float32)))
+    c.ggml_quantize_chunk(code, source, ffi.from_buffer(data), 0, weights.size // width, width, importance)
     return data
+
+
+def plain(library, kind, rows):
+    """The values that such rows stand for."""
+    c, ffi = library.c, library.ffi
+    if kind == "F32":
+        return rows.view(np.float32).astype(np.float64)
+    traits = c.ggml_get_type_traits(getattr(c, f"GGML_TYPE_{kind}"))
+    values = np.empty((*rows.shape[:-1], rows.shape[-1] // traits.type_size * traits.blck_size), np.float32)
+    traits.to_float(ffi.from_buffer(rows), ffi.from_buffer("float[]", values), values.size)
+    return values.astype(np.float64)
 
 
 class Graph(ExitStack):
@@ -82,15 +93,21 @@ def multiply(library, kind, rows, columns, *, repacked=False, experts=None, thre
         return graph.compute(node, threads=threads, same_bits=same_bits).reshape(*shape, -1)
 
 
-def attend(library, q, k, v, mask, *, kind=None, order=None, bias=0, cap=0, sinks=None, threads=1, same_bits=True):
-    """q, k and v have a row for each head of each token or cell, and so has the result."""
+def attend(
+    library, q, k, v, mask, *, kind=None, order=None, span=300, bias=0, cap=0, sinks=None, threads=1, same_bits=True
+):
+    """q, k and v have a row for each head of each token or cell, and so has the result.
+
+    The cells are at the positions that `order` gives them, or else at their own.
+    """
+    order = np.arange(len(k), dtype=np.int32) if order is None else order
+    ends = [*range(span, len(order), span), len(order)]
     with Graph(library) as graph:
         operands = [graph.tensor(each.swapaxes(0, 1), None if each is q else kind) for each in (q, k, v)]
         node = graph.c.ggml_flash_attn_ext(graph.context, *operands, graph.tensor(mask), q.shape[-1] ** -0.5, bias, cap)
         if sinks is not None:
             graph.c.ggml_flash_attn_ext_add_sinks(node, graph.tensor(sinks))
-        if order is not None:
-            node.src[ORDER] = graph.tensor(order)
+        node.src[ORDER], node.src[SPANS] = graph.tensor(order), graph.tensor(np.array([len(ends), *ends], np.int32))
         return graph.compute(node, threads=threads, same_bits=same_bits)[0]
 
 

@@ -2,6 +2,7 @@
 
 import random
 import time
+from dataclasses import replace
 from typing import ClassVar
 
 from llamaroll.bench.work import Work
@@ -86,7 +87,7 @@ def start(lab: Lab, subject: Subject, way: str, work: Work) -> bool:
     """Set up this worker's arm, and return whether the model can do the work in this way."""
     if Arm.current:
         Arm.current.context.close()
-    settings = work.settings(way, subject.threads)
+    settings = replace(work.settings(way, subject.threads), quantized=subject.q8_cache)
     context = Context(lab.model(subject), settings)
     Arm.current = Arm(context, way, work)
     return (context.window, context.replay) == (settings.window, settings.replay)

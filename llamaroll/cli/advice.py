@@ -36,6 +36,8 @@ class Drafts:
     """Drafts that cannot change the text."""
     option: tuple[str, ...] = ()
     """Where there are none, what the user can add."""
+    cause: str | None = None
+    """Why the same bits are off, if they are."""
 
     def notes(self) -> list[str]:
         if not self.option:
@@ -84,22 +86,23 @@ def drafts(choice: Choice, build: Build, path: Path, given: Mapping[str, str]) -
     if has(_DECIDED):
         return Drafts()
     asked = given["same-bits"] not in OFF if "same-bits" in given else None
-    has_f16 = all(given.get(f"cache-type-{part}", "f16") == "f16" for part in "kv")
-    usual_cache = has_f16 and given.get("flash-attn") not in OFF
+    cache_types, flash = {given.get(f"cache-type-{part}", "f16") for part in "kv"}, given.get("flash-attn") not in OFF
     [model] = tested.models(build, files=[path], placement=_placement(choice, path, given))
     with closing(pool.Worker(build, tested.limits([model])[1])) as worker:
         try:
-            found = diagnosis.drafting(worker, model, same_bits=asked, usual_cache=usual_cache)
+            found = diagnosis.drafting(worker, model, same_bits=asked, cache_types=cache_types, flash=flash)
         except LlamarollError:  # It may put out embeddings. If it is broken, the server says how.
             return Drafts()
     # A shift is outside the promise of the same bits.
     is_covered = not has(_UNKNOWN) and given.get("context-shift", "0") in OFF and asked is not False
+    cause = found.same_bits_cause
     if found.offloaded and found.has_head:
         head = ("--spec-type", "draft-mtp")
         may_move = has(_FITTING) and not re.fullmatch(r"\d+|all", given.get("n-gpu-layers", ""))
         is_exact = is_covered and found.same_draft_bits and not (has(_UNKNOWN_ON_A_GPU) or may_move)
-        return Drafts(head) if is_exact else Drafts(option=head)
+        return Drafts(head, cause=cause) if is_exact else Drafts(option=head, cause=cause)
     ngrams = ngram_flags(build, found.modes)
     if is_covered and found.same_bits:
         return Drafts(ngrams)
-    return Drafts(option=("--same-bits", *ngrams) if ngrams and is_covered and found.same_bits_on_request else ngrams)
+    can_ask = ngrams and is_covered and found.same_bits_on_request
+    return Drafts(option=("--same-bits", *ngrams) if can_ask else ngrams, cause=cause)

@@ -79,7 +79,8 @@ def doctor(choice: Choice, model: str, file: str | None, revision: str | None, q
     flags = [*advice.origin_flags(build, given), *drafts.flags]
     command = None if status == 1 else page.server_command(program(), served, paths[0], flags)
     how = ["Serve it with:", printable(f"  {command}"), *drafts.notes()]
+    how += [f"The same bits are off, since {drafts.cause}."] if drafts.cause else []
     say(["", *how] if command else ["", "Do not serve it with this library."])
     if as_json:
-        click.echo(page.as_json(paths, modes, core, stock, command, drafts.option))
+        click.echo(page.as_json(paths, modes, core, stock, command, drafts.option, drafts.cause))
     return status

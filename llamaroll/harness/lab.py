@@ -22,6 +22,8 @@ class Subject:
     threads: int = 1
     same_bits: bool | None = None
     """Whether a check asks for the same bits."""
+    q8_cache: bool = False
+    """Whether a benchmark gives attention a Q8_0 cache."""
 
 
 class Lab:

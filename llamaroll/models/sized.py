@@ -79,6 +79,15 @@ FULL = {
     "qwen3.5-35b-a3b": Full("qwen35moe", _MIXTURE_KEYS, layers=40, layer_bytes=495 << 20),
 }
 
+QUANTS = ("Q4_0", "Q8_0", "Q4_K_M", "Q3_K_M", "IQ4_XS", "MXFP4_MOE", "BF16", "MIXED")
+"""The formats that a shape can have. All but the last are llama-quantize's."""
+_MIXED = {
+    r"blk\.\d*[13579]\.ffn_gate(_exps)?\.": "IQ4_XS",
+    r"blk\.\d*2\.ffn_up(_exps)?\.": "IQ3_S",
+    r".*ffn_gate_inp\.": "BF16",
+}
+"""MIXED is Q4_K_M with these exceptions, which are like those of many published files."""
+
 _STAND_IN_SIZES = {"vocab_size": 131, "feed_forward_length": 137, "expert_count": 11}
 """No other size of a tensor is one of these primes."""
 _NOT_IN_QWEN35 = re.compile(r"^cls\.|attn_[qkv]\.bias|nextn\.(embed_tokens|shared_head_head)")
@@ -130,9 +139,11 @@ def quantized(
         with tempfile.TemporaryDirectory() as folder:
             source, destination = Path(folder, "source.gguf"), Path(folder, "destination.gguf")
             writer.write(source, architecture, _keys(architecture, plain), tensors)
-            quantize(source, destination, quant)
+            quantize(source, destination, "Q4_K_M" if quant == "MIXED" else quant)
             types = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(destination).tensors}
-        return {name: kind for name, kind in types.items() if kind.name.startswith("Q")}
+        for pattern, other in _MIXED.items() if quant == "MIXED" else ():
+            types |= {name: gguf.GGMLQuantizationType[other] for name in types if re.match(pattern, name)}
+        return {name: kind for name, kind in types.items() if kind.name not in ("F32", "F16")}
 
     return _cached(architecture, changes, wanted, chosen, [quant, tied], tied=tied)
 

@@ -35,6 +35,10 @@ _FACTORS: dict[str, dict[int, float]] = {
     "Q4_K": {0: 1, 2: 7.5},
     "Q5_K": {0: 1, 2: 15.5},
     "Q6_K": {208: 1},
+    "Q3_K": {108: 1},
+    "IQ3_S": {0: 1},
+    "IQ4_NL": {0: 1},
+    "IQ4_XS": {0: 1},
 }
 """The byte offset and the relative size of each F16 factor in a block. A second factor centres the values on zero."""
 _SAMPLE = 256
@@ -55,10 +59,15 @@ def draw(name: str, shape: tuple[int, ...], seed: int, *, routed: bool = False) 
 def draw_blocks(name: str, shape: tuple[int, ...], kind: gguf.GGMLQuantizationType) -> Blocks:
     """Draw a quantized matrix whose products keep a signal's size. Only the factors of its blocks are not random."""
     values, size = gguf.GGML_QUANT_SIZES[kind]
+    if kind.name == "BF16":
+        return Blocks(kind, gguf.quants.quantize(draw(name, shape, seed=1), kind))
     generator = np.random.default_rng(zlib.crc32(name.encode()))
     blocks = generator.integers(0, 256, (int(np.prod(shape)) // values, size), np.uint8)
     if kind.name == "Q8_0":
         blocks[blocks == 0x80] = 0  # The quantizer never writes -128, and kernels that negate a value rely on that.
+    if kind.name == "MXFP4":  # Its factor is a power of two, and its values have a spread of 5.8.
+        blocks[:, 0] = 128 + round(np.log2(shape[0] ** -0.5 / 5.8))
+        return Blocks(kind, blocks.reshape(*shape[:0:-1], -1))
 
     def scale(by: NDArray[np.float64]) -> None:
         for offset, factor in _FACTORS[kind.name].items():

@@ -105,6 +105,9 @@ class Context(Handle):
         if (has_switch := library.has("llama_set_same_bits")) and settings.same_bits is not None:
             c.llama_set_same_bits(pointer, settings.same_bits)
         self.same_bits: bool = has_switch and c.llama_get_same_bits(pointer)
+        cause = library.has("llama_get_same_bits_cause") and c.llama_get_same_bits_cause(pointer)
+        self.same_bits_cause: str | None = library.ffi.string(cause).decode() if cause else None
+        """Why the same bits are off, if they are and the library can tell."""
         self.batch: int = c.llama_n_batch(pointer)
         self._sequences = settings.sequences
         self.has_memory = bool(self._memory)

@@ -76,6 +76,7 @@ def as_json(
     stock: Summary | str,
     command: str | None,
     option: tuple[str, ...],
+    cause: str | None,
 ) -> str:
     checked = json.loads(files.as_json(core))
     on_stock: dict[str, object] = {"not_checked": stock, "failures": [], "command": None}
@@ -92,5 +93,6 @@ def as_json(
         "stock": on_stock,
         "server_command": command,
         "drafts_option": shlex.join(option) if command and option else None,
+        "same_bits_off_since": cause,
     }
     return json.dumps(report, indent=2)

@@ -42,6 +42,8 @@ def test_drafts_that_could_change_the_text_are_only_named(patched):
         "doctor", support.tiny_model("qwen35"), "--quick", env={"LLAMA_ARG_FLASH_ATTN": "0"}
     ).stdout
     assert "--cors-origins localhost\nDrafts are off" in text
+    assert "\nThe same bits are off, since they would be slower with flash attention off.\n" in text
+    assert "only on request" in found["same_bits_off_since"]
 
 
 def test_stock_is_shown_as_wrong_and_gets_no_command(stock, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 
+import gguf
 import numpy as np
 import pytest
 import support
@@ -15,6 +16,12 @@ from llamaroll.native.context import Context, Settings
 from llamaroll.native.model import Model, tensors_wanted
 from llamaroll.native.quantize import quantize
 
+FORMATS = [
+    *("Q8_0", "Q4_0", "Q4_K_M", "Q1_0", "Q2_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q5_K_M", "Q6_K", "TQ1_0"),
+    *("TQ2_0", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_M", "IQ4_NL", "IQ4_XS", "MXFP4_MOE"),
+    *("F16", "BF16"),
+]
+"""Between them, these have every type of tensor that llama-quantize writes."""
 LENGTH = 600
 WAYS = [  # the size of a batch, the threads, whether the cache is unified, and whether another sequence shares batches
     (1, 1, False, False),
@@ -34,9 +41,15 @@ def _needs_avx2(library):
         pytest.skip("the same bits are the default only with AVX2")
 
 
-def logits(model, size, threads, unified, beside, *, replay=False, same_bits=None):
+def logits(model, size, threads, unified, beside, *, replay=False, same_bits=None, quantized=False):
     mine, other = np.random.default_rng(0).integers(model.vocabulary, size=(2, LENGTH)).tolist()
-    settings = {"threads": threads, "unified": unified, "replay": replay, "same_bits": same_bits}
+    settings = {
+        "threads": threads,
+        "unified": unified,
+        "replay": replay,
+        "same_bits": same_bits,
+        "quantized": quantized,
+    }
     found = []
     with Context(
         model, Settings(sequences=2, length=768, ubatch=512, swa_full=False, flash=True, **settings)
@@ -90,6 +103,36 @@ def test_a_routed_mixture_has_the_same_bits_where_stocks_arithmetic_has_not(libr
     assert all(differing_tokens(library, mixture(library, quant), same_bits=False))
 
 
+def in_format(library, source, destination, quant):
+    """Quantizes as llama-quantize does, with an importance matrix of ones."""
+    c, ffi = library.c, library.ffi
+    tensors = gguf.GGUFReader(source).tensors
+    kept = [
+        (
+            ffi.new("char[]", each.name.encode()),
+            np.ones(each.data[..., 0, :].size if each.data.ndim > 1 else 1, np.float32),
+        )
+        for each in tensors
+    ]
+    entries = [(name, ffi.from_buffer("float[]", ones), ones.size) for name, ones in kept]
+    params = ffi.new("llama_model_quantize_params *", c.llama_model_quantize_default_params())
+    params.ftype = getattr(c, f"LLAMA_FTYPE_MOSTLY_{quant}")
+    params.imatrix = matrix = ffi.new("struct llama_model_imatrix_data[]", [*entries, (ffi.NULL, ffi.NULL, 0)])
+    assert matrix
+    assert c.llama_model_quantize(bytes(source), bytes(destination), params) == 0
+    return destination
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", FORMATS)
+def test_every_format_has_the_same_bits_by_default(library, quant, tmp_path):
+    """A batch of 2, 7 or 8 is also what verifies a draft."""
+    keys = choosing("qwen35moe") | {"expert_count": 4, "embedding_length": 256, "expert_feed_forward_length": 256}
+    source = sized.model("qwen35moe", keys, lambda path: tensors_wanted(library, path))
+    path = in_format(library, source, tmp_path / "model.gguf", quant)
+    assert not any(differing_tokens(library, path, quantized=FORMATS.index(quant) % 2 == 1))
+
+
 def test_they_are_the_default_for_every_recurrent_model_and_the_check_compares_bits(patched):
     def facts(worker, model):
         return worker.call(jobs.examine, model.open(worker))
@@ -105,9 +148,10 @@ def test_they_are_the_default_for_every_recurrent_model_and_the_check_compares_b
     [
         ("Q8_0", {"flash": True}, True),
         ("F16", {"flash": True}, True),
-        ("BF16", {"flash": True}, False),
+        ("BF16", {"flash": True}, True),
         ("Q8_0", {"flash": True, "flash_kernel": "DISABLED"}, False),
-        ("Q8_0", {"quantized": True}, False),
+        ("Q8_0", {"quantized": True}, True),
+        ("Q8_0", {}, False),
     ],
 )
 def test_they_are_the_default_only_where_they_cost_no_time(library, quant, settings, default, tmp_path):
@@ -118,6 +162,8 @@ def test_they_are_the_default_only_where_they_cost_no_time(library, quant, setti
         for asked in (None, True, False):
             with Context(model, Settings(same_bits=asked, **settings)) as context:
                 assert context.same_bits is (default if asked is None else asked)
+                cause = "turned off" if asked is False else "flash attention" if settings else "cache"
+                assert context.same_bits_cause is None if context.same_bits else cause in context.same_bits_cause
 
 
 @pytest.mark.parametrize("value", ["0", "1"])
@@ -165,10 +211,11 @@ def test_python_gives_the_plain_text_with_drafts_forks_and_batches(library, talk
 
 
 @pytest.mark.slow
-def test_a_real_model_is_as_accurate_as_with_stocks_arithmetic(library, talking, tmp_path):
-    """Prints SmolLM2's KL divergence from its F32 self in each format, with the same bits and without."""
+@pytest.mark.parametrize("quant", FORMATS)
+def test_a_real_model_is_as_accurate_as_with_stocks_arithmetic(library, talking, tmp_path, quant):
+    """Prints SmolLM2's KL divergence from its F32 self, with the same bits and without."""
     with llamaroll.load(talking("smollm2")) as model:
-        tokens = model.tokenize((support.ROOT / "docs/python.md").read_text())[:4096]
+        tokens = model.tokenize((support.ROOT / "docs/python.md").read_text())[: 4096 if quant in FORMATS[:3] else 512]
 
     def logprobs(path, same_bits):
         with Model(library, path) as model:
@@ -180,11 +227,10 @@ def test_a_real_model_is_as_accurate_as_with_stocks_arithmetic(library, talking,
                 yield found - np.log(np.exp(found).sum(axis=1, keepdims=True))
 
     right = list(logprobs(talking("smollm2"), same_bits=False))
-    for quant in ("Q8_0", "Q4_0", "Q4_K_M"):
-        quantize(library, talking("smollm2"), path := tmp_path / f"{quant}.gguf", quant)
-        ours, stocks = (
-            np.mean([(np.exp(p) * (p - q)).sum(axis=1) for p, q in zip(right, logprobs(path, same_bits), strict=True)])
-            for same_bits in (True, False)
-        )
-        print(f"{quant}: {ours:.5f} against {stocks:.5f}")
-        assert ours <= 1.02 * stocks
+    path = in_format(library, talking("smollm2"), tmp_path / "model.gguf", quant)
+    ours, stocks = (
+        np.mean([(np.exp(p) * (p - q)).sum(axis=1) for p, q in zip(right, logprobs(path, same_bits), strict=True)])
+        for same_bits in (True, False)
+    )
+    print(f"{quant}: {ours:.5f} against {stocks:.5f}, {ours / stocks:.3f}")
+    assert ours <= 1.02 * stocks

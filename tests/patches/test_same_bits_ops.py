@@ -2,7 +2,6 @@
 
 import itertools
 
-import gguf
 import numpy as np
 import ops
 import pytest
@@ -20,9 +19,26 @@ LAYOUTS = {  # The bytes of a block that hold F16 scales, those that hold quants
     "Q4_K": (slice(0, 4), slice(16, None), 0x00, 0xFF),
     "Q5_K": (slice(0, 4), slice(16, None), 0x00, 0xFF),
     "Q6_K": (slice(208, 210), slice(0, 192), 0x00, 0xFF),
+    "Q2_K": (slice(80, 84), slice(16, 80), 0x00, 0xFF),
+    "Q3_K": (slice(108, 110), slice(0, 96), 0x00, 0xFF),
+    "Q1_0": (slice(0, 2), slice(2, None), 0x00, 0xFF),
+    "Q2_0": (slice(0, 2), slice(2, None), 0x00, 0xFF),
+    "TQ1_0": (slice(52, 54), slice(0, 52), 0x00, 0xFF),
+    "TQ2_0": (slice(64, 66), slice(0, 64), 0x00, 0xFF),
+    "IQ1_S": (slice(0, 2), slice(2, 34), 0x00, 0xFF),
+    "IQ1_M": (slice(0, 0), slice(0, 48), 0x00, 0xFF),
+    "IQ2_XXS": (slice(0, 2), slice(2, None), 0x00, 0xFF),
+    "IQ2_XS": (slice(0, 2), slice(2, 66), 0x00, 0xFF),
+    "IQ2_S": (slice(0, 2), slice(2, 74), 0x00, 0xFF),
+    "IQ3_XXS": (slice(0, 2), slice(2, 66), 0x00, 0xFF),
+    "IQ3_S": (slice(0, 2), slice(2, 106), 0x00, 0xFF),
+    "IQ4_NL": (slice(0, 2), slice(2, None), 0x00, 0xFF),
+    "IQ4_XS": (slice(0, 2), slice(8, None), 0x00, 0xFF),
+    "MXFP4": (slice(0, 0), slice(1, None), 0xFF, 0x77),
+    "NVFP4": (slice(0, 0), slice(4, None), 0xFF, 0x77),
 }
-TUNED = [*((kind, False) for kind in LAYOUTS), ("Q4_0", True), ("Q4_K", True)]
-OTHERS = [("F32", False), ("F16", False), ("BF16", False), ("Q3_K", False), ("IQ4_XS", False), ("IQ4_NL", True)]
+TUNED = [*((kind, False) for kind in LAYOUTS), *((kind, True) for kind in ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4"))]
+OTHERS = [("F32", False), ("F16", False), ("BF16", False)]
 each_tuned_format = pytest.mark.parametrize(("kind", "repacked"), TUNED)
 each_format = pytest.mark.parametrize(("kind", "repacked"), TUNED + OTHERS)
 
@@ -37,25 +53,34 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def random_bytes(kind, quants=None):
+def random_bytes(library, kind, quants=None):
     """Rows of random bytes with moderate scales. `quants` replaces every byte that holds quants."""
     generator, (scales, where, *_) = np.random.default_rng(1), LAYOUTS[kind]
-    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    traits = library.c.ggml_get_type_traits(getattr(library.c, f"GGML_TYPE_{kind}"))
+    values, size = traits.blck_size, traits.type_size
     blocks = generator.integers(0, 256, (ROWS * WIDTH // values, size), np.uint8)
     halves = blocks[:, scales].view(np.float16)
     halves[:] = generator.uniform(0.5, 1, halves.shape) * generator.choice([-0.01, 0.01], halves.shape)
+    if kind == "MXFP4":
+        blocks[:, 0] = 120 + blocks[:, 0] % 2
+    if kind == "NVFP4":  # The first scale is not drowned by the others.
+        blocks[:, 0] |= 0x60
+    if kind == "IQ1_M":  # These bits are the top of its F16.
+        blocks[:, -1] = blocks[:, -1] & 0x8F | 0x20
     if quants is not None:
         blocks[:, where] = quants
     return blocks.reshape(ROWS, -1)
 
 
-def plain(kind, rows):
-    return gguf.dequantize(rows, gguf.GGMLQuantizationType[kind]).astype(np.float64)
+def any_rows(library, kind):
+    """Some formats take long to quantize."""
+    return random_bytes(library, kind) if kind in LAYOUTS else ops.quantized(library, kind, normal(1, ROWS, WIDTH))
 
 
-def rounding(kind, columns):
+def rounding(library, kind, columns):
     """The most that F32 sums may differ by: four roundings of the largest terms that the rows' scales allow."""
-    largest = np.maximum(*(np.abs(plain(kind, random_bytes(kind, byte))) for byte in LAYOUTS[kind][2:]))
+    bytes_ = (*LAYOUTS[kind][2:], None)  # The ends of a table are not its largest values at each place.
+    largest = np.max([np.abs(ops.plain(library, kind, random_bytes(library, kind, byte))) for byte in bytes_], axis=0)
     return 4 * np.finfo(np.float32).eps * (np.abs(columns) @ largest.T)
 
 
@@ -71,28 +96,32 @@ def whole_columns():
 @each_tuned_format
 @pytest.mark.parametrize("end", [None, 2, 3], ids=["random", "least", "greatest"])
 def test_a_product_is_exact_but_for_rounding(library, kind, repacked, end):
-    rows, columns = random_bytes(kind, end and LAYOUTS[kind][end]), whole_columns()
+    rows, columns = random_bytes(library, kind, end and LAYOUTS[kind][end]), whole_columns()
     found = ops.multiply(library, kind, rows, columns, repacked=repacked)
-    assert np.max(np.abs(found - columns @ plain(kind, rows).T) / rounding(kind, columns)) <= 1
+    assert np.max(np.abs(found - columns @ ops.plain(library, kind, rows).T) / rounding(library, kind, columns)) <= 1
 
 
 @each_tuned_format
 def test_that_limit_shows_one_wrong_bit_in_each_row(library, kind, repacked):
-    rows, columns = random_bytes(kind), whole_columns()
+    rows, columns = random_bytes(library, kind), whole_columns()
     wrong = rows.copy()
     wrong[:, LAYOUTS[kind][1].start] ^= 1
-    changed = (plain(kind, wrong) != plain(kind, rows)).any(axis=1)  # A scale of 0 hides the bit.
+    changed = (ops.plain(library, kind, wrong) != ops.plain(library, kind, rows)).any(
+        axis=1
+    )  # A scale of 0 hides the bit.
     found = ops.multiply(library, kind, wrong, columns, repacked=repacked)
-    error = np.abs(found - columns @ plain(kind, rows).T) / rounding(kind, columns)
+    error = np.abs(found - columns @ ops.plain(library, kind, rows).T) / rounding(library, kind, columns)
     assert changed.sum() > ROWS // 2
     assert np.array_equal(error.max(axis=0) > 1, changed)
 
 
 @each_format
 def test_a_product_is_as_accurate_as_stocks(library, kind, repacked):
-    rows, columns = ops.quantized(library, kind, normal(1, ROWS, WIDTH)), normal(2, 64, WIDTH)
+    rows, columns = any_rows(library, kind), normal(2, 64, WIDTH)
+    if not kind.startswith(("IQ1", "IQ2", "IQ3")):
+        rows = ops.quantized(library, kind, normal(1, ROWS, WIDTH))
     columns[0] = 0
-    exact = columns @ plain(kind, rows).T
+    exact = columns @ ops.plain(library, kind, rows).T
     ours = ops.multiply(library, kind, rows, columns, repacked=repacked)
     stocks = [ops.multiply(library, kind, rows, each, repacked=repacked, same_bits=False) for each in columns]
     assert np.std(ours - exact) <= 1.02 * np.std(stocks - exact) + 1e-7 * np.std(exact)
@@ -108,7 +137,7 @@ def test_floats_may_have_any_shape(library, dtype, height, width):
 
 @each_format
 def test_a_column_has_the_same_bits_in_any_batch(library, kind, repacked):
-    rows, columns = ops.quantized(library, kind, normal(1, ROWS, WIDTH)), normal(2, max(COUNTS), WIDTH)
+    rows, columns = any_rows(library, kind), normal(2, max(COUNTS), WIDTH)
     expected = np.array([ops.multiply(library, kind, rows, column, repacked=repacked) for column in columns])
     for count, threads in itertools.product(COUNTS, (1, 2, 3)):
         found = ops.multiply(library, kind, rows, columns[-count:], repacked=repacked, threads=threads)
@@ -117,7 +146,7 @@ def test_a_column_has_the_same_bits_in_any_batch(library, kind, repacked):
 
 @each_format
 def test_columns_may_have_three_dimensions_and_gaps(library, kind, repacked):
-    rows, wide = ops.quantized(library, kind, normal(1, ROWS, WIDTH)), normal(2, 4, 8, WIDTH + 40)
+    rows, wide = any_rows(library, kind), normal(2, 4, 8, WIDTH + 40)
     wide[..., WIDTH:] = np.nan
     padded = wide[..., :WIDTH]
     for columns in (padded[:3, :1], padded[0, :6:2], padded[:3, -5:], padded[:2, :7].swapaxes(0, 1)):
@@ -126,7 +155,10 @@ def test_columns_may_have_three_dimensions_and_gaps(library, kind, repacked):
 
 
 def routed(library, kind, repacked, tokens, **options):
-    rows, columns = ops.quantized(library, kind, normal(1, 5, ROWS, WIDTH)), normal(2, 150, 1, WIDTH)[:tokens]
+    rows, columns = (
+        np.array([np.roll(any_rows(library, kind), i, 0) for i in range(5)]),
+        normal(2, 150, 1, WIDTH)[:tokens],
+    )
     experts = np.argsort(normal(3, 150, 5))[:tokens, :3].astype(np.int32)
     found = ops.multiply(library, kind, rows, columns, repacked=repacked, experts=experts, **options)
     return found, rows, columns[:, 0], experts
@@ -236,12 +268,24 @@ def test_an_infinite_value_harms_only_the_tokens_that_see_it(library, threads):
     assert np.isnan(found[-1]).all()
 
 
-def test_attention_reads_a_quantized_cache(library):
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_1", "BF16"])
+def test_attention_reads_a_quantized_cache(library, kind):
     q, k, v, mask = attention()
-    k, v = (ops.quantized(library, "Q8_0", each.astype(np.float32)) for each in (k, v))
-    found = ops.attend(library, q, k, v, mask, kind="Q8_0")
-    assert np.abs(found - exact_attention(q, plain("Q8_0", k), plain("Q8_0", v), mask)).max() < 1e-5
-    assert ops.attend(library, q[:1], k, v, mask[:1], kind="Q8_0", threads=4).tobytes() == found[0].tobytes()
+    k, v = (ops.quantized(library, kind, each.astype(np.float32)) for each in (k, v))
+    found = ops.attend(library, q, k, v, mask, kind=kind)
+    assert np.abs(found - exact_attention(q, *(ops.plain(library, kind, each) for each in (k, v)), mask)).max() < 1e-5
+    assert ops.attend(library, q[:1], k, v, mask[:1], kind=kind, threads=4).tobytes() == found[0].tobytes()
+
+
+@pytest.mark.parametrize("span", [1, 33, 256, CELLS])
+def test_attention_has_the_same_bits_whoever_takes_its_spans(library, case, span):
+    """The spans of 1 and 33 are too many to be kept, so there one thread takes them all."""
+    (q, k, v, mask), options = case
+    expected = ops.attend(library, q[-2:], k, v, mask[-2:], span=span, **options)
+    assert np.abs(expected - exact_attention(q[-2:], k, v, mask[-2:], **options)).max() < 1e-4
+    for threads in (3, 5, 64):
+        found = ops.attend(library, q[-2:], k, v, mask[-2:], span=span, threads=threads, **options)
+        assert found.tobytes() == expected.tobytes()
 
 
 def test_without_the_flag_attention_depends_on_its_batch_and_its_threads(library):

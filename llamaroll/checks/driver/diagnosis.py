@@ -57,6 +57,7 @@ class Drafting:
     offloaded: bool
     has_head: bool
     same_bits: bool
+    same_bits_cause: str | None
     same_bits_on_request: bool
     same_draft_bits: bool
 
@@ -76,13 +77,16 @@ def modes(worker: Worker, model: tested.TestedModel) -> list[Mode]:
         return worker.call(_granted_modes, model.subjects[0])
 
 
-def drafting(worker: Worker, model: tested.TestedModel, *, same_bits: bool | None, usual_cache: bool) -> Drafting:
-    """Makes a context as llama-server would, which is on the CPU if it finds no GPU. No weights are read.
-
-    The usual cache is F16, with flash attention.
-    """
+def drafting(
+    worker: Worker, model: tested.TestedModel, *, same_bits: bool | None, cache_types: set[str], flash: bool
+) -> Drafting:
+    """Makes a context as llama-server would, which is on the CPU if it finds no GPU. No weights are read."""
+    # Q8_0 stands for Q4_0 too, and F32 for the other types.
+    is_fast = cache_types <= {"f16", "q8_0", "q4_0"}
+    settings = replace(_USUAL, same_bits=same_bits, flash=is_fast, flash_kernel="AUTO" if flash else "DISABLED")
     with _naming(model):
-        return worker.call(_drafting, model.subjects[0], replace(_USUAL, flash=usual_cache, same_bits=same_bits))
+        quantized = is_fast and flash and cache_types != {"f16"}
+        return worker.call(_drafting, model.subjects[0], replace(settings, quantized=quantized))
 
 
 def _granted_modes(lab: Lab, subject: Subject) -> list[Mode]:
@@ -118,8 +122,9 @@ def _drafting(lab: Lab, subject: Subject, settings: Settings) -> Drafting:
             offloaded=bool(model.devices),
             has_head=lab.library.has(_HEADS) and bool(getattr(lab.library.c, _HEADS)(model.pointer)),
             same_bits=context.same_bits,
+            same_bits_cause=context.same_bits_cause,
             same_bits_on_request=grants("llama_set_same_bits"),
-            same_draft_bits=settings.flash and grants("llama_set_same_draft_bits"),
+            same_draft_bits=replace(settings, same_bits=None) == _USUAL and grants("llama_set_same_draft_bits"),
         )
 
 

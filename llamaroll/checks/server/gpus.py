@@ -7,6 +7,7 @@ from pathlib import Path
 from llamaroll.build.result import Build
 from llamaroll.checks.server.answers import LOOKUP
 from llamaroll.checks.server.client import drafter, text
+from llamaroll.checks.server.probabilities import distance
 from llamaroll.harness import llama_server, rpc
 from llamaroll.harness.llama_server import Server
 from llamaroll.harness.server_models import MTP, model
@@ -79,6 +80,20 @@ def _same_draft_bits(build: Build) -> bool:
     return (asked, unasked, deaf) == (True, True, False) and plain == drafted != rounded
 
 
+def _cpu_experts(build: Build) -> bool:
+    """Experts that stay on the CPU get our products, whose last bits are not stock's. The card's products stay."""
+    path = model(build, "qwen35moe", "target", q4_0=True)
+
+    def gap(*flags: str) -> float:
+        found = []
+        for arithmetic in ([], ["--no-same-bits"]):
+            with serving(build, NEW_CUDA, path, *flags, *arithmetic) as running:
+                found += running.complete(_PROMPT, 1, n_probs=3)["completion_probabilities"]
+        return distance(*found)
+
+    return gap() == 0 < gap("--cpu-moe") < 0.05
+
+
 def _depth(build: Build) -> bool:
     found = depth(build, OTHER_FORMATS), depth(build, NEW_CUDA, architecture="qwen35moe"), depth(build, NEW_CUDA)
     return found == (2, 3, 5)
@@ -88,5 +103,6 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "replay-trial": _trial,
     "replay-default-gpu": _replay_default,
     "same-draft-bits": _same_draft_bits,
+    "cpu-experts": _cpu_experts,
     "mtp-depth-formats": _depth,
 }

@@ -60,16 +60,20 @@ def _rollback_status(build: Build) -> bool:
 
 
 def _same_bits_flag(build: Build) -> bool:
-    """A hybrid has the same bits unless a flag says no, and an attention model only if a flag says yes."""
+    """A hybrid has the same bits unless a flag says no, and an attention model only if a flag says yes.
+
+    Where they are off, the start-up says why.
+    """
     cases = [
-        ("qwen35", [], True),
-        ("qwen35", ["--no-same-bits"], False),
-        ("llama", [], False),
-        ("llama", ["--same-bits"], True),
+        ("qwen35", [], None),
+        ("qwen35", ["--no-same-bits"], "turned off"),
+        ("llama", [], "only on request"),
+        ("llama", ["--same-bits"], None),
     ]
-    for architecture, flags, wanted in cases:
+    for architecture, flags, cause in cases:
         with llama_server.serving(build, "-m", server_models.model(build, architecture, "target"), *flags) as server:
-            if server.same_bits != wanted:
+            said = re.findall("the same bits are off, since (.*)", server.log)
+            if server.same_bits == bool(cause) or [str(cause) in line for line in said] != [True] * bool(cause):
                 return False
     return True
 

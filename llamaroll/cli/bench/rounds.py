@@ -23,7 +23,8 @@ _SWEEP = (1, 2, 3, 15, 31)
 @click.command()
 @click.option("--model", type=FILE, help="A GGUF of your own. The report then ends in advice.")
 @click.option("--shape", metavar="NAME", multiple=True, help=f"One of {', '.join(sized.REAL)}.  [default: all]")
-@click.option("--quant", type=one_of("Q4_0", "Q8_0", "Q4_K_M"), help="Of a shape's weights.  [default: Q4_0]")
+@click.option("--quant", type=one_of(*sized.QUANTS), help="Of a shape's weights.  [default: Q4_0]")
+@click.option("--q8-cache", is_flag=True, help="Give attention a Q8_0 cache.")
 @click.option(
     "--work",
     metavar="NAME[:N]",
@@ -67,6 +68,7 @@ def program(
     model: Path | None,
     shape: tuple[str, ...],
     quant: str | None,
+    q8_cache: bool,
     work: tuple[str, ...],
     way: tuple[str, ...],
     draft: int | None,
@@ -107,7 +109,7 @@ def program(
     found: dict[str, list[measure.Line]] = {}
     for name in names:
         path = header.files_of(model)[0] if model else measure.shaped(patched, name, str(quant))
-        subject = Subject(path, choice.placement, threads)
+        subject = Subject(path, choice.placement, threads, q8_cache=q8_cache)
         lines = found[name] = []
         with progress(summary.printable(name)) as advance:
             for line in measure.measure(stock, patched, subject, works, ways, seconds=seconds):
@@ -115,7 +117,7 @@ def program(
                 advance(len(lines), len(works))
         say("\n".join(["", summary.printable(name) + f", random {quant} weights" * (not model), *speed.table(lines)]))
     result: dict[str, Any] = {"format": 1, "hardware": machine, "acceptance": "simulated", "advice": None}
-    result["quant"] = quant
+    result |= {"quant": quant, "q8_cache": q8_cache}
     result["models"] = {name: list(map(asdict, lines)) for name, lines in found.items()}
     if model and not work:
         best = advice.advise(found[model.name], acceptance=acceptance, draft_cost=draft_cost)

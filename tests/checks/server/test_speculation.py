@@ -271,6 +271,9 @@ def test_the_mtp_depth_in_the_server(base):
 TRUTH_TABLE = r"""
 #include "speculative.h"
 #include <cstdio>
+#if __has_include("rollback.cpp")
+#include "rollback.cpp"
+#endif
 
 int main() {
     for (int a = 0; a < COMMON_SPECULATIVE_TYPE_COUNT; ++a) for (int b = 0; b < COMMON_SPECULATIVE_TYPE_COUNT; ++b)

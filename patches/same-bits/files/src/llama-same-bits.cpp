@@ -2,18 +2,13 @@
 
 #include "ggml-same-bits.h"
 
-#include "llama-context.h"
-#include "llama-few-tokens.h"
 #include "llama-graph.h"
-#include "llama-impl.h"
 #include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-dsv4.h"
 #include "llama-memory-hybrid-idx.h"
 #include "llama-memory-hybrid-iswa.h"
-#include "llama-model.h"
 
 #include <algorithm>
-#include <cstring>
 #include <tuple>
 
 namespace {
@@ -67,6 +62,19 @@ class llm_graph_input_cell_order : public llm_graph_input_i {
             }
 
             std::fill(end, begin + n_cols, -1);
+
+            const auto get_span = [&](int32_t col) { return cells.pos_get(get_cell(col)) / GGML_SAME_BITS_SPAN; };
+
+            int32_t * ends = (int32_t *) spans->data + s * (n_cols + 1);
+
+            ends[0] = 0;
+
+            for (int32_t * cur = begin; cur < end;) {
+                cur = std::partition_point(cur, end,
+                                           [&, span = get_span(*cur)](int32_t col) { return get_span(col) == span; });
+
+                ends[++ends[0]] = cur - begin;
+            }
         }
     }
 
@@ -77,6 +85,7 @@ class llm_graph_input_cell_order : public llm_graph_input_i {
     const ggml_tensor *    rows; // the cells of the columns, if they differ
 
     ggml_tensor * order;
+    ggml_tensor * spans;
 };
 
 // the cache with these keys, unless it keeps them in the order of their positions anyway
@@ -138,60 +147,15 @@ const ggml_tensor * find_view(const ggml_tensor * k) {
     return nullptr;
 }
 
-bool is_tuned(const llama_model & model) {
-    ggml_backend_reg_t reg = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
-
-    const auto fn =
-        (ggml_backend_same_bits_is_tuned_t) ggml_backend_reg_get_proc_address(reg, "ggml_backend_same_bits_is_tuned");
-
-    return fn && std::all_of(model.tensors_by_name.begin(), model.tensors_by_name.end(), [&](const auto & named) {
-               const ggml_tensor * t = named.second;
-
-               return ggml_is_vector(t) || t->type == GGML_TYPE_I32 || (t == model.tok_embd && t != model.output) ||
-                      fn(t);
-           });
-}
-
 } // namespace
-
-bool llama_same_bits_possible(const llama_model & model) {
-    // these attend in ways of their own
-    const bool is_other = model.arch == LLM_ARCH_MINIMAX_M3 || model.arch == LLM_ARCH_GROK ||
-                          llama_model_has_encoder(&model) || !model.hparams.causal_attn;
-
-    return model.devices.empty() && !is_other;
-}
-
-bool llama_same_bits_wanted(const llama_model & model, const llama_context_params & params) {
-    if (const char * env = getenv("LLAMA_SAME_BITS"); env && *env) {
-        if (strcmp(env, "0") == 0 || strcmp(env, "1") == 0) {
-            return *env == '1';
-        }
-
-        LLAMA_LOG_WARN("%s: ignoring LLAMA_SAME_BITS=%s, expected 0 or 1\n", __func__, env);
-    }
-
-    if (model.hparams.vocab_only || !(llm_arch_is_recurrent(model.arch) || llm_arch_is_hybrid(model.arch) ||
-                                      llm_arch_supports_rs_rollback(model.arch))) {
-        return false;
-    }
-
-    // BLAS would have taken the large products
-    if (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_ACCEL)) {
-        return false;
-    }
-
-    const bool has_usual_cache = params.flash_attn_type != LLAMA_FLASH_ATTN_TYPE_DISABLED &&
-                                 params.type_k == GGML_TYPE_F16 && params.type_v == GGML_TYPE_F16;
-
-    return (has_usual_cache || llm_arch_is_recurrent(model.arch)) && is_tuned(model);
-}
 
 void llama_same_bits_apply(llm_graph_result & res, llama_memory_i * memory, ggml_backend_sched_t sched,
                            ggml_backend_t backend_cpu) {
     ggml_cgraph * gf = res.get_gf();
 
-    std::map<std::tuple<const llama_kv_cache *, const ggml_tensor *, int64_t, int64_t>, ggml_tensor *> orders;
+    std::map<std::tuple<const llama_kv_cache *, const ggml_tensor *, int64_t, int64_t>,
+             const llm_graph_input_cell_order *>
+        orders;
 
     for (int i = 0; i < ggml_graph_n_nodes(gf); ++i) {
         ggml_tensor * node = ggml_graph_node(gf, i);
@@ -220,56 +184,32 @@ void llama_same_bits_apply(llm_graph_result & res, llama_memory_i * memory, ggml
 
         const int64_t n_cols = rows ? rows->ne[0] : view->ne[2];
 
-        ggml_tensor *& order = orders[{ kv, rows, n_cols, node->ne[3] }];
+        const auto *& inp = orders[{ kv, rows, n_cols, node->ne[3] }];
 
-        if (!order) {
-            order = ggml_new_tensor_2d(res.get_ctx(), GGML_TYPE_I32, n_cols, node->ne[3]);
+        if (!inp) {
+            const auto add_input = [&](const char * name, int64_t n) {
+                ggml_tensor * t = ggml_new_tensor_2d(res.get_ctx(), GGML_TYPE_I32, n, node->ne[3]);
 
-            ggml_set_name(order, "attn_inp_cell_order");
-            ggml_set_input(order);
-            ggml_build_forward_expand(gf, order);
+                ggml_set_name(t, name);
+                ggml_set_input(t);
+                ggml_build_forward_expand(gf, t);
 
-            auto inp = std::make_unique<llm_graph_input_cell_order>();
+                return t;
+            };
 
-            inp->kv    = kv;
-            inp->rows  = rows;
-            inp->order = order;
+            auto made = std::make_unique<llm_graph_input_cell_order>();
 
-            res.add_input(std::move(inp));
+            made->kv    = kv;
+            made->rows  = rows;
+            made->order = add_input("attn_inp_cell_order", n_cols);
+            made->spans = add_input("attn_inp_cell_spans", n_cols + 1);
+
+            inp = made.get();
+
+            res.add_input(std::move(made));
         }
 
-        node->src[GGML_SAME_BITS_SRC_ORDER] = order;
+        node->src[GGML_SAME_BITS_SRC_ORDER] = inp->order;
+        node->src[GGML_SAME_BITS_SRC_SPANS] = inp->spans;
     }
-}
-
-bool llama_context::set_same_bits(bool value) {
-    value = value && llama_same_bits_possible(model);
-
-    sched_need_reserve |= value != cparams.same_bits;
-
-    return cparams.same_bits = value;
-}
-
-bool llama_context::set_same_draft_bits(bool value) {
-    value = value && llama_same_draft_bits_possible(model, cparams);
-
-    sched_need_reserve |= value != cparams.same_draft_bits;
-
-    return cparams.same_draft_bits = value;
-}
-
-bool llama_set_same_bits(llama_context * ctx, bool same_bits) {
-    return ctx->set_same_bits(same_bits);
-}
-
-bool llama_get_same_bits(const llama_context * ctx) {
-    return ctx->get_cparams().same_bits;
-}
-
-bool llama_set_same_draft_bits(llama_context * ctx, bool same_bits) {
-    return ctx->set_same_draft_bits(same_bits);
-}
-
-bool llama_get_same_draft_bits(const llama_context * ctx) {
-    return ctx->get_cparams().same_draft_bits;
 }

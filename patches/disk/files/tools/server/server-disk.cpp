@@ -1,5 +1,7 @@
 #include "server-disk-impl.h"
 
+#include "ggml-same-bits.h"
+
 #include "server-slot-origin.h"
 
 using namespace std::chrono_literals;
@@ -92,7 +94,10 @@ std::string server_disk::impl::probe() {
     llama_memory_seq_rm(llama_get_memory(ctx_tgt), 0, -1, -1);
     llama_perf_context_reset(ctx_tgt);
 
-    return logits && llama_get_same_bits(ctx_tgt) ? hash_sha256_hex(logits, n_vocab * sizeof(float)) : "";
+    // a few tokens do not show every order of additions
+    return logits && llama_get_same_bits(ctx_tgt)
+               ? hash_sha256_hex(logits, n_vocab * sizeof(float)) + " " + std::to_string(GGML_SAME_BITS_VERSION)
+               : "";
 }
 
 server_disk_clock::duration server_disk::impl::get_decode_time(int64_t n_tokens) const {

@@ -16,6 +16,11 @@ struct server_reports_hook : server_hook {
         same_bits       = llama_get_same_bits(host.ctx_tgt);
         same_draft_bits = same_bits || llama_get_same_draft_bits(host.ctx_tgt);
 
+        if (!same_bits) {
+            SRV_INF("the same bits are off%s, since %s\n", same_draft_bits ? " but for drafts" : "",
+                    llama_get_same_bits_cause(host.ctx_tgt));
+        }
+
         return true;
     }
 

@@ -3,6 +3,10 @@
 #include "lanes.h"
 #include "same-bits.h"
 
+#if LANES_X86 || LANES_NEON
+#    include "ints.h"
+#endif
+
 namespace ggml::cpu::same_bits {
 
 // the values of the rows from r0 on, as one vector for each index
@@ -12,7 +16,7 @@ static void rows_to_lanes(const ggml_tensor * t, int64_t r0, int64_t i2, float *
     const int64_t n      = t->ne[0];
     const int64_t n_rows = std::min<int64_t>(W, t->ne[1] - r0);
 
-#if LANES_X86
+#if LANES_X86 || LANES_NEON
     if (n >= 4 && n_rows == W) {
         for (int64_t i = 0; i < n; i += 4) {
             const int64_t from = std::min(i, n - 4);

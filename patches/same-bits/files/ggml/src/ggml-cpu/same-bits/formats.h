@@ -1,288 +1,433 @@
 #pragma once
 
-// readers that turn W rows of quantized weights into vectors with one row in each lane
+// readers, which unpack a block of W rows into groups. `open` comes first, and then `get` for each group in turn
 
-#include "lanes.h"
+#include "layouts.h"
 #include "repack.h"
+#include "sums.h"
+
+#define GGML_COMMON_IMPL_CPP
+#include "ggml-common.h"
 
 namespace ggml::cpu::same_bits {
 
-constexpr int GROUP = 32; // weights of a row that are read at once
+template <typename BLOCK, int N_WEIGHTS, int BIAS, int TOP, int N_SCALES = 1, bool MINS = false> struct format {
+    using block = BLOCK;
+    using math  = arithmetic<N_WEIGHTS == QK_K, BIAS, TOP, N_SCALES, MINS>;
 
-// a weight is d*(q - bias) + m
-struct row_group {
-    vi q[GROUP / 4]; // a lane has 4 consecutive weights
-    vf d[2];         // for each half, if the format has two
-    vf m;
+    static constexpr int n_groups = N_WEIGHTS / GROUP;
+
+    vf d; // of a wide block
+    vf dmin;
+
+    template <typename L> LANES_INLINE void open(const L &) {}
 };
 
-// the same for each 8 rows
-LANES_INLINE vi by_row(int lo0, int lo1, int lo2, int lo3, int hi0, int hi1, int hi2, int hi3) {
-    const int32_t res[16] = { lo0, lo1, lo2, lo3, hi0, hi1, hi2, hi3, lo0, lo1, lo2, lo3, hi0, hi1, hi2, hi3 };
+// 16 bytes whose low halves are the first 16 weights
+template <typename L, typename F> LANES_INLINE void get_nibbles(const L & x, size_t at, row_group & w, const F & f) {
+    vi raw[4];
 
-    return SI(loadu)((const vi *) res);
-}
-
-// as transpose, where each 8 rows are interleaved by 8 bytes
-template <int N> LANES_INLINE void deinterleave(const void * data, size_t stride, vi * res) {
-    const char * x = (const char *) data;
+    x.template words<16>(at, raw);
 
     LANES_UNROLL
-    for (int i = 0; i < N; i += 8, x += 64, res += 2) {
-#if LANES_X86 == 512
-        const vi even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
-
-        const vi a = _mm512_loadu_si512(x);
-        const vi b = _mm512_loadu_si512(x + 8 * stride);
-
-        res[0] = _mm512_permutex2var_epi32(a, even, b);
-        res[1] = _mm512_permutex2var_epi32(a, _mm512_add_epi32(even, _mm512_set1_epi32(1)), b);
-#else
-        GGML_UNUSED(stride);
-
-        const vf a = as_floats(load_quads([&](int quad) { return x + 32 * quad; }));
-        const vf b = as_floats(load_quads([&](int quad) { return x + 32 * quad + 16; }));
-
-        res[0] = as_ints(_mm256_shuffle_ps(a, b, 0x88));
-        res[1] = as_ints(_mm256_shuffle_ps(a, b, 0xdd));
-#endif
+    for (int i = 0; i < 8; ++i) {
+        w.q[i] = f(bits(raw[i % 4], i / 4 * 4, 0x0f), i);
     }
 }
 
-// an F16 from each 8 rows at(i)
-template <typename F> LANES_INLINE vf join_halves(const F & at) {
-#if LANES_X86 == 512
-    return _mm512_cvtph_ps(_mm256_inserti128_si256(_mm256_castsi128_si256(at(0)), at(8), 1));
-#else
-    return _mm256_cvtph_ps(at(0));
-#endif
+// the unsigned byte i of each lane
+LANES_INLINE vf get_min(vi x, int i) {
+    return to_floats(pick(x, i, ZERO, ZERO, ZERO));
 }
 
-LANES_INLINE vf load_halves(const char * x, size_t stride) {
-    const auto at = [&](int r) { return (short) *(const ggml_half *) (x + r * stride); };
-
-    return join_halves([&](int r) {
-        return _mm_setr_epi16(at(r), at(r + 1), at(r + 2), at(r + 3), at(r + 4), at(r + 5), at(r + 6), at(r + 7));
-    });
+LANES_INLINE vf negate(vf x) {
+    return mul(x, splat(-1.0f));
 }
 
-LANES_INLINE vf load_interleaved_halves(const ggml_half * x, size_t stride) {
-    return join_halves([&](int r) { return _mm_loadu_si128((const __m128i *) ((const char *) x + r * stride)); });
-}
+//
+// formats with one d for each group
+//
 
-// (x >> shift) & mask in each byte
-LANES_INLINE vi bits(vi x, int shift, int mask) {
-    return SI(and)(shift == 0  ? x
-                   : shift > 0 ? MM(srli_epi32)(x, shift)
-                               : MM(slli_epi32)(x, -shift),
-                   MM(set1_epi8)(mask));
-}
+struct read_q8_0 : format<block_q8_0, QK8_0, SIGNED, 128> {
+    template <typename L> LANES_INLINE void get(const L & x, int, row_group & w) const {
+        x.template words<GROUP>(offsetof(block, qs), w.q);
 
-// the signed byte i of each row
-LANES_INLINE vf get_byte(const vi * x, int i) {
-    return MM(cvtepi32_ps)(MM(srai_epi32)(MM(slli_epi32)(x[i / 4], 24 - 8 * (i % 4)), 24));
-}
-
-// a reader is made for block ib of W rows, and gives its groups
-// without VNNI the sums under a scale are kept in 16 bits. they may wrap on the way, but with the bias they fit in the end
-template <int N_GROUPS, int BIAS, int N_SCALES, bool MINS> struct format {
-    static constexpr int  n_groups = N_GROUPS;
-    static constexpr int  bias     = BIAS;
-    static constexpr int  n_scales = N_SCALES;
-    static constexpr bool has_mins = MINS;
-};
-
-// its q is left signed
-struct read_q8_0 : format<1, 128, 1, false> {
-    const char * x;
-    size_t       stride;
-
-    LANES_INLINE void open(const char * rows, size_t row_stride, int64_t ib) {
-        x      = rows + ib * sizeof(block_q8_0);
-        stride = row_stride;
-    }
-
-    LANES_INLINE void get(int, row_group & w) const {
-        transpose<GROUP>(x + offsetof(block_q8_0, qs), stride, w.q);
-
-        w.d[0] = load_halves(x, stride);
+        w.d[0] = x.halves(0);
     }
 };
 
 // Q4_0, Q4_1, Q5_0 and Q5_1
-template <typename block, bool HIGH, bool MINS> struct read_q45 : format<1, HIGH ? 16 : 8, 1, MINS> {
-    const char * x;
-    size_t       stride;
+template <typename block, bool HIGH, bool MINS>
+struct read_q45 : format<block, GROUP, MINS ? 0 : 8 << HIGH, (MINS ? 16 : 8) << HIGH, 1, MINS> {
+    template <typename L> LANES_INLINE void get(const L & x, int, row_group & w) const {
+        if constexpr (HIGH) {
+            const vi high = x.word(offsetof(block, qh));
 
-    LANES_INLINE void open(const char * rows, size_t row_stride, int64_t ib) {
-        x      = rows + ib * sizeof(block);
-        stride = row_stride;
-    }
-
-    LANES_INLINE void get(int, row_group & w) const {
-        vi low[4];
-        vi high[4];
-
-        transpose<16>(x + offsetof(block, qs), stride, low);
-
-        if (HIGH) {
-            transpose<16>(x + offsetof(block, qs) - 4, stride, high);
+            get_nibbles(x, offsetof(block, qs), w,
+                        [&](vi q, int i) LANES_LAMBDA { return bit_or(q, bits(spread(high, i), 0, 0x10)); });
+        } else {
+            // repacking has made them signed
+            get_nibbles(x, offsetof(block, qs), w,
+                        [](vi q, int) LANES_LAMBDA { return L::N > 1 ? bit_xor(q, splat8(8)) : q; });
         }
 
-        LANES_UNROLL
-        for (int i = 0; i < 8; ++i) {
-            w.q[i] = bits(low[i % 4], i / 4 * 4, 0x0f);
-
-            if (HIGH) {
-                // 4 bits select one bit each from a copy of their byte, and a bit that is set becomes 16
-                constexpr int all = 0x01010101;
-
-                const vi copies = MM(shuffle_epi8)(
-                    high[0], MM(add_epi8)(by_row(0, 4 * all, 8 * all, 12 * all, 0, 4 * all, 8 * all, 12 * all),
-                                          MM(set1_epi8)(i / 2)));
-                const vi chosen = SI(and)(copies, MM(set1_epi32)(0x08040201u << i % 2 * 4));
-
-                w.q[i] = SI(or)(w.q[i], MM(slli_epi32)(MM(min_epu8)(chosen, MM(set1_epi8)(1)), 4));
-            }
-        }
-
-        w.d[0] = load_halves(x, stride);
+        w.d[0] = x.halves(0);
 
         if (MINS) {
-            w.m = fma(w.d[0], splat(this->bias), load_halves(x + sizeof(ggml_half), stride));
+            w.m[0] = x.halves(sizeof(ggml_half));
         }
     }
 };
 
-struct read_q4_0x8 : format<1, 8, 1, false> {
-    const block_q4_0x8 * x;
-    size_t               stride;
+struct read_iq4_nl : format<block_iq4_nl, QK4_NL, SIGNED, 128> {
+    template <typename L> LANES_INLINE void get(const L & x, int, row_group & w) const {
+        get_nibbles(x, offsetof(block, qs), w, [](vi q, int) LANES_LAMBDA { return translate(kvalues_iq4nl, 0, q); });
 
-    LANES_INLINE void open(const char * rows, size_t row_stride, int64_t ib) {
-        x      = (const block_q4_0x8 *) rows + ib;
-        stride = row_stride;
-    }
-
-    LANES_INLINE void get(int, row_group & w) const {
-        deinterleave<GROUP / 2>(x->qs, stride, w.q);
-
-        LANES_UNROLL
-        for (int i = 0; i < 4; ++i) {
-            const vi q = SI(xor)(w.q[i], MM(set1_epi8)((char) 0x88));
-
-            w.q[i]     = bits(q, 0, 0x0f);
-            w.q[i + 4] = bits(q, 4, 0x0f);
-        }
-
-        w.d[0] = load_interleaved_halves(x->d, stride);
+        w.d[0] = x.halves(0);
     }
 };
 
-template <typename block, bool HIGH> struct read_q45_K : format<QK_K / GROUP, HIGH ? 16 : 0, 1, true> {
-    vi raw[sizeof(block) / 4]; // d and dmin, the scales, qh if there is one, qs
-    vi scales[4];              // 8 bytes of scales, and 8 of mins
-    vf d;
-    vf dmin;
+struct read_mxfp4 : format<block_mxfp4, QK_MXFP4, 12, 12> {
+    template <typename L> LANES_INLINE void get(const L & x, int, row_group & w) const {
+        get_nibbles(x, offsetof(block, qs), w, [](vi q, int) LANES_LAMBDA { return translate(kvalues_fp4, 12, q); });
 
-    LANES_INLINE void open(const char * rows, size_t stride, int64_t ib) {
-        const char * x = rows + ib * sizeof(block);
+        vi exponent;
 
-        transpose<sizeof(block)>(x, stride, raw);
+        if constexpr (L::N > 1) {
+            exponent = x.bytes(0, 0, [](int row) { return four(row, ZERO, ZERO, ZERO); });
+        } else {
+            exponent = field(x.word(0), 0, 0xff);
+        }
 
-        scales[0] = bits(raw[1], 0, 0x3f);
-        scales[1] = SI(or)(bits(raw[3], 0, 0x0f), bits(raw[1], 2, 0x30));
-        scales[2] = bits(raw[2], 0, 0x3f);
-        scales[3] = SI(or)(bits(raw[3], 4, 0x0f), bits(raw[2], 2, 0x30));
+        // the least exponent gives 0, and not 2^-128
+        w.d[0] = mul(as_floats(shift(exponent, -23)), splat(0.5f));
+    }
+};
 
-        d    = load_halves(x, stride);
-        dmin = mul(load_halves(x + sizeof(ggml_half), stride), splat(-1.0f));
+struct read_nvfp4 : format<block_nvfp4, QK_NVFP4, 12, 12, 2> {
+    vi scales;
+
+    LANES_INLINE void open(const plain & x) {
+        // a NaN counts as 0
+        scales = x.word(0);
+        scales = bit_xor(scales, bit_and(scales, greater8(scales, splat8(0x7e))));
     }
 
-    LANES_INLINE void get(int g, row_group & w) const {
+    LANES_INLINE void get(const plain & x, int g, row_group & w) const {
+        vi raw[4];
+
+        x.words<16>(offsetof(block, qs) + 16 * g, raw);
+
         LANES_UNROLL
         for (int i = 0; i < 8; ++i) {
-            w.q[i] = bits(raw[offsetof(block, qs) / 4 + g / 2 * 8 + i], g % 2 * 4, 0x0f);
+            w.q[i] = translate(kvalues_fp4, 12, bits(raw[i / 4 * 2 + i % 2], i / 2 % 2 * 4, 0x0f));
+        }
 
-            if (HIGH) {
-                w.q[i] = SI(or)(w.q[i], bits(raw[4 + i], g - 4, 0x10));
+        // an E4M3 has the bits of an F16 that is 256 times smaller, and the table's values are doubled
+        LANES_UNROLL
+        for (int h = 0; h < 2; ++h) {
+            w.d[h] = mul(from_halves(field(scales, 8 * (2 * g + h) - 7, 0x7f << 7)), splat(128.0f));
+        }
+    }
+};
+
+struct read_q2_0 : format<block_q2_0, QK2_0, 1, 2> {
+    vi raw[4];
+
+    LANES_INLINE void open(const plain & x) {
+        x.words<16>(offsetof(block, qs), raw);
+
+        d = x.halves(0);
+    }
+
+    LANES_INLINE void get(const plain &, int g, row_group & w) const {
+        LANES_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            const vi word  = raw[2 * g + i / 4];
+            const vi pairs = bit_or(pick(word, i % 4, ZERO, ZERO, ZERO), pick(shift(word, 4), ZERO, ZERO, i % 4, ZERO));
+
+            w.q[i] = bits(bit_or(pairs, shift(pairs, -6)), 0, 3);
+        }
+
+        w.d[0] = d;
+    }
+};
+
+struct read_q1_0 : format<block_q1_0, QK1_0, 1, 1> {
+    vi raw[4];
+
+    template <typename L> LANES_INLINE void open(const L & x) {
+        if constexpr (L::N == 1) {
+            x.template words<16>(offsetof(block, qs), raw);
+        }
+
+        d = x.halves(0);
+    }
+
+    template <typename L> LANES_INLINE void get(const L & x, int g, row_group & w) const {
+        LANES_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            if constexpr (L::N == 1) {
+                w.q[i] = spread(raw[g], i);
+            } else {
+                // the rows take turns by bytes, or by half bytes
+                const auto byte = [&](int row) { return (L::B == 8 ? i / 2 * 4 + row : 2 * i + row / 2) * 0x01010101; };
+                const auto bit  = [&](int row) { return 0x08040201u << (L::B == 8 ? i : row) % 2 * 4; };
+
+                w.q[i] = has_bit8(x.bytes(offsetof(block, qs), 16 * g, byte), x.by_row(bit));
+            }
+
+            w.q[i] = bits(w.q[i], 0, 2);
+        }
+
+        w.d[0] = d;
+    }
+};
+
+//
+// wide formats
+//
+
+// each byte of a field has bits of several groups, which follow each other. this keeps 32 of them until they are used up
+template <int N_BITS> struct plane {
+    vi raw[8];
+
+    // the bits of group g, moved up to bit `to`
+    template <typename L> LANES_INLINE vi get(const L & x, size_t at, int g, int i, int to = 0) {
+        constexpr int n = 8 / N_BITS;
+
+        if (g % n == 0 && i % 4 == 0) {
+            x.template words<16>(at + g / n * 32 + 4 * i, raw + i);
+        }
+
+        return bits(raw[i], g % n * N_BITS - to, ((1 << N_BITS) - 1) << to);
+    }
+};
+
+template <typename block, bool HIGH> struct read_q45_K : format<block, QK_K, 0, 16 << HIGH, 1, true> {
+    plane<4> low;
+    plane<1> high;
+
+    vi scales[4]; // 8 bytes of scales, and 8 of mins
+
+    template <typename L> LANES_INLINE void open(const L & x) {
+        if constexpr (L::N == 1) {
+            vi raw[4];
+
+            x.template words<16>(0, raw);
+
+            scales[0] = bits(raw[1], 0, 0x3f);
+            scales[1] = bit_or(bits(raw[3], 0, 0x0f), bits(raw[1], 2, 0x30));
+            scales[2] = bits(raw[2], 0, 0x3f);
+            scales[3] = bit_or(bits(raw[3], 4, 0x0f), bits(raw[2], 2, 0x30));
+        }
+
+        this->d    = x.halves(0);
+        this->dmin = negate(x.halves(sizeof(ggml_half)));
+    }
+
+    template <typename L> LANES_INLINE void get(const L & x, int g, row_group & w) {
+        LANES_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            w.q[i] = low.get(x, offsetof(block, qs), g, i);
+
+            if constexpr (HIGH) {
+                w.q[i] = bit_or(w.q[i], high.get(x, offsetof(block, qh), g, i, 4));
             }
         }
 
-        w.d[0] = mul(d, get_byte(scales, g));
-        w.m    = mul(dmin, get_byte(scales, 8 + g));
+        if constexpr (L::N == 1) {
+            w.scale[0] = get_scale(scales[g / 4], g % 4);
+            w.m[0]     = get_min(scales[2 + g / 4], g % 4);
+        } else {
+            // 12 bytes have one group of 8 rows, packed as a plain block packs 8 groups. a lane's low half gets the scale
+            const vi packed = x.bytes(offsetof(block, scales), 12 * g, [](int row) {
+                return row < 4 ? four(row, ZERO, row + 4, ZERO) : four(row + 4, row - 4, row + 4, row);
+            });
 
-        if (HIGH) {
-            w.m = fma(w.d[0], splat(this->bias), w.m);
+            const auto take = [&](int n, int of_first, int of_last) LANES_LAMBDA {
+                return bit_and(shift(packed, n), x.by_row([&](int row) { return row < 4 ? of_first : of_last; }));
+            };
+
+            const vi both = bit_or(take(0, 0x3f003f, 0x0f), bit_or(take(4, 0, 0x0f0000), take(10, 0, 0x300030)));
+
+            w.scale[0] = get_scale(both, 0);
+            w.m[0]     = to_floats(shift(both, 16));
         }
     }
 };
 
-struct read_q4_Kx8 : format<QK_K / GROUP, 0, 1, true> {
-    const block_q4_Kx8 * x;
-    size_t               stride;
+struct read_q6_K : format<block_q6_K, QK_K, 32, 32, 2> {
+    plane<4> low[2]; // of the even groups, and of the odd ones
+    plane<2> high;
 
-    vf d;
-    vf dmin;
+    vi scales[4];
 
-    LANES_INLINE void open(const char * rows, size_t row_stride, int64_t ib) {
-        x      = (const block_q4_Kx8 *) rows + ib;
-        stride = row_stride;
-
-        d    = load_interleaved_halves(x->d, stride);
-        dmin = mul(load_interleaved_halves(x->dmin, stride), splat(-1.0f));
-    }
-
-    LANES_INLINE void get(int g, row_group & w) const {
-        deinterleave<GROUP>(x->qs + g / 2 * GROUP * 8, stride, w.q);
-
-        LANES_UNROLL
-        for (int i = 0; i < 8; ++i) {
-            w.q[i] = bits(w.q[i], g % 2 * 4, 0x0f);
+    template <typename L> LANES_INLINE void open(const L & x) {
+        if constexpr (L::N == 1) {
+            x.template words<16>(offsetof(block, scales), scales);
         }
 
-        // here 12 bytes have the scales and the mins of one group of 8 rows. a lane gets the bytes with the low and the
-        // high bits of its scale, and then those of its min
-        const vi packed = load_quads([&](int quad) { return x->scales + 12 * g + quad / 2 * 8 * stride; });
-        const vi bytes  = MM(shuffle_epi8)(packed, by_row(0x04040000, 0x05050101, 0x06060202, 0x07070303, 0x04080008,
-                                                          0x05090109, 0x060a020a, 0x070b030b));
-
-        const auto field = [&](int low0, int low1, int high0, int high1) {
-            const vi low  = MM(srlv_epi32)(bytes, by_row(low0, low0, low0, low0, low1, low1, low1, low1));
-            const vi high = MM(srlv_epi32)(bytes, by_row(high0, high0, high0, high0, high1, high1, high1, high1));
-
-            return MM(cvtepi32_ps)(SI(or)(SI(and)(low, MM(set1_epi32)(0x0f)), SI(and)(high, MM(set1_epi32)(0x30))));
-        };
-
-        w.d[0] = mul(d, field(0, 0, 8, 10));
-        w.m    = mul(dmin, field(16, 20, 24, 26));
-    }
-};
-
-struct read_q6_K : format<QK_K / GROUP, 32, 2, false> {
-    vi raw[offsetof(block_q6_K, d) / 4]; // ql, qh, the scales
-    vf d;
-
-    LANES_INLINE void open(const char * rows, size_t stride, int64_t ib) {
-        const char * x = rows + ib * sizeof(block_q6_K);
-
-        transpose<offsetof(block_q6_K, d)>(x, stride, raw);
-
-        d = load_halves(x + offsetof(block_q6_K, d), stride);
+        d = x.halves(L::N == 1 ? offsetof(block, d) : 0);
     }
 
-    LANES_INLINE void get(int g, row_group & w) const {
-        const vi * ql = raw + g / 4 * 16 + g % 2 * 8;
-        const vi * qh = raw + offsetof(block_q6_K, qh) / 4 + g / 4 * 8;
+    template <typename L> LANES_INLINE void get(const L & x, int g, row_group & w) {
+        constexpr size_t ql = L::N == 1 ? 0 : offsetof(block_q6_Kx8, ql) / 8;
 
         LANES_UNROLL
         for (int i = 0; i < 8; ++i) {
-            w.q[i] = SI(or)(bits(ql[i], g / 2 % 2 * 4, 0x0f), bits(qh[i], g % 4 * 2 - 4, 0x30));
+            w.q[i] = bit_or(low[g % 2].get(x, ql + g / 4 * 64 + g % 2 * 32, g / 2 % 2, i),
+                            high.get(x, ql + QK_K / 2, g, i, 4));
         }
 
         LANES_UNROLL
         for (int h = 0; h < 2; ++h) {
-            w.d[h] = mul(d, get_byte(raw + offsetof(block_q6_K, scales) / 4, 2 * g + h));
+            if constexpr (L::N == 1) {
+                w.scale[h] = get_scale<true>(scales[g / 2], g % 2 * 2 + h);
+            } else {
+                const auto byte = [&](int row) { return four(ZERO, ZERO, ZERO, 8 * h + row); };
+
+                w.scale[h] = get_scale<true>(x.bytes(sizeof(ggml_half), 16 * g, byte), 3);
+            }
         }
+    }
+};
+
+struct read_q3_K : format<block_q3_K, QK_K, 4, 4, 2> {
+    plane<2> low;
+    plane<1> high;
+
+    vi scales[4];
+
+    LANES_INLINE void open(const plain & x) {
+        vi raw[4];
+
+        x.words<16>(offsetof(block, scales) - 4, raw);
+
+        LANES_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            scales[i] = sub8(bit_or(bits(raw[1 + i % 2], i / 2 * 4, 0x0f), bits(raw[3], 2 * i - 4, 0x30)), splat8(32));
+        }
+
+        d = x.halves(offsetof(block, d));
+    }
+
+    LANES_INLINE void get(const plain & x, int g, row_group & w) {
+        LANES_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            w.q[i] = bit_or(low.get(x, offsetof(block, qs), g, i), high.get(x, offsetof(block, hmask), g, i, 2));
+        }
+
+        w.scale[0] = get_scale<true>(scales[g / 2], g % 2 * 2);
+        w.scale[1] = get_scale<true>(scales[g / 2], g % 2 * 2 + 1);
+    }
+};
+
+struct read_q2_K : format<block_q2_K, QK_K, 0, 3, 2, true> {
+    plane<2> quants;
+
+    vi scales[4];
+
+    template <typename L> LANES_INLINE void open(const L & x) {
+        constexpr size_t at = L::N == 1 ? sizeof(block) - 2 * sizeof(ggml_half) : 0;
+
+        if constexpr (L::N == 1) {
+            x.template words<16>(0, scales);
+        }
+
+        d    = x.halves(at);
+        dmin = negate(x.halves(at + sizeof(ggml_half)));
+    }
+
+    template <typename L> LANES_INLINE void get(const L & x, int g, row_group & w) {
+        LANES_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            w.q[i] = quants.get(x, L::N == 1 ? offsetof(block, qs) : offsetof(block_q2_Kx8, qs) / 8, g, i);
+        }
+
+        if constexpr (L::N > 1) {
+            scales[g / 2] = x.bytes(2 * sizeof(ggml_half), 16 * g,
+                                    [](int row) { return four(2 * row, 2 * row + 1, 2 * row, 2 * row + 1); });
+        }
+
+        LANES_UNROLL
+        for (int h = 0; h < 2; ++h) {
+            w.scale[h] = get_scale(bits(scales[g / 2], 0, 0x0f), g % 2 * 2 + h);
+            w.m[h]     = get_min(bits(scales[g / 2], 4, 0x0f), g % 2 * 2 + h);
+        }
+    }
+};
+
+struct read_iq4_xs : format<block_iq4_xs, QK_K, SIGNED, 128> {
+    vi scales[2]; // of the even groups, and of the odd ones
+
+    LANES_INLINE void open(const plain & x) {
+        vi raw[4];
+
+        x.words<16>(0, raw);
+
+        // each byte gets the 4 high bits of its two groups
+        const vi high = bit_or(pick(raw[0], 2, ZERO, 3, ZERO), pick(shift(raw[0], 4), ZERO, 2, ZERO, 3));
+
+        LANES_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            scales[i] = sub8(bit_or(bits(raw[1], 4 * i, 0x0f), bits(high, 2 * i - 4, 0x30)), splat8(32));
+        }
+
+        d = x.halves(0);
+    }
+
+    LANES_INLINE void get(const plain & x, int g, row_group & w) const {
+        get_nibbles(x, offsetof(block, qs) + 16 * g, w,
+                    [](vi q, int) LANES_LAMBDA { return translate(kvalues_iq4nl, 0, q); });
+
+        w.scale[0] = get_scale<true>(scales[g % 2], g / 2);
+    }
+};
+
+struct read_tq2_0 : format<block_tq2_0, QK_K, 1, 2> {
+    plane<2> quants;
+
+    LANES_INLINE void open(const plain & x) { d = x.halves(offsetof(block, d)); }
+
+    LANES_INLINE void get(const plain & x, int g, row_group & w) {
+        LANES_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            w.q[i] = quants.get(x, 0, g, i);
+        }
+
+        w.scale[0] = get_scale(splat8(1), 0);
+    }
+};
+
+// a byte is a fraction in base 3. its third gives the first digit, and tripling it brings up the next
+struct read_tq1_0 : format<block_tq1_0, QK_K, 1, 1> {
+    vi raw[13];
+
+    LANES_INLINE void open(const plain & x) {
+        x.words<48>(0, raw);
+
+        raw[12] = x.word(offsetof(block, qh));
+
+        LANES_UNROLL
+        for (vi & each : raw) {
+            each = bit_xor(each, splat8(0x80));
+        }
+
+        d = x.halves(offsetof(block, d));
+    }
+
+    LANES_INLINE void get(const plain &, int g, row_group & w) {
+        LANES_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            vi & cur = raw[g < 5 ? i : 8 * g + i < 60 ? 8 + i % 4 : 12];
+
+            w.q[i] = sub8(add8(splat8(1), greater8(splat8(86 - 128), cur)), greater8(cur, splat8(170 - 128)));
+
+            cur = add8(cur, add8(cur, cur));
+        }
+
+        w.scale[0] = get_scale(splat8(1), 0);
     }
 };
 

@@ -3,6 +3,7 @@
 // vectors of W floats, and the dot product that is made of them
 
 #include "ggml-cpu-impl.h"
+#include "ggml-impl.h"
 #include "simd-mappings.h"
 
 #include <algorithm>
@@ -13,9 +14,13 @@
 #if defined(__GNUC__)
 #    define LANES_UNROLL _Pragma("GCC unroll 32")
 #    define LANES_INLINE inline __attribute__((always_inline))
+#    define LANES_LAMBDA __attribute__((always_inline))
+#    define LANES_APART __attribute__((noinline))
 #else
 #    define LANES_UNROLL
 #    define LANES_INLINE __forceinline
+#    define LANES_LAMBDA
+#    define LANES_APART
 #endif
 
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__)
@@ -28,6 +33,12 @@
 #    define SI(op) _mm256_##op##_si256
 #else
 #    define LANES_X86 0
+#endif
+
+#if defined(__ARM_NEON) && defined(__aarch64__) && defined(__GNUC__)
+#    define LANES_NEON 1
+#else
+#    define LANES_NEON 0
 #endif
 
 namespace ggml::cpu::same_bits {
@@ -45,6 +56,9 @@ using vi = __m512i;
 
 LANES_INLINE vf load(const ggml_fp16_t * x) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *) x));
+}
+LANES_INLINE vf load(const ggml_bf16_t * x) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *) x)), 16));
 }
 LANES_INLINE bool any_greater(vf a, vf b) {
     return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0;
@@ -67,6 +81,9 @@ using vi = __m256i;
 
 LANES_INLINE vf load(const ggml_fp16_t * x) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *) x));
+}
+LANES_INLINE vf load(const ggml_bf16_t * x) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *) x)), 16));
 }
 LANES_INLINE bool any_greater(vf a, vf b) {
     return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)) != 0;
@@ -114,39 +131,69 @@ LANES_INLINE void store_sums(float * y, const vf * x) {
     _mm_storeu_ps(y, _mm_add_ps(_mm256_castps256_ps128(c), _mm256_extractf128_ps(c, 1)));
 }
 
-// 16 bytes from at(i) for the rows 4*i to 4*i + 3
-template <typename F> LANES_INLINE vi load_quads(const F & at) {
-    const auto get = [&](int i) { return _mm_loadu_si128((const __m128i *) at(i)); };
+// the largest magnitude of N values
+template <int N> LANES_INLINE float largest(const float * x) {
+    __m256 top = _mm256_setzero_ps();
 
-#    if LANES_X86 == 512
-    return _mm512_inserti32x4(
-        _mm512_inserti32x4(_mm512_inserti32x4(_mm512_castsi128_si512(get(0)), get(1), 1), get(2), 2), get(3), 3);
-#    else
-    return _mm256_inserti128_si256(_mm256_castsi128_si256(get(0)), get(1), 1);
-#    endif
-}
-
-// N bytes of each row into N/4 vectors
-template <int N> LANES_INLINE void transpose(const char * x, size_t stride, vi * res) {
-    for (int i = 0; i < N; i += 16, res += 4) {
-        vi r[4];
-
-        LANES_UNROLL
-        for (int j = 0; j < 4; ++j) {
-            r[j] = load_quads([&](int quad) { return x + i + (4 * quad + j) * stride; });
-        }
-
-        const vi lo01 = MM(unpacklo_epi32)(r[0], r[1]);
-        const vi hi01 = MM(unpackhi_epi32)(r[0], r[1]);
-        const vi lo23 = MM(unpacklo_epi32)(r[2], r[3]);
-        const vi hi23 = MM(unpackhi_epi32)(r[2], r[3]);
-
-        res[0] = MM(unpacklo_epi64)(lo01, lo23);
-        res[1] = MM(unpackhi_epi64)(lo01, lo23);
-        res[2] = MM(unpacklo_epi64)(hi01, hi23);
-        res[3] = MM(unpackhi_epi64)(hi01, hi23);
+    for (int i = 0; i < N; i += 8) {
+        top = _mm256_max_ps(top, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), _mm256_loadu_ps(x + i)));
     }
+
+    top = _mm256_max_ps(top, _mm256_permute2f128_ps(top, top, 1));
+    top = _mm256_max_ps(top, _mm256_permute_ps(top, 0x4e));
+    top = _mm256_max_ps(top, _mm256_permute_ps(top, 0xb1));
+
+    return _mm256_cvtss_f32(top);
 }
+
+// 2^n, for an n in the lowest bits of each lane
+LANES_INLINE vf power_of_two(vf n) {
+    return as_floats(MM(add_epi32)(MM(slli_epi32)(as_ints(n), 23), as_ints(splat(1.0f))));
+}
+
+#elif LANES_NEON
+
+constexpr int W = 4;
+
+using vf = float32x4_t;
+using vi = int32x4_t;
+
+// clang-format off
+LANES_INLINE vf   splat(float x)                   { return vdupq_n_f32(x); }
+LANES_INLINE vf   load(const float * x)            { return vld1q_f32(x); }
+LANES_INLINE vf   load(const ggml_fp16_t * x)      { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(x))); }
+LANES_INLINE vf   load(const ggml_bf16_t * x)      { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&x->bits), 16)); }
+LANES_INLINE void store(float * y, vf x)           { vst1q_f32(y, x); }
+LANES_INLINE vf   add(vf a, vf b)                  { return vaddq_f32(a, b); }
+LANES_INLINE vf   mul(vf a, vf b)                  { return vmulq_f32(a, b); }
+LANES_INLINE vf   fma(vf a, vf b, vf c)            { return vfmaq_f32(c, a, b); }
+LANES_INLINE bool any_greater(vf a, vf b)          { return vmaxvq_u32(vcgtq_f32(a, b)) != 0; }
+LANES_INLINE vf   if_less(vf a, vf b, vf x, vf y)  { return vbslq_f32(vcltq_f32(a, b), x, y); }
+LANES_INLINE vi   as_ints(vf x)                    { return vreinterpretq_s32_f32(x); }
+LANES_INLINE vf   as_floats(vi x)                  { return vreinterpretq_f32_s32(x); }
+// clang-format on
+
+LANES_INLINE void store_sums(float * y, const vf * x) {
+    store(y, vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3])));
+}
+
+template <int N> LANES_INLINE float largest(const float * x) {
+    vf top = vabsq_f32(load(x));
+
+    for (int i = W; i < N; i += W) {
+        top = vmaxq_f32(top, vabsq_f32(load(x + i)));
+    }
+
+    return vmaxvq_f32(top);
+}
+
+LANES_INLINE vf power_of_two(vf n) {
+    return as_floats(vaddq_s32(vshlq_n_s32(as_ints(n), 23), as_ints(splat(1.0f))));
+}
+
+#endif
+
+#if LANES_X86 || LANES_NEON
 
 // for x up to 80
 LANES_INLINE vf exp(vf x) {
@@ -161,9 +208,7 @@ LANES_INLINE vf exp(vf x) {
         res = fma(res, r, splat(c));
     }
 
-    const vf power = as_floats(MM(add_epi32)(MM(slli_epi32)(as_ints(z), 23), as_ints(splat(1.0f))));
-
-    return if_less(x, splat(EXP_MIN), splat(0.0f), mul(res, power));
+    return if_less(x, splat(EXP_MIN), splat(0.0f), mul(res, power_of_two(z)));
 }
 
 #else
@@ -186,6 +231,9 @@ LANES_INLINE vf load(const float * x) {
 }
 LANES_INLINE vf load(const ggml_fp16_t * x) {
     return lanes([&](int i) { return GGML_CPU_FP16_TO_FP32(x[i]); });
+}
+LANES_INLINE vf load(const ggml_bf16_t * x) {
+    return lanes([&](int i) { return GGML_BF16_TO_FP32(x[i]); });
 }
 LANES_INLINE void store(float * y, vf x) {
     std::copy_n(x.v, W, y);
@@ -252,13 +300,41 @@ template <int N, typename F> LANES_INLINE void in_runs(int count, const F & f, i
     }
 }
 
+constexpr int N_REGISTERS = W == 16 || LANES_NEON ? 32 : 16;
+
 // as many columns as leave room in the registers
-constexpr int DOT_COLS = W == 16 ? 6 : 3;
+constexpr int DOT_COLS = N_REGISTERS == 32 ? 6 : 3;
+
+// how dot_tile multiplies by columns of this type
+template <typename COL> struct terms {
+    static constexpr int n = W;
+
+    template <typename T> static LANES_INLINE vf get(const T * x) { return load(x); }
+
+    static LANES_INLINE vf add(vf x, vf y, vf sum) { return fma(x, y, sum); }
+};
+
+// as in stock, weights of BF16 get columns of BF16 where one instruction multiplies twice as many of those
+#if LANES_X86 == 512 && defined(__AVX512BF16__)
+using bf16_column = ggml_bf16_t;
+
+template <> struct terms<ggml_bf16_t> {
+    static constexpr int n = 2 * W;
+
+    static LANES_INLINE vf get(const ggml_bf16_t * x) { return load((const float *) x); }
+
+    static LANES_INLINE vf add(vf x, vf y, vf sum) { return _mm512_dpbf16_ps(sum, (__m512bh) x, (__m512bh) y); }
+};
+#else
+using bf16_column = float;
+#endif
 
 // res[c][r] is the dot product of rows[r] and cols[c], for 4 rows. as many bytes are fetched from `ahead` meanwhile
-template <int NC, typename T>
-LANES_INLINE void dot_tile(const T * const * rows, const float * const * cols, int64_t n, float * const * res,
+template <int NC, typename T, typename COL>
+LANES_INLINE void dot_tile(const T * const * rows, const COL * const * cols, int64_t n, float * const * res,
                            const char * ahead = nullptr) {
+    using by = terms<COL>;
+
     vf acc[NC][4];
 
     LANES_UNROLL
@@ -266,7 +342,7 @@ LANES_INLINE void dot_tile(const T * const * rows, const float * const * cols, i
         acc[i / 4][i % 4] = splat(0.0f);
     }
 
-    const auto step = [&](const auto & get) {
+    const auto step = [&](const auto & get) LANES_LAMBDA {
         vf y[NC];
 
         LANES_UNROLL
@@ -280,22 +356,28 @@ LANES_INLINE void dot_tile(const T * const * rows, const float * const * cols, i
 
             LANES_UNROLL
             for (int c = 0; c < NC; ++c) {
-                acc[c][r] = fma(x, y[c], acc[c][r]);
+                acc[c][r] = by::add(x, y[c], acc[c][r]);
             }
         }
     };
 
     int64_t i = 0;
 
-    for (; i + W <= n; i += W) {
+    for (; i + by::n <= n; i += by::n) {
         if (ahead) {
-            prefetch(ahead + 4 * i * sizeof(T), 4 * W * sizeof(T));
+            prefetch(ahead + 4 * i * sizeof(T), 4 * by::n * sizeof(T));
         }
 
-        step([&](const auto * x) { return load(x + i); });
+        step([&](const auto * x) { return by::get(x + i); });
     }
     if (i < n) {
-        step([&](const auto * x) { return load_part(x + i, n - i); });
+        step([&](const auto * x) {
+            std::decay_t<decltype(*x)> padded[by::n] = {};
+
+            std::copy(x + i, x + n, padded);
+
+            return by::get(padded);
+        });
     }
 
     LANES_UNROLL

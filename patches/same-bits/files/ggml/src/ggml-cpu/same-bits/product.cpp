@@ -13,16 +13,18 @@ namespace ggml::cpu::same_bits {
 
 namespace {
 
-template <typename T> void multiply_floats(const piece & p) {
+template <typename T, typename COL = float> void multiply_floats(const piece & p) {
+    constexpr int n_rows = 32;
+
     const size_t stride = p.weights->nb[1];
 
     // a few rows stay in the cache while all columns pass
-    for (int64_t r0 = p.r0; r0 < p.r1; r0 += PIECE_ROWS) {
+    for (int64_t r0 = p.r0; r0 < p.r1; r0 += n_rows) {
         in_runs<DOT_COLS>(p.n_cols, [&](int c0, auto nc) {
-            for (int64_t r = r0; r < std::min(p.r1, r0 + PIECE_ROWS); r += 4) {
-                const T *     rows[4];
-                const float * cols[nc];
-                float *       res[nc];
+            for (int64_t r = r0; r < std::min(p.r1, r0 + n_rows); r += 4) {
+                const T *   rows[4];
+                const COL * cols[nc];
+                float *     res[nc];
 
                 float last[nc][4];
 
@@ -30,7 +32,7 @@ template <typename T> void multiply_floats(const piece & p) {
                     rows[i] = (const T *) (p.matrix + std::min(r + i, p.r1 - 1) * stride);
                 }
                 for (int c = 0; c < nc; ++c) {
-                    cols[c] = (const float *) p.cols[c0 + c].x;
+                    cols[c] = (const COL *) p.cols[c0 + c].x;
                     res[c]  = r + 4 <= p.r1 ? p.cols[c0 + c].res + r : last[c];
                 }
 
@@ -67,9 +69,18 @@ bool is_plain(const ggml_tensor * weights) {
 
 // for columns of F32
 kernel get_tuned_kernel(const ggml_tensor * weights) {
-    if (LANES_X86 && is_plain(weights) && (weights->type == GGML_TYPE_F32 || weights->type == GGML_TYPE_F16)) {
-        return { nullptr, 1, 0,
-                 weights->type == GGML_TYPE_F32 ? multiply_floats<float> : multiply_floats<ggml_fp16_t> };
+    if ((LANES_X86 || LANES_NEON) && is_plain(weights)) {
+        const ggml_from_float_t to_bf16 =
+            std::is_same_v<bf16_column, float> ? nullptr : ggml_get_type_traits_cpu(GGML_TYPE_BF16)->from_float;
+
+        switch (weights->type) {
+            case GGML_TYPE_F32:  return { nullptr, 1, 0, multiply_floats<float> };
+            case GGML_TYPE_F16:  return { nullptr, 1, 0, multiply_floats<ggml_fp16_t> };
+            case GGML_TYPE_BF16: return { to_bf16, 1, sizeof(bf16_column), multiply_floats<ggml_bf16_t, bf16_column> };
+            // stock has nothing faster
+            case GGML_TYPE_F8_E4M3: return { nullptr, 1, 0, multiply_by_vec_dot };
+            default:                break;
+        }
     }
 
     return get_quantized_kernel(weights, is_plain(weights));
@@ -173,7 +184,7 @@ struct work {
         n_matrices(weights->ne[2] * weights->ne[3]),
         // an odd number of cache lines, so that the columns do not compete for one set of the cache
         col_size(k.prepare ? GGML_PAD(src1->ne[0] / k.block * k.block_size, 64) | 64 : 0),
-        scratch_size(ggml_is_quantized(weights->type) ? PIECE_ROWS * ggml_row_size(weights->type, weights->ne[0]) : 0) {
+        scratch_size(ggml_is_quantized(weights->type) ? TILE_ROWS * ggml_row_size(weights->type, weights->ne[0]) : 0) {
         n_jobs   = mem.take<int64_t>(1);
         ends     = mem.take<int64_t>(n_matrices + 1);
         jobs     = mem.take<job>(n_matrices + ggml_nrows(dst) / PIECE_COLS);
@@ -257,15 +268,32 @@ struct work {
         }
     }
 
-    void multiply(const ggml_compute_params * params) const {
-        const int64_t n_tiles = (weights->ne[1] + PIECE_ROWS - 1) / PIECE_ROWS;
+    // into how many pieces each job is cut. more let the threads end together, but they all claim them from one counter
+    int64_t count_chunks(int64_t n_cols, int nth) const {
+        constexpr int64_t n_least = 128 * 1024; // bytes in a piece of one column. 4 more columns cost as much again
 
-        // with NUMA, a thread keeps to its rows. otherwise there are enough pieces for the threads to end together
+        const int64_t cost   = weights->nb[2] * (3 * *n_jobs + n_cols) / 4;
+        const int64_t wanted = nth * std::clamp<int64_t>(cost / (nth * n_least), 1, 32);
+
+        // a few pieces have to be a multiple of the threads
+        const int64_t step = wanted < 8 * nth ? nth / std::gcd<int64_t>(nth, *n_jobs) : 1;
+
+        return ((wanted + *n_jobs - 1) / *n_jobs + step - 1) / step * step;
+    }
+
+    void multiply(const ggml_compute_params * params) const {
+        if (*n_jobs == 0) {
+            return;
+        }
+
+        const int64_t n_cols  = ends[n_matrices - 1];
+        const int64_t n_rows  = n_cols == *n_jobs ? TILE_ROWS_ONE : TILE_ROWS;
+        const int64_t n_tiles = (weights->ne[1] + n_rows - 1) / n_rows;
+
+        // with NUMA, a thread keeps to its rows
         const bool is_fixed = ggml_is_numa();
 
-        const int64_t n_chunks =
-            is_fixed ? params->nth
-                     : std::min(n_tiles, (32 * params->nth + *n_jobs - 1) / std::max<int64_t>(1, *n_jobs));
+        const int64_t n_chunks = is_fixed ? params->nth : std::min(n_tiles, count_chunks(n_cols, params->nth));
         const int64_t n_pieces = n_chunks * (*n_jobs);
 
         // the jobs vary fastest, so that threads read the same weights at the same time
@@ -273,8 +301,8 @@ struct work {
             const job &   j     = jobs[is_fixed ? i / n_chunks : i % *n_jobs];
             const int64_t chunk = is_fixed ? i % n_chunks : i / *n_jobs;
 
-            const int64_t r0 = n_tiles * chunk / n_chunks * PIECE_ROWS;
-            const int64_t r1 = std::min(weights->ne[1], n_tiles * (chunk + 1) / n_chunks * PIECE_ROWS);
+            const int64_t r0 = n_tiles * chunk / n_chunks * n_rows;
+            const int64_t r1 = std::min(weights->ne[1], n_tiles * (chunk + 1) / n_chunks * n_rows);
 
             return piece{ weights, j.matrix, r0, r1, j.cols, j.n_cols, nullptr, scratch + params->ith * scratch_size };
         };
@@ -295,7 +323,9 @@ struct work {
             k.multiply(cur);
 
             i      = i_next;
-            i_next = is_fixed || i >= n_pieces ? i + params->nth : ggml_threadpool_chunk_add(params->threadpool, 1);
+            i_next = is_fixed || i >= n_pieces || n_pieces <= 2 * params->nth
+                         ? i + params->nth
+                         : ggml_threadpool_chunk_add(params->threadpool, 1);
         }
     }
 };

@@ -1,11 +1,14 @@
 #pragma once
 
-#include "ggml.h"
+#include "lanes.h"
 
 namespace ggml::cpu::same_bits {
 
 constexpr int PIECE_COLS = 64; // a piece has at most this many columns
-constexpr int PIECE_ROWS = 32; // and its rows start at a multiple of this
+
+// its rows start at a multiple of this, or of the second if no piece of the product has more than one column
+constexpr int TILE_ROWS     = 2 * W;
+constexpr int TILE_ROWS_ONE = std::max(W, 8);
 
 struct column {
     const char * x; // as the kernel has prepared it
@@ -24,7 +27,7 @@ struct piece {
     int            n_cols;
 
     const char * next;    // the rows that this thread will read next
-    char *       scratch; // for PIECE_ROWS rows
+    char *       scratch; // for TILE_ROWS rows
 };
 
 struct kernel {

@@ -7,6 +7,21 @@
 
 namespace ggml::cpu::same_bits {
 
+// calls f with each of the n columns of a slice that may be visible, in the order of their positions
+template <typename F> static void for_each_column(const ggml_tensor * node, int64_t i3, int64_t n, const F & f) {
+    const ggml_tensor * order = node->src[GGML_SAME_BITS_SRC_ORDER];
+
+    const int64_t   n_listed = order ? order->ne[0] : 0;
+    const int32_t * listed   = order ? (const int32_t *) order->data + i3 * n_listed : nullptr;
+
+    for (int64_t i = 0; i < n_listed && listed[i] >= 0; ++i) {
+        f(listed[i]);
+    }
+    for (int64_t i = n_listed; i < n; ++i) {
+        f((int32_t) i);
+    }
+}
+
 static size_t top_k_work_size(const ggml_tensor * dst, int n_threads) {
     return 2 * dst->src[0]->ne[0] * n_threads * sizeof(int32_t);
 }

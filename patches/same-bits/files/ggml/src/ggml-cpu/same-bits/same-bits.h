@@ -6,10 +6,10 @@
 // A kernel chooses only which values it works on together, and so is free to tile and to split as it likes.
 //
 //   floats       term i goes into lane i % W by a fused multiply-add, and the W lanes are added in a fixed tree
-//   quantized    the integer sum under one scale is exact in any order. these sums are added up from left to right in
-//                their block, and then the blocks from left to right. a lane is a row, so no lanes are added
-//   attention    the cells are added one by one, in the order of their positions. a masked cell adds an exact zero, so
-//                it does not matter which cells and queries share a tile
+//   quantized    the integer sum under one float factor is exact in any order. these sums are added up from left to
+//                right. a lane is a row, so no lanes are added
+//   attention    the cells of a span are added one by one, in the order of their positions, and then the spans. a masked
+//                cell adds an exact zero, so it does not matter which cells and queries share a tile
 //   convolution  the taps are added from the oldest token to the newest
 //   top-k        of equal scores, the one at the earlier position wins
 //
@@ -59,21 +59,6 @@ size_t attention_work_size(const ggml_tensor * dst, int n_threads);
 
 void   convolution(const ggml_compute_params * params, ggml_tensor * dst);
 size_t convolution_work_size(const ggml_tensor * dst, int n_threads);
-
-// calls f with each of the n columns of a slice that may be visible, in the order of their positions
-template <typename F> void for_each_column(const ggml_tensor * node, int64_t i3, int64_t n, const F & f) {
-    const ggml_tensor * order = node->src[GGML_SAME_BITS_SRC_ORDER];
-
-    const int64_t   n_listed = order ? order->ne[0] : 0;
-    const int32_t * listed   = order ? (const int32_t *) order->data + i3 * n_listed : nullptr;
-
-    for (int64_t i = 0; i < n_listed && listed[i] >= 0; ++i) {
-        f(listed[i]);
-    }
-    for (int64_t i = n_listed; i < n; ++i) {
-        f((int32_t) i);
-    }
-}
 
 } // namespace ggml::cpu::same_bits
 

@@ -1,0 +1,1 @@
+feature_sources(llama src/llama-graph-keeper.cpp)

@@ -1,0 +1,1 @@
+feature_sources(llama-common common/sampling-shortlist.cpp)

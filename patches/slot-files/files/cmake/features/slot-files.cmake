@@ -1,0 +1,3 @@
+feature_header(llama include/llama-identity.h)
+
+feature_sources(llama src/llama-model-identity.cpp)
