@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     import llamaroll
 
 _MTP_DEPTH = 3
+_CUTS = {
+    "max_tokens": "it reached --max-tokens",
+    "full": "the context is full",
+    "rejected": "no text was found without what --ban rules out",
+}
 
 
 def _json_file(_: click.Context, __: click.Parameter, path: Path | None) -> object:
@@ -71,11 +76,13 @@ def _variables(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) ->
 )
 @click.option("--schema", type=FILE, callback=_json_file, help="A JSON schema that the text must follow.")
 @click.option("--grammar", type=FILE, callback=_text_file, help="A GBNF grammar that the text must follow.")
+@click.option("--regex", help="A regular expression that the whole text must match.")
+@click.option("--choice", "choices", multiple=True, help="A text that the model may choose. Repeat it for each.")
 @click.option(
     "--draft", metavar="lookup|mtp|FILE", help="Draft by prompt lookup, the model's MTP head, or a small model."
 )
 @click.option("--depth", type=int, help="Tokens per draft.  [default: what pays]")
-@click.option("-n", "--max-tokens", type=int, default=256, show_default=True)
+@click.option("-n", "--max-tokens", type=int, help="[default: no limit for a chat, a schema or choices, else 256]")
 @click.option("--stop", multiple=True, help="End before this text.")
 @click.option("--ban", multiple=True, help="Go back and sample again when this text appears.")
 @click.option("--temperature", type=float, default=0.0, show_default=True, help="0 is greedy.")
@@ -112,7 +119,10 @@ def generate(
     from llamaroll.models import header, hub
     from llamaroll.runtime.generate.options import CheckedOptions, Options
 
-    CheckedOptions(Options(**options))  # type: ignore[typeddict-item]
+    options["choices"] = options["choices"] or None
+    if options["max_tokens"] is None:
+        del options["max_tokens"]
+    constrained = CheckedOptions(Options(**options)).constrained  # type: ignore[typeddict-item]
     if (tools is not None or variables) and not chat:
         raise LlamarollError("--tools and --variable are for the model's template. Add --chat.")
     if options["logprobs"] is not None and not as_json:
@@ -153,11 +163,15 @@ def generate(
         for piece in reply:
             if not as_json:
                 click.echo(piece, nl=False)
-    _report(reply, as_json=as_json, drafted=bool(draft), logprobs=options["logprobs"] is not None)
+    _report(reply, options, as_json=as_json)
+    if cause := _CUTS.get(str(reply.finish)):
+        click.echo(f"The text was cut short, because {cause}.", err=True)
+        if constrained or reply.finish == "rejected" or (chat and not reply.text):
+            sys.exit(1)
 
 
-def _report(reply: "llamaroll.Generation", *, as_json: bool, drafted: bool, logprobs: bool) -> None:
-    from llamaroll import Reply
+def _report(reply: "llamaroll.Generation", options: dict[str, Any], *, as_json: bool) -> None:
+    from llamaroll import Reply, SchemaError
 
     counts = reply.statistics
     calls = [asdict(call) for call in reply.tool_calls] if isinstance(reply, Reply) else []
@@ -166,12 +180,15 @@ def _report(reply: "llamaroll.Generation", *, as_json: bool, drafted: bool, logp
         found["statistics"] = vars(counts) | {"tokens_per_second": counts.tokens_per_second}
         if isinstance(reply, Reply):
             found |= {"reasoning": reply.reasoning, "tool_calls": calls}
-        if logprobs:
+        if options["schema"] is not None:
+            with suppress(SchemaError):
+                found["value"] = reply.value
+        if options["logprobs"] is not None:
             found["logprobs"] = [asdict(each) for each in reply.logprobs]
         click.echo(json.dumps(found, indent=2))
     else:
         click.echo()
         for call in calls:
             click.echo(json.dumps(call, ensure_ascii=False))
-        drafts = f", {counts.accepted} of {counts.drafted} drafted tokens accepted" * drafted
+        drafts = f", {counts.accepted} of {counts.drafted} drafted tokens accepted" * ("draft" in options)
         click.echo(f"{counts.tokens} tokens, {counts.tokens_per_second:.1f} a second{drafts}", err=True)

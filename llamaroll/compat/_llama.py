@@ -19,6 +19,7 @@ from llama_cpp.llama_cache import LlamaRAMCache
 from llamaroll import _cpus
 from llamaroll._errors import ArgumentError, LlamarollError
 from llamaroll.compat import _openai
+from llamaroll.compat._grammars import Grammars
 from llamaroll.compat._prompts import Formatter, Quoting
 from llamaroll.models import header
 from llamaroll.native.context import Logits
@@ -148,7 +149,7 @@ class Llama(llama_cpp.Llama):
         finally:
             _rollback.reset(token)
         self._window = self.context_params.n_rs_seq
-        self._quoting = Quoting(self._model)
+        self._quoting, self._grammars = Quoting(self._model), Grammars(self._model)
         self._use_our_formatter()
         # With a drafter the base class stores the logits of every position, though it has made no room for them.
         self._logits_all = bool(options.get("logits_all"))
@@ -177,6 +178,19 @@ class Llama(llama_cpp.Llama):
         messages = [each.model_dump() if hasattr(each, "model_dump") else dict(each) for each in messages]
         request = _openai.adapt({"messages": messages, **options})
         return super().create_chat_completion(self._quoting.quote(request.pop("messages")), *more, **request)
+
+    def _init_sampler(self, *arguments: Any, **options: Any) -> Any:
+        if follower := self._grammars.follower(options["grammar"]) if options.get("grammar") else None:
+            options |= {"grammar": None, "logits_processor": [*(options.get("logits_processor") or ()), follower]}
+        sampler = super()._init_sampler(*arguments, **options)
+        sampler.follower = follower
+        return sampler
+
+    def sample(self, *arguments: Any, **options: Any) -> int:
+        token: int = super().sample(*arguments, **options)
+        if follower := getattr(self._sampler, "follower", None):
+            follower.accept(token)
+        return token
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
         quoted = self._quoting.tokenize(text, add_bos=add_bos) if special else None

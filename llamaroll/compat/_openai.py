@@ -1,11 +1,10 @@
 """Rewrites the fields of OpenAI's chat requests into the forms that llama-cpp-python knows."""
 
-import json
 from typing import Any
 
-from llama_cpp.llama_grammar import LlamaGrammar
-
 from llamaroll._errors import ArgumentError
+from llamaroll.runtime.generate import guide
+from llamaroll.runtime.generate.schema import Schema
 
 
 class FieldError(ArgumentError):
@@ -24,12 +23,19 @@ def adapt(request: dict[str, Any]) -> dict[str, Any]:
     request = dict(request)
     if (limit := request.pop("max_completion_tokens", None)) is not None:
         request["max_tokens"] = limit
-    if isinstance(wanted := request.get("response_format"), dict) and wanted.get("type") == "json_schema":
-        request["response_format"] = {"type": "json_object", "schema": _schema(wanted.get("json_schema"))}
+    if isinstance(wanted := request.get("response_format"), dict) and wanted.get("type") in (
+        "json_schema",
+        "json_object",
+    ):
+        request["response_format"] = {"type": "json_object", "schema": _schema(wanted)}
     if _is_list_of_dicts(request.get("messages")):
         request["messages"] = _messages(request["messages"])
     if _is_list_of_dicts(request.get("tools")):
         request["tools"] = [_tool(tool) for tool in request["tools"]]
+        chosen = choice.get("function") if isinstance(choice := request.get("tool_choice"), dict) else None
+        for i, function in enumerate(tool.get("function") for tool in request["tools"]):
+            if isinstance(function, dict) and isinstance(chosen, dict) and function.get("name") == chosen.get("name"):
+                rules_of(f"tools.{i}.function.parameters", function["parameters"])
     return request
 
 
@@ -37,15 +43,22 @@ def _is_list_of_dicts(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(each, dict) for each in value)
 
 
-def _schema(wrapper: object) -> object:
+def rules_of(field: str, given: object) -> tuple[Schema, str]:
+    """Return a schema and its Lark rule. For a bad schema, llama-cpp-python would silently fall back to any JSON."""
+    try:
+        schema = Schema("this", given)
+        return schema, guide.rules_of(schema, space=r"\x20").strict  # Its replies have always had one line.
+    except ArgumentError as error:
+        raise FieldError(field, str(error)) from None
+
+
+def _schema(wanted: dict[str, Any]) -> object:
+    if wanted["type"] == "json_object":
+        return rules_of("response_format.schema", wanted.get("schema") or {"type": "object"})[0].json
     field = "response_format.json_schema.schema"
-    if not isinstance(wrapper, dict) or not isinstance(wrapper.get("schema"), dict):
+    if not isinstance(wrapper := wanted.get("json_schema"), dict) or not isinstance(wrapper.get("schema"), dict):
         raise FieldError(field, "a JSON schema is missing here.")
-    try:  # llama-cpp-python would silently fall back to any JSON
-        LlamaGrammar.from_json_schema(json.dumps(wrapper["schema"]), verbose=False)
-    except Exception as error:
-        raise FieldError(field, f"this schema is not supported ({error}).") from None
-    return wrapper["schema"]
+    return rules_of(field, wrapper["schema"])[0].json
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:

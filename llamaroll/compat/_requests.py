@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamaroll.compat._openai import FieldError, adapt
+from llamaroll.runtime.arguments import MAX_NESTING
 
 _plain_answer = RouteErrorHandler.error_message_wrapper
 
@@ -38,6 +39,8 @@ def _details(error: FieldError) -> dict[str, object]:
 def _adapted(data: bytes) -> bytes:
     try:
         body = json.loads(data)
+    except RecursionError:
+        raise FieldError("body", f"this is nested more than {MAX_NESTING} levels deep.") from None
     except ValueError:
         body = None
     if not isinstance(body, dict):

@@ -152,6 +152,11 @@ class Context(Handle):
         return self._c.llama_memory_rs_size(self._memory) if self._library.has("llama_memory_rs_size") else None
 
     @property
+    def long_rope(self) -> bool:
+        """Whether the context is so long that its model gets other RoPE factors, as Phi-3 does."""
+        return bool(after := self.model.long_rope_after) and self._c.llama_n_ctx_seq(self.pointer) > after
+
+    @property
     def seconds_decoding(self) -> float:
         counters = self._c.llama_perf_context(self.pointer)
         return float(counters.t_p_eval_ms + counters.t_eval_ms) / 1000

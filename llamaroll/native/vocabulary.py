@@ -57,6 +57,26 @@ class Vocabulary:
             size = -count
 
     @functools.cached_property
+    def pieces(self) -> list[bytes]:
+        """The bytes of each token, with the text of a control token."""
+        buffer, found = self._ffi.new("char[256]"), []
+        with self._model.in_use():
+            for token in range(self._model.vocabulary if self.has_text else 0):
+                count = self._c.llama_token_to_piece(self._pointer, token, buffer, len(buffer), 0, True)
+                found.append(self._ffi.unpack(buffer, count) if count >= 0 else self.piece(token, special=True))
+        return found
+
+    @functools.cached_property
+    def markup(self) -> frozenset[int]:
+        """The special tokens, but for those that are white space."""
+        return self.ends | {each.token for text, each in self.specials.items() if each.control or text.strip()}
+
+    @functools.cached_property
+    def alphabetical(self) -> list[int]:
+        """The tokens that are not markup, in the order of their bytes."""
+        return sorted(set(range(len(self.pieces))) - self.markup, key=self.pieces.__getitem__)
+
+    @functools.cached_property
     def suppressed(self) -> list[int]:
         """The tokens that the model's file says never to generate."""
         count = self._ffi.new("int32_t *")
@@ -67,7 +87,7 @@ class Vocabulary:
     @functools.cached_property
     def blanks(self) -> list[int]:
         """The tokens that are only white space."""
-        return [token for token in range(self._model.vocabulary) if self.piece(token).isspace()]
+        return [token for token, piece in enumerate(self.pieces) if piece.isspace()]
 
     @functools.cached_property
     def start(self) -> list[int]:

@@ -9,6 +9,8 @@ from typing import Any
 from llamaroll._errors import ArgumentError, TokenError
 
 _INT32_MAX = 2**31 - 1
+MAX_NESTING = 100
+"""Parsers and validators recurse through JSON's objects and arrays, and llguidance's stops at 128."""
 
 
 def whole(name: str, value: int, low: int, high: int = _INT32_MAX) -> int:
@@ -44,11 +46,22 @@ def strings(name: str, value: str | Iterable[str]) -> list[str]:
     return found
 
 
+def require_shallow(name: str, value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = {id(each): each for each in level if isinstance(each, Mapping | list | tuple)}.values()
+        if not containers:
+            return
+        level = [part for each in containers for part in (each.values() if isinstance(each, Mapping) else each)]
+    raise ArgumentError(f"{name} is nested more than {MAX_NESTING} levels deep. Make it flatter.")
+
+
 def json_object(name: str, value: object) -> dict[str, Any]:
     """Return a copy that is made of plain JSON values."""
     if not isinstance(value, Mapping):
         raise ArgumentError(f"{name} is a {type(value).__name__}. Pass a dict.")
+    require_shallow(name, value)
     try:
         return dict(json.loads(json.dumps(dict(value), allow_nan=False)))
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} cannot be written as JSON ({error}).") from None

@@ -192,7 +192,7 @@ def test_logits_are_the_callers_own(load):
     ],
 )
 def test_misuse_leaves_the_sequence_as_it_was(load, call, error):
-    sequence = load("qwen35").context(length=20).sequence()
+    sequence = load("qwen35").context(length=20, sequences=1).sequence()
     logits = sequence.extend(TEXT[:10])
     with pytest.raises(error):
         call(sequence)

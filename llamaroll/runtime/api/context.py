@@ -123,7 +123,7 @@ class Sequence(Wrapper[SequenceHandle], Closing):
                 raise ArgumentError("an empty sequence has no logits. Extend it by the text's first token.")
             if checked:
                 self._engine.look_ahead(
-                    state, checked, lambda row: found.append(logprobs.of(row, checked[len(found)], top))
+                    state, checked, lambda row: found.extend(logprobs.of(row, [checked[len(found)]], top))
                 )
         return found
 

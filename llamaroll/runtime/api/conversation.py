@@ -18,7 +18,7 @@ from llamaroll.runtime.api.messages import AnyMessage, AnyTool, Message
 from llamaroll.runtime.api.reply import Reply, ReplyReader
 from llamaroll.runtime.api.turn import ToolChoice, Turn
 from llamaroll.runtime.generate.job import Job, SequenceAccess
-from llamaroll.runtime.generate.options import CheckedOptions, Options
+from llamaroll.runtime.generate.options import UNLIMITED, CheckedOptions, Options
 from llamaroll.runtime.generate.schema import Schema
 from llamaroll.runtime.memory import saved_file
 from llamaroll.runtime.memory.engine import Engine
@@ -133,7 +133,8 @@ class Conversation(Closing):
 
         With `drop_old_turns`, a chat that leaves no room for the reply loses its oldest turns.
         """
-        history, wanted = [*self._messages, *checked.messages(messages, len(self._messages))], CheckedOptions(options)
+        history = [*self._messages, *checked.messages(messages, len(self._messages))]
+        wanted = CheckedOptions(options, chat=True)
         history = self._recent(history, wanted.max_tokens) if drop_old_turns else history
         reply = self._start(history, self._request(history, parallel_tool_calls), tool_choice, wanted)
         self._messages = self._decoded = history
@@ -145,13 +146,15 @@ class Conversation(Closing):
         """Start a reply that replaces the last one."""
         self._last_reply()
         history = self._messages[:-1]
-        return self._start(history, self._request(history, parallel_tool_calls), tool_choice, CheckedOptions(options))
+        return self._start(
+            history, self._request(history, parallel_tool_calls), tool_choice, CheckedOptions(options, chat=True)
+        )
 
     def resume(self, **options: Unpack[Options]) -> Reply:
         """Continue the last reply, which was cut short or which you began yourself."""
         self._last_reply()
         request = turn.continuing(self._request(self._messages))
-        return self._start(self._messages[:-1], request, "auto", CheckedOptions(options))
+        return self._start(self._messages[:-1], request, "auto", CheckedOptions(options, chat=True))
 
     def _last_reply(self) -> Message:
         if not self._messages or self._messages[-1]["role"] != "assistant":
@@ -166,15 +169,17 @@ class Conversation(Closing):
         return Request(messages, self._tools, self._variables, parallel_tool_calls=bool(parallel_tool_calls))
 
     def _tokens(self, messages: list[Message]) -> list[int]:
-        prompt = turn.render(self._weights, self._request(messages)).prompt
-        return turn.tokens_of(self._weights, prompt, self._sequence.engine.length)
+        request, limit = self._request(messages), self._sequence.engine.length
+        prompts.require_room_for(self._weights.vocabulary, request, limit)
+        return turn.tokens_of(self._weights, turn.render(self._weights, request).prompt, limit)
 
     def _recent(self, history: list[Message], room: int) -> list[Message]:
         """Drop the older half of the turns until there is room. Dropping just one would cost a new prompt each time."""
         limit = self._sequence.engine.length
+        room = limit // 4 if room == UNLIMITED else min(room, limit // 2)
         while len(turns := [i for i, each in enumerate(history) if each["role"] == "user"]) > 1:
             with suppress(ContextFullError):
-                if len(self._tokens(history)) + min(room, limit // 2) <= limit:
+                if len(self._tokens(history)) + room <= limit:
                     break
             history = [*history[: turns[0]], *history[turns[len(turns) // 2] :]]
         return history
@@ -196,6 +201,7 @@ class Conversation(Closing):
         """The reply will follow `history`."""
         weights, sequence, version = self._weights, self._sequence, self._version + 1
         sequence.state()
+        prompts.require_room_for(weights.vocabulary, request, sequence.engine.length)
         made = Turn(weights, request, self._schemas, choice, options)
         prompt = turn.tokens_of(weights, made.prompt, sequence.engine.length)
 
@@ -215,6 +221,6 @@ class Conversation(Closing):
             self._decoded = self._messages
 
         access = SequenceAccess(sequence.engine.guard, enter, sequence)
-        job = Job(weights, access, prompt, options, form=made.form, question=made.question)
+        job = Job(weights, access, prompt, options, form=made.form, question=made.question, heal=request.resume)
         self._version = version
         return Reply(ReplyReader(job, made, finished))

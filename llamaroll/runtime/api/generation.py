@@ -3,11 +3,13 @@
 import io
 import threading
 from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
-from llamaroll._errors import ConcurrentUseError
+from llamaroll._errors import ArgumentError, ConcurrentUseError
 from llamaroll.runtime.generate import async_loop, loop
 from llamaroll.runtime.generate.job import Finish, Job
 from llamaroll.runtime.generate.logprobs import Logprob
+from llamaroll.runtime.generate.schema import SchemaError
 from llamaroll.runtime.wrapper import Wrapper
 
 
@@ -49,12 +51,24 @@ class Generation(Wrapper[Reader], Iterator[str], AsyncIterator[str]):
 
     @property
     def tokens(self) -> list[int]:
-        return self._job.tokens[self._job.start :]
+        """After a text prompt, the first token may also spell the prompt's last characters."""
+        return self._job.new_tokens
 
     @property
     def logprobs(self) -> list[Logprob]:
         """One for each of `tokens`, if the option `logprobs` was given."""
-        return list(self._job.logprobs)
+        return self._job.logprobs
+
+    @property
+    def value(self) -> Any:
+        """The text as its schema's value, which for a Pydantic class is an instance. This first runs to the end."""
+        if not (schema := self._job.options.schema):
+            raise ArgumentError("only a generation with a schema has a value. Pass `schema`, or use `read()`.")
+        text = self.read()
+        if not self._job.ended(self.finish):
+            step = {"max_tokens": "Raise `max_tokens`", "full": "Shorten the prompt"}.get(str(self.finish), "Ask again")
+            raise SchemaError(f"the text has no value, since it was cut short (its finish is {self.finish!r}). {step}.")
+        return schema.value(text)
 
     def read(self) -> str:
         """Run to the end, and return the whole text."""

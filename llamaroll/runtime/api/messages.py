@@ -30,7 +30,7 @@ def _object(field: str, value: object) -> dict[str, Any]:
     return {key: each for key, each in value.items() if each is not None}
 
 
-def _list(field: str, value: object) -> list[Any]:
+def list_of(field: str, value: object) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise ArgumentError(f"{field} is a {type(value).__name__}. Pass a list.")
     return list(value)
@@ -95,13 +95,13 @@ def message(index: int, value: object) -> Message:
         _require_text(field, found, "content")
     for key in ("reasoning_content", "name", "tool_call_id"):
         _require_text(field, found, key, optional=True)
-    if calls := _list(f"{field}.tool_calls", found.pop("tool_calls", ())):
+    if calls := list_of(f"{field}.tool_calls", found.pop("tool_calls", ())):
         found["tool_calls"] = [_call(f"{field}.tool_calls[{i}]", call) for i, call in enumerate(calls)]
     return arguments.json_object(field, found)
 
 
 def messages(values: object, start: int = 0) -> list[Message]:
-    return [message(i, value) for i, value in enumerate(_list("messages", values), start)]
+    return [message(i, value) for i, value in enumerate(list_of("messages", values), start)]
 
 
 def _described(field: str, function: Any) -> dict[str, Any]:
@@ -110,6 +110,8 @@ def _described(field: str, function: Any) -> dict[str, Any]:
 
     try:
         parameters = pydantic.TypeAdapter(function).json_schema()
+    except RecursionError:
+        raise ArgumentError(f"{field} has a type that is nested too deeply. Make it flatter.") from None
     except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
         raise ArgumentError(f"{field} has a parameter whose type has no JSON schema ({error.message}).") from None
     if parameters.get("type") != "object" or not hasattr(function, "__name__"):
@@ -135,12 +137,13 @@ def variables(value: object) -> dict[str, Any]:
 
 def tools(values: object) -> list[dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for i, value in enumerate(_list("tools", () if values is None else values)):
+    for i, value in enumerate(list_of("tools", () if values is None else values)):
         value = _described(f"tools[{i}]", value) if callable(value) else value
         function = (tool := _function(f"tools[{i}]", value))["function"]
         _require_text(f"tools[{i}].function", function, "description", optional=True)
-        if parameters := arguments.json_object(f"tools[{i}].function.parameters", function.get("parameters", {})):
-            function["parameters"] = _spelled_out(parameters)
+        field = f"tools[{i}].function.parameters"
+        if parameters := arguments.json_object(field, function.get("parameters", {})):
+            function["parameters"] = _spelled_out(schema.unwrapped(field, parameters))
         if function["name"] in found:
             raise ArgumentError(f"tools[{i}].function.name repeats {function['name']!r}. Give each tool its own name.")
         found[function["name"]] = arguments.json_object(f"tools[{i}]", tool)

@@ -23,14 +23,17 @@ from llamaroll.runtime.api.generation import Generation, Reader
 from llamaroll.runtime.api.messages import AnyMessage, AnyTool
 from llamaroll.runtime.api.reply import Reply, ReplyReader
 from llamaroll.runtime.api.turn import ToolChoice, Turn
+from llamaroll.runtime.generate import logprobs
 from llamaroll.runtime.generate.drafting import MAX_DEPTH, ModelDrafter
 from llamaroll.runtime.generate.form import Form
 from llamaroll.runtime.generate.job import Job, SequenceAccess
+from llamaroll.runtime.generate.logprobs import Logprob
 from llamaroll.runtime.generate.options import CheckedOptions, Options
+from llamaroll.runtime.generate.scoring import Scorer
 from llamaroll.runtime.memory import checkpoints
 from llamaroll.runtime.memory.engine import Guard, require_room
 from llamaroll.runtime.memory.prompt_cache import PromptCache
-from llamaroll.runtime.memory.weights import DEFAULT_WINDOW, Weights
+from llamaroll.runtime.memory.weights import DEFAULT_WINDOW, MAX_SEQUENCES, Weights
 from llamaroll.runtime.wrapper import Closing, Wrapper, unwrap
 
 
@@ -88,6 +91,7 @@ class Model(Wrapper[PromptCache], Closing):
     def __init__(self, weights: Weights) -> None:
         self._weights, self._vocabulary = weights, weights.vocabulary
         self._inner = self._cache = PromptCache(weights)
+        self._scorer = Scorer(weights)
         self.vocabulary_size = weights.native.vocabulary
 
     def tokenize(self, text: str, *, start: bool = True, special: bool = True) -> list[int]:
@@ -106,7 +110,7 @@ class Model(Wrapper[PromptCache], Closing):
         self,
         *,
         window: int = DEFAULT_WINDOW,
-        sequences: int = 1,
+        sequences: int | None = None,
         length: int | None = None,
         mode: Literal["replay", "snapshots"] | None = None,
         checkpoint_bytes: int = checkpoints.BUDGET,
@@ -118,8 +122,9 @@ class Model(Wrapper[PromptCache], Closing):
         `mode` defaults to replay on the CPU, and to snapshots on a GPU. `precise` keeps the attention cache in F32,
         and asks for the same bits. `unified` gives the sequences one attention cache, which forks share.
         """
-        window, sequences = arguments.whole("window", window, 0, 256), arguments.whole("sequences", sequences, 1, 256)
-        length = None if length is None else arguments.whole("length", length, 1, 2**30 // sequences)
+        window = arguments.whole("window", window, 0, 256)
+        sequences = None if sequences is None else arguments.whole("sequences", sequences, 1, MAX_SEQUENCES)
+        length = None if length is None else arguments.whole("length", length, 1, 2**30 // (sequences or 1))
         budget = arguments.whole("checkpoint_bytes", checkpoint_bytes, 0, 2**63)
         if mode not in (None, "replay", "snapshots"):
             raise ArgumentError(f'mode is {mode!r}. Pass "replay" or "snapshots".')
@@ -138,10 +143,36 @@ class Model(Wrapper[PromptCache], Closing):
 
     def generate(self, prompt: str | Iterable[int], **options: Unpack[Options]) -> Generation:
         """Continue a text. The model remembers its recent prompts, and does not decode a shared prefix again."""
-        if isinstance(prompt, str):
-            prompts.require_fit(self._vocabulary, prompt, self._weights.trained_length)
-        tokens = self.tokenize(prompt) if isinstance(prompt, str) else arguments.tokens(prompt, self.vocabulary_size)
-        return Generation(Reader(self._job(tokens, CheckedOptions(options))))
+        tokens, wanted = self._prompt(prompt), CheckedOptions(options)
+        return Generation(Reader(self._job(tokens, wanted, heal=isinstance(prompt, str))))
+
+    def score(
+        self, prompt: str | Iterable[int], continuations: Iterable[str | Iterable[int]], *, top: int = 0
+    ) -> list[list[Logprob]]:
+        """Return how likely each token of each continuation is after the prompt. What they share is decoded once.
+
+        A text is tokenized together with a text prompt. If that changes the prompt's last tokens, every result
+        begins with those, so that the sums can be compared.
+        """
+        top, tokens = arguments.whole("top", top, 0, logprobs.MAX_TOP), self._prompt(prompt)
+        given = checked.list_of("continuations", continuations)
+        if not isinstance(prompt, str) and any(isinstance(each, str) for each in given):
+            raise ArgumentError("a text can only continue a text. Pass the prompt as text, or only tokens.")
+        joints = [
+            prompts.continued(self._vocabulary, str(prompt), tokens, each, self._weights.trained_length)
+            if isinstance(each, str)
+            else (len(tokens), arguments.tokens(each, self.vocabulary_size))
+            for each in given
+        ]
+        if not (shared := min((kept for kept, _ in joints), default=len(tokens))):
+            raise ArgumentError("a text's first token has no odds. Pass a prompt that ends with a whole token.")
+        return self._scorer.score(tokens[:shared], [tokens[shared:kept] + new for kept, new in joints], top)
+
+    def _prompt(self, prompt: str | Iterable[int]) -> list[int]:
+        if not isinstance(prompt, str):
+            return arguments.tokens(prompt, self.vocabulary_size)
+        prompts.require_fit(self._vocabulary, prompt, self._weights.trained_length)
+        return self.tokenize(prompt)
 
     def chat(
         self,
@@ -154,20 +185,21 @@ class Model(Wrapper[PromptCache], Closing):
         **options: Unpack[Options],
     ) -> Reply:
         """Reply to messages, or continue the last if it is the assistant's. Earlier turns are not decoded again."""
-        weights, wanted = self._weights, CheckedOptions(options)
+        weights, wanted = self._weights, CheckedOptions(options, chat=True)
         schemas = turn.schemas_of(weights, described := checked.tools(tools))
         request = Request(checked.messages(messages), described, checked.variables(variables))
         request = turn.continuing(replace(request, parallel_tool_calls=bool(parallel_tool_calls)))
+        prompts.require_room_for(weights.vocabulary, request, weights.trained_length)
         made = Turn(weights, request, schemas, tool_choice, wanted)
         prompt = turn.tokens_of(weights, made.prompt, weights.trained_length)
-        return Reply(ReplyReader(self._job(prompt, wanted, made.form), made))
+        return Reply(ReplyReader(self._job(prompt, wanted, made.form, heal=request.resume), made))
 
-    def _job(self, prompt: list[int], options: CheckedOptions, form: Form | None = None) -> Job:
+    def _job(self, prompt: list[int], options: CheckedOptions, form: Form | None = None, *, heal: bool) -> Job:
         self._weights.native.pointer  # noqa: B018 (this raises if the model is closed)
         require_room(len(prompt), self._weights.trained_length)
         cache, length = self._cache, len(prompt) + options.max_tokens
         access = SequenceAccess(cache.guard, lambda job: cache.lane(job.tokens, length, job), None)
-        return Job(self._weights, access, prompt, options, form=form)
+        return Job(self._weights, access, prompt, options, form=form, heal=heal)
 
     def close(self) -> None:
         with self._cache.guard.exclusive():

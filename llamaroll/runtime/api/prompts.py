@@ -7,7 +7,7 @@ divided at the control tokens that have no mark, which are the template's own, a
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from llamaroll._errors import ContextFullError
 from llamaroll.native.common import Request
 from llamaroll.native.vocabulary import Vocabulary
+from llamaroll.runtime.memory.sequence_state import common_prefix
 
 _MARK = "\ufdd0"
 """Unicode keeps this character for a program's own use, so no text is meant to have it."""
@@ -23,19 +24,52 @@ _MARKS = re.compile(r"\ufdd0|\\ufdd0")
 _SLICE = 1 << 14
 _SLACK = 16
 """Cutting a text in two adds at most about this many tokens."""
+_TAIL = 256
+"""What follows a text changes only the tokens of its last word, which is seldom as long as this."""
 
 
 def unmarked(text: str) -> str:
     return _MARKS.sub("", text)
 
 
-def require_fit(vocabulary: Vocabulary, text: str, limit: int) -> None:
-    """Refuse a text that has far more tokens than the limit, in a time that depends only on the limit."""
+def require_fit(vocabulary: Vocabulary, text: str, limit: int, *, times: int = 2) -> None:
+    """Refuse a text that has several times more tokens than the limit, in a time that depends only on the limit."""
     count = 0
-    for start in range(0, len(text) if len(text) > max(_SLICE, 4 * limit) else 0, _SLICE):
+    for start in range(0, len(text) if len(text) > max(_SLICE, 2 * times * limit) else 0, _SLICE):
         count += len(vocabulary.tokenize(text[start : start + _SLICE], add_special=False, parse_special=True)) - _SLACK
-        if count > 2 * limit:
+        if count > times * limit:
             raise ContextFullError(f"{len(text):,} characters do not fit in {limit} tokens. Shorten the text.")
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(each)
+
+
+def require_room_for(vocabulary: Vocabulary, request: Request, limit: int) -> None:
+    """Refuse a chat that is far too long, before marking and rendering make several copies of it.
+
+    A template may drop earlier reasoning and ignore a variable, so the replies and the variables get more room.
+    """
+    given = [each["content"] for each in request.messages if each["role"] != "assistant"]
+    require_fit(vocabulary, "".join(_strings([given, request.tools])), limit)
+    require_fit(vocabulary, "".join(_strings([request.messages, request.variables])), limit, times=16)
+
+
+def continued(vocabulary: Vocabulary, prompt: str, tokens: list[int], more: str, limit: int) -> tuple[int, list[int]]:
+    """Return how many of a prompt's `tokens` stay when more text follows it, and the tokens that come after those."""
+    require_fit(vocabulary, more, limit)
+    tail = prompt[-_TAIL:]
+    old, new = (vocabulary.tokenize(each, add_special=False, parse_special=True) for each in (tail, tail + more))
+    kept = common_prefix(old, new)
+    checked = len(old) - kept + _SLACK
+    if len(old) < checked or old[-checked:] != tokens[-checked:]:
+        old, new = tokens, vocabulary.tokenize(prompt + more, add_special=True, parse_special=True)
+        kept = common_prefix(old, new)
+    return len(tokens) - len(old) + kept, new[kept:]
 
 
 def _any_of(words: Iterable[str]) -> str:

@@ -57,7 +57,7 @@ class ReplyReader(Reader):
         if job.finish:
             self.finish = job.finish
             self._whole = parsing.whole(session, job.pieces(0, job.text.shown))
-            if job.finish == "end" or job.text.stopped_by in session.stops:
+            if job.ended(job.finish):
                 self.tool_calls = [self._call(i, call) for i, call in enumerate(self._whole["calls"])]
             piece: str = self._whole["content"][shown:]
         elif start < job.text.shown:

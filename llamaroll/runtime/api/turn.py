@@ -9,8 +9,8 @@ from llamaroll._errors import ArgumentError, VocabularyError
 from llamaroll.native.common import CommonError, Piece, Request, Session
 from llamaroll.runtime.api import parsing, prompts
 from llamaroll.runtime.api.messages import Message
-from llamaroll.runtime.generate import guide
-from llamaroll.runtime.generate.form import Form, form_of
+from llamaroll.runtime.generate import guide, objects
+from llamaroll.runtime.generate.form import Form, form_of, joined
 from llamaroll.runtime.generate.options import CheckedOptions
 from llamaroll.runtime.generate.schema import Complaint, Schema, find
 from llamaroll.runtime.memory.engine import require_room
@@ -92,13 +92,18 @@ class Turn:
         choice, callable_tools = _chosen(tool_choice, request.tools, constrained=options.constrained)
         request = replace(request, tool_choice=choice)
         if request.resume and options.constrained:
-            raise ArgumentError("a grammar or a schema describes a whole reply, so it cannot continue one.")
+            raise ArgumentError(
+                "a grammar, schema, regex or choice describes a whole reply, so it cannot continue one."
+            )
         if request.resume and "tool_calls" in request.messages[-1]:
             raise ArgumentError("the last message has tool calls, so it is complete. Add their results, and reply.")
         self.session, self.form = self._constrained(request, options) if options.constrained else self._free(request)
         self.prompt = self.session.prompt
-        if len(callable_tools) < len(request.tools):  # The prompt keeps all the tools, so that it need not be decoded.
-            self.session, self.form = self._free(replace(request, tools=callable_tools))
+        # The prompt keeps all the tools as they were given, so that it need not be decoded again.
+        if not options.constrained and (usable := list(map(_for_the_grammar, callable_tools))) != request.tools:
+            self.session, self.form = self._free(replace(request, tools=usable))
+        session = self.session
+        self.form = replace(self.form, answer=lambda pieces: str(parsing.whole(session, pieces)["content"]))
         options.stops += self.session.stops
         last = request.messages[-1] if request.resume else {}
         self.earlier = {
@@ -124,21 +129,21 @@ class Turn:
             request = replace(request, schema=json.dumps(schema.json, ensure_ascii=False))
         session = render(weights, replace(request, messages=[*request.messages, _EMPTY_ANSWER], resume=True))
         session.parse_with()
+        if not options.grammar and (found := self._room_to_think(request, session.prompt, spaced=bool(schema))):
+            session, form = found[0], replace(form, reply=found[1])
         if not schema:
             return session, form
 
         def complaint(message: dict[str, Any], text: str) -> Complaint | None:
             return schema.complaint(message["content"], text, max(0, text.rfind(message["content"].strip())))
 
-        if found := self._room_to_think(request, session.prompt):
-            session, start = found
-            form = replace(form, lark=form.lark.replace("start: answer", start, 1))
         return session, replace(form, judge=self._judge_of(complaint))
 
-    def _room_to_think(self, request: Request, direct: str) -> tuple[Session, str] | None:
-        """Return a session in which the model may think first, and the Lark rules for all that precedes its answer.
+    def _room_to_think(self, request: Request, direct: str, *, spaced: bool) -> tuple[Session, str] | None:
+        """Return a session in which the model may think first, and the Lark rules of such a reply.
 
         `direct` is the prompt of a reply that begins at its answer. The template shows the markup around a thought.
+        If the answer is `spaced`, white space before it means nothing. Otherwise it must be the template's own.
         """
         session = render(self._weights, request)
         if not (session.thinking_ends and request.variables.get("enable_thinking", True)):
@@ -150,21 +155,23 @@ class Turn:
         end = next((tag.strip() for tag in session.thinking_ends if tag.strip() in between), None)
         if not (whole.startswith(session.prompt) and end):
             return None
-        opening, after = opening.strip(), between.partition(end)[2].strip()
-        ways = [f"{guide.literal(opening)} thought {f'SPACE? {guide.literal(after)}' * bool(after)}"]
-        at_once = direct.removeprefix(session.prompt).strip()
+        trimmed = str.strip if spaced else str
+        opening, after = opening.strip(), trimmed(between.partition(end)[2])
+        space, at_once = "SPACE?" * spaced, trimmed(direct.removeprefix(session.prompt))
+        ways = [f"{guide.literal(opening)} thought {f'{space} {guide.literal(after)}' * bool(after)}"]
         # An empty thought is covered already, and as a rule of its own it would win over any other.
-        if direct.startswith(session.prompt) and not at_once.startswith(opening):
+        if direct.startswith(session.prompt) and not at_once.strip().startswith(opening):
             ways.append(guide.literal(at_once))
 
         def split(text: str) -> tuple[str, str]:
+            skipped = str.lstrip if spaced else str
             if not (text.startswith(opening) or opening.startswith(text)):
-                return "", text[len(at_once) :].lstrip()
+                return "", skipped(text[len(at_once) :])
             thought, _, rest = text[len(opening) :].partition(end)
-            return thought.strip(), rest.lstrip()[len(after) :].lstrip()
+            return thought.strip(), skipped(skipped(rest)[len(after) :])
 
         session.parse_with(split)
-        rules = [f"start: {' | '.join(f'{way} SPACE? answer' for way in ways)}", r"SPACE: /[ \n]{1,4}/"]
+        rules = [" | ".join(f"{way} {space} answer" for way in ways), r"SPACE: /[ \n]{1,4}/"]
         return session, "\n".join([*rules, f"thought[lazy]: {guide.ANYTHING} {guide.literal(end)}"])
 
     def _judge_of(
@@ -173,7 +180,7 @@ class Turn:
         """`complaint` gets the parsed message and the reply's whole text."""
 
         def judge(pieces: Sequence[Piece]) -> Complaint | None:
-            return complaint(parsing.whole(self.session, pieces), "".join(text for text, _ in pieces))
+            return complaint(parsing.whole(self.session, pieces), joined(pieces))
 
         return judge
 
@@ -188,6 +195,12 @@ class Turn:
         return None
 
 
+def _for_the_grammar(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not (parameters := tool["function"].get("parameters")):
+        return tool
+    return {**tool, "function": tool["function"] | {"parameters": objects.merged(parameters)}}
+
+
 def _chosen(choice: ToolChoice, tools: Sequence[Mapping[str, Any]], *, constrained: bool) -> tuple[str, Sequence[Any]]:
     """Return llama.cpp's word for a choice of tools, and the tools that the model may call."""
     if isinstance(choice, Mapping):
@@ -199,5 +212,5 @@ def _chosen(choice: ToolChoice, tools: Sequence[Mapping[str, Any]], *, constrain
     if choice not in ("auto", "required", "none"):
         raise ArgumentError(f'tool_choice is {choice!r}. Pass "auto", "required", "none", or a function by its name.')
     if choice == "required" and (constrained or not tools):
-        raise ArgumentError('tool_choice "required" needs tools, and rules out a grammar or a schema.')
+        raise ArgumentError('tool_choice "required" needs tools, and a reply whose form is free.')
     return "none" if constrained else choice, tools

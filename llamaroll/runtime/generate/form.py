@@ -10,13 +10,23 @@ from llamaroll.runtime.generate.schema import Complaint
 from llamaroll.runtime.memory.weights import Weights
 
 
+def joined(pieces: Sequence[Piece]) -> str:
+    return "".join(text for text, _ in pieces)
+
+
 @dataclass(frozen=True)
 class Form:
     visible: Container[int] = ()
     """The control tokens that show in the text."""
     grammar: Grammar | None = None
-    lark: str = ""
-    """A grammar for llguidance."""
+    rules: str = ""
+    """Rules in llguidance's Lark, of which one is named `answer`."""
+    strict: str = ""
+    """Stricter rules, if `rules` leave the bounds of numbers to the judge. Text that breaks them is held back."""
+    reply: str = "answer"
+    """The Lark rule of the whole text, and any others that it needs."""
+    answer: Callable[[Sequence[Piece]], str] = joined
+    """It gives the part of the text that the reader is shown."""
     judge: Callable[[Sequence[Piece]], Complaint | None] | None = None
     """It gets the text when the model ends it. After a complaint, the text goes back and is sampled again."""
     ends: Container[str] = ()
@@ -26,18 +36,25 @@ class Form:
     hidden: bool = False
     """Whether the reader does not show the parts that are judged, so that they can be taken back at any time."""
 
+    def lark(self, rules: str, lead: str) -> str:
+        """Return the whole grammar for `rules` or `strict`. `lead` is the prompt's text that was taken back."""
+        return f"start: {guide.literal(lead)} reply\nreply: {self.reply}\n{rules}"
+
 
 def form_of(weights: Weights, options: CheckedOptions) -> Form:
     """Return the form that the options ask for. A grammar reads a control token as its text, so those show."""
     everything = range(weights.native.vocabulary)
     if options.grammar:
         return Form(everything, next_token.grammar_of(weights, options.grammar))
+    if options.regex or options.choices:
+        text = guide.rule_of_regex(options.regex) if options.regex else guide.one_of(options.choices)
+        return Form(everything, rules=f"answer: TEXT\nTEXT: {text}")
     if not (schema := options.schema):
         return Form()
 
     def judge(pieces: Sequence[Piece]) -> Complaint | None:
-        text = "".join(text for text, _ in pieces)
-        return schema.complaint(text, text, 0)
+        return schema.complaint(text := joined(pieces), text, 0)
 
-    rule, exact = guide.rule_of(schema)
-    return Form(everything, lark=f"start: answer\nanswer: {rule}", judge=judge, held=not exact)
+    strict, exact, loose = guide.rules_of(schema)
+    stricter = f"answer: {strict}" * (strict != loose)
+    return Form(everything, rules=f"answer: {loose}", strict=stricter, judge=judge, held=not exact)

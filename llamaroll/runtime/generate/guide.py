@@ -1,9 +1,9 @@
-"""Limits a text to a JSON schema, or to one of a few beginnings, with llguidance."""
+"""Limits a text to a JSON schema, a regular expression or a few choices, with llguidance."""
 
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
 import llguidance
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from llamaroll._errors import ArgumentError, VocabularyError
 from llamaroll.native.vocabulary import Vocabulary
-from llamaroll.runtime.generate.schema import Schema, SchemaError, changed
+from llamaroll.runtime.generate import objects
+from llamaroll.runtime.generate.formats import FORMATS
+from llamaroll.runtime.generate.schema import BOUNDS, Schema, SchemaError, changed
 
 ANYTHING = "/(?s:.*)/"
 _SPACE = r"[\x20\x0A\x09]{1,40}"
@@ -21,50 +23,62 @@ _LIMITS = llguidance.LLParserLimits(initial_lexer_fuel=50_000_000, step_lexer_fu
 
 
 class _Tokens:
-    """A vocabulary as llguidance reads it. A control token counts as its text, unless it ends the reply."""
+    """A vocabulary as llguidance reads it."""
 
-    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
-        self._vocabulary = proxy(vocabulary)
-        self.tokens = [vocabulary.piece(token, special=True) for token in range(size)]
-        self.special_token_ids, self.eos_token_id, self.bos_token_id = (
-            sorted(vocabulary.ends),
-            min(vocabulary.ends),
-            None,
-        )
+    def __init__(self, pieces: Sequence[bytes], ends: Collection[int], encode: Callable[[bytes], list[int]]) -> None:
+        self.tokens, self._encode = pieces, encode
+        self.special_token_ids, self.eos_token_id, self.bos_token_id = sorted(ends), min(ends), None
 
     def __call__(self, data: bytes) -> list[int]:
-        tokens: list[int] = self._vocabulary.tokenize(
-            data.decode(errors="replace"), add_special=False, parse_special=True
-        )
-        return tokens
+        return self._encode(data)
+
+
+def tokenizer(
+    pieces: Sequence[bytes], ends: Collection[int], encode: Callable[[bytes], list[int]]
+) -> llguidance.LLTokenizer:
+    if not ends:
+        raise VocabularyError("this model has no tokenizer, so it cannot follow a grammar or a schema.")
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(pieces, ends, encode)), eos_token=sorted(ends))
 
 
 _tokenizers: WeakKeyDictionary[Vocabulary, llguidance.LLTokenizer] = WeakKeyDictionary()
 
 
+def tokenizer_of(vocabulary: Vocabulary) -> llguidance.LLTokenizer:
+    """A control token counts as its text, unless it ends the reply."""
+    if vocabulary not in _tokenizers:
+        tokenize = proxy(vocabulary)
+        _tokenizers[vocabulary] = tokenizer(
+            vocabulary.pieces,
+            vocabulary.ends,
+            lambda data: tokenize.tokenize(data.decode(errors="replace"), add_special=False, parse_special=True),
+        )
+    return _tokenizers[vocabulary]
+
+
 class Guide:
     """A grammar in llguidance's Lark, which the tokens from the position `start` on must follow."""
 
-    def __init__(self, vocabulary: Vocabulary, size: int, lark: str, start: int) -> None:
-        if not (vocabulary.has_text and vocabulary.ends):
-            raise VocabularyError("this model has no tokenizer, so it cannot follow a grammar or a schema.")
-        if vocabulary not in _tokenizers:
-            wrapper = llguidance.TokenizerWrapper(_Tokens(vocabulary, size))
-            _tokenizers[vocabulary] = llguidance.LLTokenizer(wrapper, eos_token=sorted(vocabulary.ends))
-        lark = (
-            f'%llguidance {{"no_forcing": true}}\n{lark}'  # Forced text would spell out the start of a control token.
-        )
-        self._matcher = llguidance.LLMatcher(_tokenizers[vocabulary], lark, log_level=0, limits=_LIMITS)
+    def __init__(self, tokens: llguidance.LLTokenizer, lark: str, start: int) -> None:
+        lark = f'%llguidance {{"no_forcing": true}}\n{lark}'  # Forced text would spell out a control token's start.
+        self._matcher = llguidance.LLMatcher(tokens, lark, log_level=0, limits=_LIMITS)
         self.start = self._read = start
-        self._size = size
+        self._size = tokens.vocab_size
 
     def take_back(self, length: int) -> None:
         if length < self._read:
             self._matcher.rollback(self._read - length)
             self._read = length
 
+    def follows(self, tokens: list[int]) -> int:
+        """Return how many of the tokens come before the first one that breaks the grammar."""
+        self.take_back(len(tokens))
+        self._read += self._matcher.try_consume_tokens(tokens[self._read :])
+        return self._read
+
     def allowed(self, tokens: list[int]) -> NDArray[np.bool_]:
         """Return for each token of the vocabulary whether it may follow `tokens`."""
+        self.take_back(len(tokens))
         self._matcher.consume_tokens(tokens[self._read :])
         self._read = len(tokens)
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: self._size] > 0
@@ -77,34 +91,83 @@ def _first_line(error: str) -> str:
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error).partition("\n")[0][:200]
 
 
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """A caller who lists an object's properties expects no others, although the standard would allow them."""
-    open_ = schema.keys() & {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
-    return schema | {"additionalProperties": False} if schema.get("properties") and not open_ else schema
+def _fault(rule: str) -> str | None:
+    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=_LIMITS)
+    return messages[0] if failed else None
 
 
 def _without_pattern(schema: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in schema.items() if key != "pattern"}
 
 
-def rule_of(schema: Schema) -> tuple[str, bool]:
-    """Return a Lark rule for a schema, and whether every text that follows the rule is sure to be valid."""
-    text = json.dumps(schema.json)
-    closed = schema.json if '"allOf"' in text else changed(schema.json, _closed)
+def _unbounded(schema: dict[str, Any]) -> dict[str, Any]:
+    kinds = schema.get("type", "number")
+    fractional = "number" in kinds if isinstance(kinds, list) else kinds == "number"
+    return {key: each for key, each in schema.items() if not (fractional and key in BOUNDS)}
+
+
+class Rules(NamedTuple):
+    """The Lark rules of a schema."""
+
+    strict: str
+    exact: bool
+    """Whether every text that follows `strict` is sure to be valid."""
+    loose: str
+    """This has no bounds on numbers. With bounds, llguidance allows no exponent, and would cut `1e-05` to `1`."""
+
+
+def rules_of(schema: Schema, space: str = _SPACE) -> Rules:
+    """`space` is the regular expression of the white space that may stand between two parts."""
+
+    def rule(value: dict[str, Any], *, lenient: bool) -> str:
+        options = {"whitespace_pattern": space, "lenient": lenient, "coerce_one_of": lenient}
+        return f"%json {json.dumps(value | {'x-guidance': options | {'json_allow_general_unicode_escapes': True}})}"
+
+    with schema.within_depth():
+        closed = objects.closed(schema.json)
     tries = [closed, closed, schema.json, changed(schema.json, _without_pattern), *[{}] * schema.older]
     for attempt, simpler in enumerate(tries):
-        options = {"whitespace_pattern": _SPACE, "lenient": bool(attempt), "coerce_one_of": bool(attempt)}
-        rule = f"%json {json.dumps(simpler | {'x-guidance': options})}"
-        failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=_LIMITS)
-        if not failed:
-            return rule, not (attempt or schema.model or schema.older or re.search('"(format|minProperties)":', text))
-    raise ArgumentError(f"{schema.field} gives no usable grammar ({_first_line(messages[0])}).")
+        if not (fault := _fault(strict := rule(simpler, lenient=bool(attempt)))):
+            unsure = re.search('"(format|minProperties)":', json.dumps(schema.json))
+            loose = (
+                strict if (free := changed(simpler, _unbounded)) == changed(simpler, dict) else rule(free, lenient=True)
+            )
+            loose = strict if loose is strict or _fault(loose) else loose
+            return Rules(strict, not (attempt or schema.model or schema.older or unsure), loose)
+    raise ArgumentError(f"{schema.field} gives no usable grammar ({_first_line(fault or '')}).")
+
+
+def rule_of_value(schema: dict[str, Any]) -> str | None:
+    """Return a Lark rule for a number, or for a string without its quotes, if the schema limits that in a known way."""
+    if "enum" in schema:
+        rule = one_of(schema["enum"])
+    elif schema.get("format") in FORMATS:
+        rule = _slashed(FORMATS[schema["format"]])
+    elif pattern := schema.get("pattern"):
+        around = '/[^"<\\n]*/'  # A pattern may match anywhere in its string.
+        rule = f"{around * (pattern[0] != '^')} {_slashed(pattern)} {around * (pattern[-1] != '$')}"
+    elif bounds := {key: schema[key] for key in BOUNDS if key in schema}:
+        rule = f"%json {json.dumps(bounds | {'type': 'integer' if schema.get('type') == 'integer' else 'number'})}"
+    else:
+        return None
+    return None if not rule or _fault(rule) else rule
+
+
+def rule_of_regex(pattern: str) -> str:
+    if fault := _fault(rule := _slashed(pattern)):
+        cause = re.findall(r"error: (\w.*)|\(in regex\): (.*)", fault) or [[_first_line(fault)]]
+        raise ArgumentError(f"regex cannot guide a text ({''.join(cause[-1])[:200]}).")
+    return rule
+
+
+def _slashed(pattern: str) -> str:
+    return f"/{llguidance.regex_to_lark(pattern)}/"
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+    """Lark's strings are JSON's, except that DEL needs an escape too."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
 
 
-def one_of(beginnings: Sequence[str]) -> str:
-    """Return the grammar of any text that starts with one of these."""
-    return f"start: TEXT\nTEXT: ({' | '.join(map(literal, beginnings))}) {ANYTHING}"
+def one_of(texts: Iterable[str]) -> str:
+    return " | ".join(literal(text) or "//" for text in texts)

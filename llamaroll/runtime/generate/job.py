@@ -1,23 +1,28 @@
 """One generation's state, and the steps that move it on. `loop` calls the steps, for one job or for many."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from llamaroll._errors import ArgumentError, ConcurrentUseError, VocabularyError
 from llamaroll.native.common import Piece
 from llamaroll.native.context import Logits
-from llamaroll.runtime.generate import drafting, guide, logprobs, next_token
-from llamaroll.runtime.generate.backtracking import Backtracker
+from llamaroll.runtime.generate import drafting, guide, judging, logprobs, next_token
 from llamaroll.runtime.generate.drafting import Proposer
 from llamaroll.runtime.generate.form import Form, form_of
+from llamaroll.runtime.generate.guide import Guide
+from llamaroll.runtime.generate.healing import Healing
+from llamaroll.runtime.generate.logprobs import Logprob
 from llamaroll.runtime.generate.options import CheckedOptions
+from llamaroll.runtime.generate.random_draw import Odds
 from llamaroll.runtime.generate.schema import Complaint, SchemaError
 from llamaroll.runtime.generate.statistics import Statistics, counting
 from llamaroll.runtime.generate.text import Text
+from llamaroll.runtime.generate.tries import Tries
 from llamaroll.runtime.memory.engine import Engine, Guard
 from llamaroll.runtime.memory.sequence_state import SequenceState, common_prefix
 from llamaroll.runtime.memory.weights import Weights
@@ -53,29 +58,43 @@ class Job:
         *,
         form: Form | None = None,
         question: bool = False,
+        heal: bool = False,
     ) -> None:
-        """`form` replaces the options' grammar or schema. A prompt is a `question` if it ends with a user's message."""
+        """`form` replaces the options' grammar or schema. A prompt is a `question` if it ends with a user's message.
+
+        With `heal`, the prompt was text that may end inside a word.
+        """
         if not prompt:
             raise ArgumentError("there is nothing to continue. Pass a prompt of at least one token.")
-        if (options.bans or options.reject) and not weights.vocabulary.has_text:
-            raise VocabularyError("this model has no tokenizer, so there is no text for `ban` or `reject` to judge.")
+        if (options.bans or options.retries) and not weights.vocabulary.has_text:
+            raise VocabularyError("this model has no tokenizer, so there is no text for `ban`, `reject` or `verify`.")
         if options.drafter == "mtp" and not weights.mtp:
             raise ArgumentError('draft is "mtp", but the head is not loaded. Pass mtp_depth=3 to llamaroll.load.')
         if isinstance(options.drafter, Wrapper):  # it is a DraftModel
             unwrap(options.drafter).require_vocabulary_of(weights)
-        self._weights, self._options, self._question = weights, options, question
-        self._form = form or form_of(weights, options)
-        self._chooser = next_token.TokenChooser(weights, options, self._form.grammar, len(prompt))
-        if self._form.lark:
-            self._chooser.guide(self._form.lark, len(prompt))
-        self.logprobs: list[logprobs.Logprob] = []
-        self.calls_back = bool(options.logits_hook or options.reject)
+        self._weights, self.options, self._question = weights, options, question
+        self._form = form = form or form_of(weights, options)
+        # A hook and a GBNF grammar expect their first token at the prompt's end.
+        heal = heal and options.max_tokens > 0 and not (options.logits_hook or form.grammar)
+        self._healing = Healing(weights.vocabulary, prompt if heal else [])
+        self.start = len(prompt) - len(self._healing.tokens)
+        """Where the tokens begin that the model chooses. The first few may be the prompt's own again."""
+        self.access, self.number, self.tokens = access, next(_numbers), prompt[: self.start]
+        self._chooser = next_token.TokenChooser(weights, options, form.grammar, self.start, self._healing)
+        if form.rules:
+            self._chooser.guide(self._guide(form.lark(form.rules, self._healing.text), 0))
+        self._strict = self._guide(form.lark(form.strict, self._healing.text), 0) if form.strict else None
+        self._logprobs: list[Logprob] = []
+        self.calls_back = bool(options.logits_hook or options.retries)
         """Whether choosing a token runs the caller's code, which may decode something else in the same context."""
-        self.access, self.number, self.tokens, self.start = access, next(_numbers), list(prompt), len(prompt)
-        self.text = Text(options.stops, options.bans, hold_all=bool(options.reject) or self._form.held)
+        self.text = Text(options.stops, options.bans, hold_all=options.retries or form.held)
         self.statistics = Statistics()
         self.complaints: list[Complaint] = []
-        self._backtracker = Backtracker(options, self.text)
+        self._tries, self._verdicts = Tries(), judging.Verdicts(options)
+        self._odds: Odds | None = None
+        """How likely each token was in the last draw, if texts can be ruled out."""
+        self._kept = self.start
+        """How many of the tokens have not changed in this round."""
         self._finish: Finish | None = None
         self.cancelled = False
         self._proposer: Proposer | None = None
@@ -86,6 +105,18 @@ class Job:
     @property
     def finish(self) -> Finish | None:
         return "cancelled" if self.cancelled else self._finish
+
+    @property
+    def new_tokens(self) -> list[int]:
+        return self.tokens[self.start + self._healing.retyped(self.tokens) :]
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        return self._logprobs[self._healing.retyped(self.tokens) :]
+
+    @property
+    def _count(self) -> int:
+        return len(self.tokens) - self.start
 
     def is_ready(self, sequence: SequenceState) -> bool:
         """Return whether the next step is `propose`. Otherwise it is `catch_up`."""
@@ -102,16 +133,24 @@ class Job:
                     sequence.checkpoints.note_question()
                 self._version, self._caught_up = sequence.version, False
             done = engine.catch_up_a_batch(sequence)
-            if first and self._options.progress:
-                self._options.progress(sequence.slot.length(), len(self.tokens))
+            if first and self.options.progress:
+                self.options.progress(sequence.slot.length(), len(self.tokens))
             if not done or self._version != sequence.version:
                 return
-            self._finish_if_out_of_room(engine)
-            if not self.finish:
-                self._extend(engine, sequence, engine.logits(sequence)[None], [])
+            self._finish = self._limit(engine)
+            if self.finish:
+                return
+            rows, draft = engine.logits(sequence)[None], [] if self._healing.weighed else self._healing.tokens
+            if draft:  # Most prompts end with a whole word, so their own tokens make a good draft.
+                sequence.append(draft[:1])
+                rows = np.concatenate([rows, engine.verify({sequence: draft[1:]})[sequence]])
+                self._healing.weigh(rows, self.tokens, self._chooser.allowed)
+            self._extend(engine, sequence, rows, draft)
 
     def propose(self, engine: Engine, sequence: SequenceState) -> list[int]:
-        self._proposer = self._proposer or Proposer(engine, self._options.drafter, self._options.depth)
+        if self.options.retries:
+            engine.keep_within_reach(sequence)
+        self._proposer = self._proposer or Proposer(engine, self.options.drafter, self.options.depth)
         return self._proposer.propose(sequence, self._room(engine) - 1)
 
     def accept(self, engine: Engine, sequence: SequenceState, rows: Logits, draft: list[int]) -> None:
@@ -124,53 +163,66 @@ class Job:
 
     def _extend(self, engine: Engine, sequence: SequenceState, rows: Logits, draft: list[int]) -> list[int | None]:
         """Choose tokens until one differs from the draft, ends the text or is taken back. Return what was chosen."""
-        self._version, length, version = None, len(self.tokens), sequence.version
+        self._version, self._kept, version = None, len(self.tokens), sequence.version
         chosen: list[int | None] = []
         for token in drafting.accept(rows, draft, self._choose):
-            went_back = self._take(token, rows[len(chosen)])
+            went_back = self._take(token, rows[len(chosen)], engine)
             chosen.append(token)
-            self._finish_if_out_of_room(engine)
             if went_back or self.finish:
                 break
+        while not self.finish and (row := self._tries.row) is not None:  # The text has gone back to known logits.
+            self._take(self._choose(row), row, engine)
         if sequence.version != version:
             raise ConcurrentUseError("a callback changed the sequence that was generating. Give it a fork instead.")
-        sequence.cut(len(self.tokens))
-        sequence.append(self.tokens[length:], verified=True)
+        kept = self._kept + common_prefix(sequence.tokens[self._kept :], self.tokens[self._kept :])
+        sequence.cut(kept)
+        sequence.append(self.tokens[kept:], verified=True)
         self._version, self._caught_up = sequence.version, True
         return chosen
 
     def _choose(self, row: Logits) -> int | None:
-        ruled_out = self._backtracker.ruled_out(len(self.tokens) - self.start)
-        if (token := self._chooser.choose(row, self.tokens, ruled_out)) is None and not (ruled_out or self.complaints):
+        tried = self._tries.tried
+        if self.options.retries:
+            text = self.text.written if self.options.schema else '"'
+            spacing = (text.count('"') - text.count('\\"')) % 2 == 0 and not self._healing.rest(self.tokens)
+            token, self._odds = self._chooser.weigh_and_choose(row, self.tokens, tried, spacing=spacing)
+        else:
+            token = self._chooser.choose(row, self.tokens, tried)
+        if token is None and not (tried or self.complaints):
             raise ArgumentError("logit_bias, logits_hook and the grammar together rule out every token. Allow one.")
         return token
 
-    def _take(self, token: int | None, row: Logits) -> bool:
+    def _take(self, token: int | None, row: Logits, engine: Engine) -> bool:
         """Add a token to the text, and return whether the text then went back. None stands for a dead end."""
+        index, text, top = self._count, self.text, self.options.logprobs
         if token is None:
-            index = len(self.tokens) - self.start - 1
-            if index < self.text.tokens_settled:
-                self._give_up()
-            else:
-                self._go_back(index)
-            return True
-        if token in self._weights.vocabulary.ends:
-            return self._end("end")
-        self._write(token, row)
+            self._tries.rule_out_the_rest()
+            return self._retry(index)
+        logprob = None if top is None else logprobs.of(row, [token], top)[0]
+        self._tries.step(token, logprob, row, self._odds)
+        if not (ended := token in self._weights.vocabulary.ends):
+            self._write(token, logprob)
+            if (position := text.banned_at()) is not None:
+                return self._rule_out(max(text.token_at(position), text.tokens_settled))
+        finish: Finish | None = "end" if ended else "stop" if text.stopped_by else self._limit(engine)
         try:
-            objection = self._backtracker.objection()
+            position = (
+                self._verdicts.rejected_at(text.written) if self.options.reject and not ended and text.grew else None
+            )
+            complaint, refused = self._judge(finish) if finish and position is None else (None, False)
         except BaseException:  # the token has not been judged, so it must not stay
-            self._cut(len(self.tokens) - self.start - 1)
+            self._tries.forget(index, index)
+            self._cut(index)
             raise
-        if objection is not None:
-            self._go_back(objection)
-        elif (stop := self.text.stopped_by) and stop in self._form.ends:
-            return self._end("stop")
-        elif stop:
-            self._finish = "stop"
-        else:
-            self.text.settle()
-        return objection is not None
+        if complaint:
+            return self._mend(complaint)
+        if refused or position is not None:
+            self._tries.rule_out_the_rest()
+            return self._retry(text.token_at(position) if position else 0)
+        self._finish = finish
+        if not finish and (self._strict is None or self._strict.follows(self.tokens) == len(self.tokens)):
+            text.settle()
+        return False
 
     def pieces(self, start: int, stop: int) -> list[Piece]:
         """Return a part of the text, split by token."""
@@ -178,25 +230,46 @@ class Job:
             (text, None if i is None else self.tokens[self.start + i]) for text, i in self.text.by_token(start, stop)
         ]
 
-    def _end(self, finish: Finish) -> bool:
-        """End the text, unless its judge complains. Return whether it went back instead."""
-        written, form = self.text.written, self._form
-        if not (complaint := form.judge and form.judge(self.pieces(0, len(written)))):
-            self._finish = finish
-            return False
+    def ended(self, finish: Finish | None) -> bool:
+        """Return whether it was the model that ended the text."""
+        return finish == "end" or (finish == "stop" and self.text.stopped_by in self._form.ends)
+
+    def _judge(self, finish: Finish) -> tuple[Complaint | None, bool]:
+        """Return what the form has against the finished text, and whether `verify` refuses it."""
+        form, ended = self._form, self.ended(finish)
+        if not (form.judge or self.options.verify) or (self.options.constrained and not ended):
+            return None, False
+        pieces = self.pieces(0, len(self.text.written))
+        if ended and form.judge and (complaint := form.judge(pieces)):
+            return complaint, False
+        return None, self._verdicts.refuses(lambda: form.answer(pieces))
+
+    def _mend(self, complaint: Complaint) -> bool:
+        """Go back to a faulty value. A guide leads the next try, or else it must begin with another token."""
         self.complaints.append(complaint)
-        if len(self.complaints) > _MOST_TRIES or not (form.held or form.hidden):
+        text, floor = self.text, 0 if self._form.hidden else self.text.tokens_settled
+        if len(self.complaints) > _MOST_TRIES or floor == self._count:
             self._give_up()
         place = complaint.places[-len(self.complaints) % len(complaint.places)]  # Each try takes another, last first.
-        index = self.text.token_before(place.start)
-        if complaint.choices:
-            self._cut(index)
-            before = written[len(self.text.written) : place.start]
-            after = re.findall(r"^\s*(?:<[^<>]*>\n?|.?.?)", written[place.stop :])[0]  # This ends the value.
-            self._chooser.guide(guide.one_of([before + each + after for each in complaint.choices]), len(self.tokens))
-        else:
-            self._go_back(index, self._weights.vocabulary.blanks)  # After a space, the same value could come again.
-        return True
+        index = text.token_before(place.start)
+        before = self._healing.rest(self.tokens[: self.start + index]).decode(errors="replace")
+        before += text.written[text.start_of(index) : place.start]
+        lark = judging.mending(complaint, before, text.written[place.stop :])
+        guides = [self._guide(lark, index)] if lark else []
+        # The strict rules would also cut an earlier number that is right, so they wait until other ways have failed.
+        if self._strict and (self._strict.follows(self.tokens) >= self.start + index or len(self.complaints) > 8):
+            guides.append(self._strict)
+        for each in guides:
+            if floor <= (followed := each.follows(self.tokens) - self.start) < self._count:
+                self._tries.forget(each.start - self.start, followed)
+                self._cut(followed)
+                self._chooser.guide(each)
+                return True
+        blanks = self._weights.vocabulary.blanks  # After a space, the same value could come again.
+        return self._rule_out(max(index, floor), blanks)
+
+    def _guide(self, lark: str, index: int) -> Guide:
+        return Guide(guide.tokenizer_of(self._weights.vocabulary), lark, self.start + index)
 
     def _give_up(self) -> None:
         self._finish = "rejected"
@@ -204,29 +277,42 @@ class Job:
             cause = self.complaints[-1].message
             raise SchemaError(f"the model's text does not fit its schema ({cause}). Describe the schema in the prompt.")
 
-    def _go_back(self, index: int, others: Iterable[int] = ()) -> None:
-        worth_it = self._backtracker.rule_out([self.tokens[self.start + index], *others], index)
+    def _rule_out(self, index: int, others: Iterable[int] = ()) -> bool:
+        self._tries.rule_out(index, [self.tokens[self.start + index], *others])
+        return self._retry(index)
+
+    def _retry(self, index: int) -> bool:
+        """Go back to an index, and on along the earlier tries for as long as the new one agrees with them."""
+        floor = min(index, self.text.tokens_settled)
+        index, worth_it = self._tries.go_back(index, floor, len(self.text.written))
         self._cut(index)
         if not worth_it:
             self._give_up()
+        for token, logprob in self._tries.walk(self.options.draw) if worth_it else ():
+            self._write(token, logprob)
+        return True
 
     def _cut(self, index: int) -> None:
         self.text.take_back(index)
         self._chooser.take_back(self.start + index)
-        del self.tokens[self.start + index :], self.logprobs[index:]
-        self.statistics.tokens = index
+        if self._strict:
+            self._strict.take_back(self.start + index)
+        del self.tokens[self.start + index :], self._logprobs[index:]
+        self._kept = min(self._kept, len(self.tokens))
+        self.statistics.tokens = index - self._healing.retyped(self.tokens)
 
-    def _write(self, token: int, row: Logits) -> None:
+    def _write(self, token: int, logprob: Logprob | None) -> None:
         vocabulary = self._weights.vocabulary
-        self.text.write(vocabulary.piece(token, special=token in self._form.visible) if vocabulary.has_text else b"")
+        piece = vocabulary.piece(token, special=token in self._form.visible) if vocabulary.has_text else b""
+        self.text.write(piece[len(self._healing.rest(self.tokens)) :])
         self.tokens.append(token)
-        if self._options.logprobs is not None:
-            self.logprobs.append(logprobs.of(row, token, self._options.logprobs))
-        self.statistics.tokens = len(self.tokens) - self.start
+        self._logprobs += [logprob] if logprob else []
+        self.statistics.tokens = self._count - self._healing.retyped(self.tokens)
 
     def _room(self, engine: Engine) -> int:
-        return min(self.start + self._options.max_tokens, engine.length) - len(self.tokens)
+        return min(self.options.max_tokens - self.statistics.tokens, engine.length - len(self.tokens))
 
-    def _finish_if_out_of_room(self, engine: Engine) -> None:
-        if not self.finish and self._room(engine) <= 0:
-            self._finish = "max_tokens" if len(self.tokens) == self.start + self._options.max_tokens else "full"
+    def _limit(self, engine: Engine) -> Finish | None:
+        if self._room(engine) > 0:
+            return None
+        return "max_tokens" if self.statistics.tokens == self.options.max_tokens else "full"

@@ -1,7 +1,7 @@
 """Chooses the next token: the bias, the penalties and the hook change the logits, and a grammar limits the draw."""
 
 import codecs
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from llamaroll.native.common import CommonError, Grammar
 from llamaroll.native.context import Logits
 from llamaroll.runtime import arguments
 from llamaroll.runtime.generate.guide import Guide
+from llamaroll.runtime.generate.healing import Healing
 from llamaroll.runtime.generate.options import CheckedOptions
+from llamaroll.runtime.generate.random_draw import LAST_RESORT, Odds
 from llamaroll.runtime.memory.weights import Weights
 
 
@@ -34,9 +36,11 @@ def _unfinished_character(data: bytes) -> bytes | None:
 
 
 class TokenChooser:
-    def __init__(self, weights: Weights, options: CheckedOptions, grammar: Grammar | None, start: int) -> None:
+    def __init__(
+        self, weights: Weights, options: CheckedOptions, grammar: Grammar | None, start: int, healing: Healing
+    ) -> None:
         """The grammar describes the tokens from the position `start` on."""
-        self._weights, self._options, self._start = weights, options, start
+        self._weights, self._options, self._start, self._healing = weights, options, start, healing
         self._biased = arguments.tokens(options.logit_bias, weights.native.vocabulary)
         self._biases = np.array(list(options.logit_bias.values()), np.float32)
         self._suppressed = weights.vocabulary.suppressed
@@ -50,33 +54,76 @@ class TokenChooser:
         """The tokens that have moved `_grammar` on from `_fresh_grammar`."""
         self._unfinished = b""
 
-    def guide(self, lark: str, start: int) -> None:
-        """Make the tokens from the position `start` on follow a grammar in Lark, until they go back before it."""
-        self._guides.append(Guide(self._weights.vocabulary, self._weights.native.vocabulary, lark, start))
+    def guide(self, guide: Guide) -> None:
+        """Make the tokens follow a guide, until they go back before its start."""
+        self._guides.append(guide)
 
     def take_back(self, length: int) -> None:
         self._grammar, self._guides = None, [guide for guide in self._guides if guide.start <= length]
         for guide in self._guides:
             guide.take_back(length)
 
-    def choose(self, row: Logits, tokens: list[int], banned: Collection[int] = ()) -> int | None:
-        """Return the token to follow `tokens`, or None if every token is ruled out."""
-        if self._plain and not banned and not self._guides:
+    def choose(self, row: Logits, tokens: list[int], tried: Collection[int]) -> int | None:
+        """Return the token to follow `tokens`, or None if every token is ruled out or has been tried."""
+        if self._plain and not (tried or self._guides or self._healing.rest(tokens)):
             return self._options.draw(row)
+        logits = self._healing.limit(self.allowed(row, tokens), tokens)
+        logits[list(tried)] = -np.inf
+        return self._draw(logits, tokens, self._options.draw, masked=False)
+
+    def weigh_and_choose(
+        self, row: Logits, tokens: list[int], tried: Collection[int], *, spacing: bool
+    ) -> tuple[int | None, Odds | None]:
+        """Do `choose`, and also return how likely each token is when none has been tried.
+
+        With `spacing`, white space means nothing here. A greedy search would try many ways to space one text, so it
+        turns to those last.
+        """
+        logits, draw = self._healing.limit(self.allowed(row, tokens), tokens), self._options.draw
+        if self._fresh_grammar:
+            self._mask(logits, self._grammar_after(tokens))
+        if logits.max() == -np.inf:
+            return None, None
+        odds = draw.weights(logits)
+        if spacing and draw.greedy:
+            if (best := int(odds.argmax())) in (blanks := self._weights.vocabulary.blanks):
+                odds += LAST_RESORT
+                odds[best] = 0
+            else:
+                odds[blanks] += LAST_RESORT
+        logits[list(tried)] = -np.inf
+
+        def redraw(logits: Logits) -> int:
+            """`top_p` and its kin have had their say in the odds, unless all that they allow has been tried."""
+            left = np.where(logits > -np.inf, odds, -np.inf)
+            return draw.among(left) if tried and left.max() > LAST_RESORT / 2 else draw(logits)
+
+        return self._draw(logits, tokens, redraw, masked=True), odds
+
+    def allowed(self, row: Logits, tokens: list[int]) -> Logits:
+        """Return the logits after the options and the guides have changed them."""
         logits = self._adjusted(row, tokens)
-        logits[[*banned, *self._suppressed]] = -np.inf
+        logits[self._suppressed] = -np.inf
         for guide in self._guides:
             logits[~guide.allowed(tokens)] = -np.inf
-        masked = False
+        return logits
+
+    @staticmethod
+    def _mask(logits: Logits, grammar: Grammar) -> None:
+        candidates = np.flatnonzero(logits > -np.inf).astype(np.int32)
+        logits[candidates[~grammar.allowed(candidates)]] = -np.inf
+
+    def _draw(self, logits: Logits, tokens: list[int], draw: Callable[[Logits], int], *, masked: bool) -> int | None:
+        """`masked` tells whether the grammar has been applied to the logits."""
         while logits.max() > -np.inf:
-            token = self._options.draw(logits)
+            token = draw(logits)
             if self._fresh_grammar is None:
                 return token
             # The first draw is usually allowed, which saves checking the whole vocabulary.
             grammar = self._grammar_after(tokens)
             if not masked and not grammar.allowed(np.array([token], np.int32))[0]:
-                candidates = np.flatnonzero(logits > -np.inf).astype(np.int32)
-                logits[candidates[~grammar.allowed(candidates)]], masked = -np.inf, True
+                self._mask(logits, grammar)
+                masked = True
             elif token in self._weights.vocabulary.ends or self._accept(grammar, token):
                 return token
             else:

@@ -1,8 +1,11 @@
 """The options of a generation, and their checks."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
+
+import regex
 
 from llamaroll._errors import ArgumentError
 from llamaroll.native.context import Logits
@@ -12,11 +15,13 @@ from llamaroll.runtime.generate.drafting import MAX_DEPTH, Drafter
 from llamaroll.runtime.generate.random_draw import RandomDraw
 from llamaroll.runtime.generate.schema import Schema
 
+UNLIMITED = 2**31
+
 
 class Options(TypedDict, total=False):
     """The options that every way of generating takes. docs/python.md gives their defaults."""
 
-    max_tokens: int
+    max_tokens: int | None
     stop: str | Sequence[str]
     temperature: float
     top_k: int
@@ -34,18 +39,39 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     grammar: str | None
     schema: Mapping[str, Any] | type | None
+    regex: str | re.Pattern[str] | None
+    choices: Sequence[str] | None
     ban: str | Sequence[str]
     reject: Callable[[str], int | None] | None
+    verify: Callable[[str], object] | None
     progress: Callable[[int, int], object] | None
+
+
+def _pattern(given: object) -> str:
+    flags = ""
+    if isinstance(given, re.Pattern):
+        if given.flags & re.VERBOSE:
+            raise ArgumentError("regex does not take re.VERBOSE. Write the expression without comments and spaces.")
+        letters = {re.IGNORECASE: "i", re.DOTALL: "s"}
+        given, flags = given.pattern, "".join(letter for flag, letter in letters.items() if given.flags & flag)
+    if not (isinstance(given, str) and given):
+        raise ArgumentError("regex takes a regular expression that is not empty.")
+    try:
+        regex.compile(pattern := f"(?{flags})" * bool(flags) + given)
+    except (regex.error, RecursionError) as error:
+        raise ArgumentError(f"regex is not a regular expression ({error}).") from None
+    return pattern
 
 
 class CheckedOptions:
     """The options of one generation, after the checks that need no model."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, *, chat: bool = False) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise ArgumentError(f"there is no option {min(unknown)!r}. They are: {', '.join(Options.__annotations__)}.")
-        self.max_tokens = arguments.whole("max_tokens", options.get("max_tokens", 256), 0)
+        self._read_form(options)
+        limit = options.get("max_tokens", None if chat or self.schema or self.choices else 256)
+        self.max_tokens = UNLIMITED if limit is None else arguments.whole("max_tokens", limit, 0)
         self.stops = arguments.strings("stop", options.get("stop") or ())
         self.draw = RandomDraw(
             temperature=options.get("temperature", 0),
@@ -64,20 +90,31 @@ class CheckedOptions:
         self.bans, self.reject = arguments.strings("ban", options.get("ban") or ()), options.get("reject")
         if self.reject is not None and not callable(self.reject):
             raise ArgumentError("reject takes a function of the text, which returns how many characters to take back.")
+        self.verify = options.get("verify")
+        if self.verify is not None and not callable(self.verify):
+            raise ArgumentError("verify takes a function of the finished text, which returns whether that is good.")
+        self.retries = bool(self.reject or self.verify)
         self.progress = options.get("progress")
         if self.progress is not None and not callable(self.progress):
             raise ArgumentError("progress takes a function of the tokens that are decoded, and of all in the prompt.")
         top = options.get("logprobs")
         self.logprobs = None if top is None else arguments.whole("logprobs", top, 0, logprobs.MAX_TOP)
+
+    def _read_form(self, options: Options) -> None:
+        given = [name for name in ("grammar", "schema", "regex", "choices") if options.get(name) is not None]
+        if given[1:]:
+            raise ArgumentError(f"{given[0]} and {given[1]} both describe the whole text. Pass only one of them.")
+        self.constrained = bool(given)
         self.grammar, schema = options.get("grammar"), options.get("schema")
         self.schema = None if schema is None else Schema("schema", schema)
         if self.grammar is not None and not (
             isinstance(self.grammar, str) and self.grammar and "\0" not in self.grammar
         ):
             raise ArgumentError("grammar takes the text of a GBNF grammar.")
-        if self.grammar and self.schema is not None:
-            raise ArgumentError("grammar and schema both describe the whole text. Pass only one of them.")
-        self.constrained = bool(self.grammar) or self.schema is not None
+        self.regex = None if (pattern := options.get("regex")) is None else _pattern(pattern)
+        self.choices = [] if (choices := options.get("choices")) is None else arguments.strings("choices", choices)
+        if choices is not None and (isinstance(choices, str) or not self.choices):
+            raise ArgumentError("choices takes a list of one or more strings.")
 
     def _read_adjustments(self, options: Options) -> None:
         penalties = (

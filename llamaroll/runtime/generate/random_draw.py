@@ -5,10 +5,16 @@ rounding in the logits seldom changes the token. Without `top_k`, llama.cpp's sa
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamaroll.native.context import Logits
 from llamaroll.runtime import arguments
+from llamaroll.runtime.generate.logprobs import log_sum
 
+Odds = NDArray[np.float64]
+"""Logarithms of probabilities."""
+LAST_RESORT = -1e4
+"""This is added to the weight of a token that may come only when all the others have been ruled out."""
 _BLOCK = 256
 """A running sum over a whole vocabulary is slow, so a draw first picks a block of this many tokens."""
 _LOWEST_TEMPERATURE = 1e-30
@@ -27,19 +33,40 @@ def _locate(point: float, weights: Logits) -> tuple[int, float]:
 class RandomDraw:
     def __init__(self, *, temperature: float, top_k: int, top_p: float, min_p: float, seed: int | None) -> None:
         self._temperature = arguments.real("temperature", temperature, 0, 1e6)
+        self.greedy = not self._temperature
         self._top_k = arguments.whole("top_k", top_k, 0)
         self._top_p = arguments.real("top_p", top_p, 0, 1)
         self._min_p = arguments.real("min_p", min_p, 0, 1)
         self._random = np.random.default_rng(None if seed is None else arguments.whole("seed", seed, 0, 2**64))
 
     def __call__(self, logits: Logits) -> int:
-        if not self._temperature or not np.isfinite(peak := logits.max()):
+        if self.greedy or not np.isfinite(peak := logits.max()):
             return int(logits.argmax())
-        if 0 < self._top_k < len(logits):
-            tokens = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
-            tokens = np.sort(tokens[np.argpartition(logits[tokens], -self._top_k)[-self._top_k :]])  # this breaks a tie
+        if (tokens := self._likeliest(logits)) is not None:
             return int(tokens[self._draw(logits[tokens] - peak)])
         return self._draw(logits - peak)
+
+    def weights(self, logits: Logits) -> Odds:
+        """Return how likely a draw is to give each token. For a greedy draw, they are the model's own odds."""
+        weights: Odds = (logits.astype(np.float64) - logits.max()) / max(self._temperature or 1, _LOWEST_TEMPERATURE)
+        if not self.greedy:
+            tokens = np.arange(len(logits)) if (found := self._likeliest(logits)) is None else found
+            shares = np.exp(weights[tokens]).astype(np.float32)
+            outside = np.ones(len(logits), bool)
+            outside[tokens[shares >= self._least_weight(shares)]] = False
+            weights[outside] += LAST_RESORT
+        return weights - log_sum(weights)
+
+    def among(self, weights: Odds) -> int:
+        """Return an index by its weight alone, or the heaviest if the draws are greedy."""
+        return int(weights.argmax()) if self.greedy else self._pick(np.exp(weights - weights.max()).astype(np.float32))
+
+    def _likeliest(self, logits: Logits) -> NDArray[np.intp] | None:
+        """Return the tokens that `top_k` allows, unless it allows all."""
+        if not 0 < self._top_k < len(logits):
+            return None
+        tokens = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
+        return np.sort(tokens[np.argpartition(logits[tokens], -self._top_k)[-self._top_k :]])  # this breaks a tie
 
     def _draw(self, logits: Logits) -> int:
         """Return an index into `logits`, whose highest is 0. They are overwritten."""

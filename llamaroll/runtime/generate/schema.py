@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -13,9 +13,12 @@ import regex
 
 from llamaroll._errors import ArgumentError, LlamarollError
 from llamaroll.runtime import arguments
+from llamaroll.runtime.generate.formats import FORMATS
 
 Path = tuple[str | int, ...]
 _BEFORE_A_VALUE = re.compile(r""">\n?|"?\s*[:=,]\s*["']?""")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_WRAPPER = {"type", "name", "description", "strict", "schema", "json_schema"}
 _NUMBER = re.compile(r"-?\d[-+.\deE]*")
 
 
@@ -28,8 +31,8 @@ class Complaint:
     message: str
     places: list[range]
     """The parts of the text that could be written differently."""
-    choices: list[str]
-    """The only texts that fit there, if the schema lists them."""
+    wanted: dict[str, Any]
+    """The keywords that the string or the number there breaks, if it is only that."""
 
 
 def changed(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
@@ -40,7 +43,7 @@ def changed(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> 
         return {} if schema is True else schema
     made = dict(schema)
     for key, value in schema.items():
-        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
+        if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
             made[key] = {name: changed(each, change) for name, each in value.items()}
         elif key in ("items", "prefixItems", "anyOf", "oneOf", "allOf") or (
             key == "additionalProperties" and value is not True
@@ -57,12 +60,45 @@ def _multiple_of(validator: Any, step: float, value: Any, _: object) -> Iterator
         yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
 
 
+def _anchored(pattern: str) -> str:
+    """In Python, `$` also matches before a line break at the end. In JSON Schema it does not."""
+    return re.sub(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$", lambda part: {"$": r"\Z"}.get(part[0], part[0]), pattern)
+
+
+def _with_anchored_keys(schema: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(patterns := schema.get("patternProperties"), dict):
+        return schema
+    return schema | {"patternProperties": {_anchored(pattern): each for pattern, each in patterns.items()}}
+
+
 def _pattern(_: object, pattern: str, value: object, __: object) -> Iterator[Exception]:
     """Python's `re` lacks Unicode's classes, which JSON Schema has."""
     import jsonschema
 
-    if isinstance(value, str) and not regex.search(pattern, value):
+    if isinstance(value, str) and not regex.search(_anchored(pattern), value):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _format(validator: Any, name: str, value: object, _: object) -> Iterator[Exception]:
+    import jsonschema
+
+    if not isinstance(value, str):
+        return
+    if not (re.fullmatch(FORMATS[name], value) if name in FORMATS else validator.FORMAT_CHECKER.conforms(value, name)):
+        yield jsonschema.ValidationError(f"{value!r} is not a {name!r}")
+
+
+def unwrapped(field: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """Return the schema inside one of OpenAI's wrappers. As a schema, a wrapper would allow any JSON."""
+    kind = schema.get("type", "json_schema")
+    if kind in ("json_schema", "json_object") and schema.keys() <= _WRAPPER:
+        for key in schema.keys() & {"json_schema", "schema"}:
+            return unwrapped(f"{field}.{key}", arguments.json_object(f"{field}.{key}", schema[key]))
+        if kind == "json_object":
+            return {"type": "object"}
+        if schema.keys() & {"type", "strict"}:
+            raise ArgumentError(f"{field} is OpenAI's wrapper without a schema in it. Add the key `schema`.")
+    return schema
 
 
 def _finite(text: str) -> float:
@@ -74,13 +110,28 @@ def _finite(text: str) -> float:
 class Schema:
     def __init__(self, field: str, given: Any) -> None:
         """`field` names the argument in errors."""
-        import jsonschema  # These two take a tenth of a second to import.
-        import referencing
-
         self.field = field
         self.model: Any = given if hasattr(given, "model_json_schema") else None
         """The Pydantic class, if one was given. Its validators may refuse what its JSON schema allows."""
-        self.json = arguments.json_object(field, self.model.model_json_schema() if self.model else given)
+        with self.within_depth():
+            self.json = unwrapped(
+                field, arguments.json_object(field, given.model_json_schema() if self.model else given)
+            )
+            self._read()
+
+    @contextmanager
+    def within_depth(self) -> Iterator[None]:
+        """References can nest deeper than the schema's own JSON."""
+        try:
+            yield
+        except RecursionError:
+            limit = f"It may be {arguments.MAX_NESTING} levels deep"
+            raise ArgumentError(f"{self.field} is nested too deeply, or refers to itself alone. {limit}.") from None
+
+    def _read(self) -> None:
+        import jsonschema  # These two take a tenth of a second to import.
+        import referencing
+
         # Patterns are not checked, since they may use what Python's `re` lacks.
         drafts = [getattr(jsonschema, f"Draft{name}Validator") for name in ("202012", "7", "4")]
         if re.search('"required": (true|false)', json.dumps(self.json)):  # Otherwise it would hide a misspelt type.
@@ -91,46 +142,64 @@ class Schema:
         kind = drafts[0] if first is None else next((each for each in drafts[1:] if next(errors) is None), None)
         if kind is None:
             where = "/".join(map(str, first.absolute_path))
-            raise ArgumentError(f"{field} is not a JSON schema (at /{where}: {first.message[:200]}).")
+            raise ArgumentError(f"{self.field} is not a JSON schema (at /{where}: {first.message[:200]}).")
         self.older = first is not None
         """Whether it is valid only in an older draft of JSON Schema."""
-        exact = jsonschema.validators.extend(kind, {"multipleOf": _multiple_of, "pattern": _pattern})  # type: ignore[no-untyped-call]
-        # An empty registry downloads nothing.
-        self._validator = exact(self.json, registry=referencing.Registry(), format_checker=kind.FORMAT_CHECKER)
+        ours = {"multipleOf": _multiple_of, "pattern": _pattern, "format": _format}
+        exact = jsonschema.validators.extend(kind, ours)  # type: ignore[no-untyped-call]
+        # With `$schema`, a reference to the root would turn to jsonschema's own keywords.
+        plain = {key: each for key, each in changed(self.json, _with_anchored_keys).items() if key != "$schema"}
+        self._validator = exact(plain, registry=referencing.Registry())  # An empty registry downloads nothing.
+
+    def value(self, data: str) -> Any:
+        """Return what a text that fits stands for."""
+        return self.model.model_validate_json(data) if self.model else json.loads(data)
 
     def complaint(self, data: str, text: str, start: int) -> Complaint | None:
         """Judge the JSON in `data`. The model wrote its values in `text` from `start` on, in JSON or in any markup."""
         try:
             value = json.loads(data, parse_float=_finite)
-        except ValueError as error:
-            return Complaint(f"it is not JSON ({error})", [range(start, len(text))], [])
-        if not (found := self._fault(data, value)):
-            return None
-        path, message, choices = found
+            arguments.require_shallow("it", value)
+        except (ValueError, RecursionError) as error:
+            return Complaint(f"it is not JSON ({error})", [range(start, len(text))], {})
+        with self.within_depth():
+            if not (found := self._fault(data, value)):
+                return None
+        path, message, wanted = found
         places = [place for at, place in _places(value, text, [start], ()) if at[: len(path)] == path]
         where = "/".join(map(str, path))
-        return Complaint(f"at /{where}: {message[:200]}", places or [range(start, len(text))], choices)
+        return Complaint(f"at /{where}: {message[:200]}", places or [range(start, len(text))], wanted)
 
-    def _fault(self, data: str, value: Any) -> tuple[Path, str, list[str]] | None:
+    def _fault(self, data: str, value: Any) -> tuple[Path, str, dict[str, Any]] | None:
         import jsonschema
         import pydantic
         import referencing.exceptions
 
         try:
+            if error := jsonschema.exceptions.best_match(self._validator.iter_errors(value)):
+                return tuple(error.absolute_path), error.message, _wanted(error)
+        except (referencing.exceptions.Unresolvable, re.error, regex.error) as cause:
+            if not self.model:
+                raise ArgumentError(f"{self.field} cannot be used to validate ({cause}).") from None
+        try:
             if self.model:
                 self.model.model_validate_json(data)
-            error = jsonschema.exceptions.best_match(self._validator.iter_errors(value))
         except pydantic.ValidationError as refusal:
-            return _inside(value, refusal.errors()[0]["loc"]), refusal.errors()[0]["msg"], []
-        except (referencing.exceptions.Unresolvable, re.error, regex.error) as cause:
-            if self.model:
-                return None
-            raise ArgumentError(f"{self.field} cannot be used to validate ({cause}).") from None
-        if error is None:
-            return None
-        listed: Any = {"enum": error.validator_value, "const": [error.validator_value]}.get(str(error.validator), [])
-        choices = [each for each in listed if isinstance(each, str) and isinstance(error.instance, str)]
-        return tuple(error.absolute_path), error.message, choices
+            return _inside(value, refusal.errors()[0]["loc"]), refusal.errors()[0]["msg"], {}
+        return None
+
+
+def _wanted(error: Any) -> dict[str, Any]:
+    # An optional value fails in each branch, but only in one for more than its type.
+    while error.context and not isinstance(error.instance, dict | list):
+        error = min(error.context, key=lambda each: each.validator == "type")
+    keyword, value = error.validator, error.validator_value
+    if not isinstance(error.instance, str):
+        bounded = type(error.instance) in (int, float) and keyword in BOUNDS
+        return {key: error.schema[key] for key in (*BOUNDS, "type") if bounded and key in error.schema}
+    if keyword in ("enum", "const"):
+        return {"enum": [each for each in (value if keyword == "enum" else [value]) if isinstance(each, str)]}
+    return {keyword: value} if keyword in ("format", "pattern") else {}
 
 
 def _inside(value: Any, location: Path) -> Path:

@@ -69,6 +69,9 @@ class Text:
         """Return the index of the token that completed the character at a position."""
         return bisect.bisect_right(self._starts, position) - 1
 
+    def start_of(self, index: int) -> int:
+        return self._starts[index]
+
     def token_before(self, position: int) -> int:
         """Return the index of the last token that begins with a whole character, at a position or before it."""
         index = self.token_at(position)
@@ -78,6 +81,8 @@ class Text:
 
     def take_back(self, index: int) -> None:
         """Remove the token at an index and those after it, even if they have settled or been shown."""
+        if index == len(self._starts):
+            return
         self._written, self._stop = self._written[: self._starts[index]], None
         self._settled, self._shown = min(self._settled, len(self._written)), min(self._shown, len(self._written))
         self._decoder.setstate(self._states[index])

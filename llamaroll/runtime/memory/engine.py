@@ -13,7 +13,7 @@ from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
 from llamaroll.runtime.memory.guard import Guard as Guard
 from llamaroll.runtime.memory.sequence_state import Current, SequenceState, Slot, StoredSequence
 
-_ROWS_AT_ONCE = 128
+ROWS_AT_ONCE = 128
 """When every token needs its logits, a batch has at most this many. A row can take a megabyte."""
 _LONG_BATCH = 32
 """A batch of at least this many tokens can be interrupted. In a shorter one, the callbacks would slow it down."""
@@ -24,25 +24,34 @@ def require_room(length: int, limit: int) -> None:
         raise ContextFullError(f"{length} tokens do not fit: a sequence holds {limit}. Raise `length`.")
 
 
+def _doubled(size: int, wanted: int, most: int) -> int:
+    return size if wanted <= size else min(1 << (wanted - 1).bit_length(), most)
+
+
 class Engine:
     """Callers use it inside `exclusive`. The context is freed when nothing refers to its engine any more."""
 
     def __init__(
         self,
-        make: Callable[[int], Context],
+        make: Callable[[int, int], Context],
         guard: Guard,
         *,
         cells: int,
         length: int,
-        sequences: int,
+        sequences: range,
+        unified: bool,
         budget: int,
         ends: frozenset[int],
     ) -> None:
-        """`make` gives a context with that many cells for each sequence. They grow from `cells` up to `length`."""
-        self._memory = Current(native := make(cells))
+        """`make` gives a context with so many cells for each of so many sequences.
+
+        The cells grow from `cells` up to `length`, and the sequences from the first of their range to the last.
+        """
+        self._memory = Current(native := make(cells, sequences[0]))
         self.guard, self.length, self._make, self._cells = guard, length, make, cells
         self.replay_window = native.window if native.replay else 0
-        self._sequences, self._budget, self._ends = sequences, budget, ends
+        self._sequences, self._most_sequences, self._unified = sequences[0], sequences[-1], unified
+        self._budget, self._ends = budget, ends
         self._checkpointing = native.model.recurrent and budget > 0
         self._open: weakref.WeakValueDictionary[int, SequenceState] = weakref.WeakValueDictionary()
         weakref.finalize(self, native.close).atexit = False
@@ -58,25 +67,34 @@ class Engine:
             model.require_own_devices()
             yield
 
-    def reserve(self, length: int) -> None:
-        """Make room for `length` tokens in each sequence. libllama cannot resize a context, so a new one takes over."""
-        if (length := min(length, self.length)) <= self._cells:
+    def reserve(self, length: int, *, sequences: int = 0) -> None:
+        """Make room for `length` tokens in each of that many sequences.
+
+        libllama cannot resize a context, so a new one takes over.
+        """
+        cells, count = (
+            _doubled(self._cells, length, self.length),
+            _doubled(self._sequences, sequences, self._most_sequences),
+        )
+        if (cells, count) == (self._cells, self._sequences):
             return
-        old, cells, sequences = self.native, min(1 << (length - 1).bit_length(), self.length), list(self._open.values())
-        for sequence in sequences:
+        old, in_use = self.native, list(self._open.values())
+        for sequence in in_use:
             if not sequence.draft:  # Snapshots are not saved, so what was taken back has to go first.
                 self._settle(sequence, len(sequence.tokens))
-        ids = [sequence.slot.id for sequence in sequences if sequence.slot.length()]
-        if self._cells <= old.model.long_rope_after < cells:
-            ids = []  # Cells that were written with other RoPE factors are of no use, so they are decoded again.
+        ids = [sequence.slot.id for sequence in in_use if sequence.slot.length()]
         # Moved together, the forks in a unified cache go on sharing their cells. But llama.cpp then fills the cache
         # from its start, over the cells behind a sliding window, which a model without checkpoints needs to go back.
         apart = not ids or (old.model.sliding_window and not old.model.recurrent)
+        apart = apart or (count > self._sequences and not (self._unified and ids[1:]))
         try:
             states = {seq: old.save(seq, masked=True) for seq in (ids if apart else [ALL])}
-            new = self._make(cells)
+            new = self._make(cells, count)
         except (NativeError, MemoryError) as error:
-            raise ContextFullError(f"the context cannot grow to {length} tokens ({error}). Free some memory.") from None
+            size = f"{count} sequences" if count > self._sequences else f"{min(length, cells)} tokens"
+            raise ContextFullError(f"the context cannot grow to {size} ({error}). Free some memory.") from None
+        if new.long_rope != old.long_rope:
+            ids, states = [], {}  # Cells with other RoPE factors are of no use, so they are decoded again.
         try:
             weakref.finalize(self, new.close).atexit = False
             for seq, state in states.items():
@@ -84,16 +102,17 @@ class Engine:
             if isinstance(old, ContextWithHead) and isinstance(new, ContextWithHead):
                 for seq in ids:
                     new.restore_head(seq, old.save_head(seq))
-            self._memory.native, self._cells = new, cells
+            self._memory.native, self._cells, self._sequences = new, cells, count
         finally:
             (old if self.native is new else new).close()
 
     # Opening and copying sequences
 
     def open(self) -> SequenceState:
-        free = next((i for i in range(self._sequences) if i not in self._open), None)
+        free = next((i for i in range(self._most_sequences) if i not in self._open), None)
         if free is None:
             raise NoFreeSequenceError(f"all {self._sequences} sequences are in use. Close one, or raise `sequences`.")
+        self.reserve(0, sequences=free + 1)
         self.native.truncate(free, length=0)
         sequence = self._open[free] = SequenceState(Slot(self._memory, free))
         return sequence
@@ -114,12 +133,8 @@ class Engine:
         head = self.native.save_head(sequence.slot.id) if isinstance(self.native, ContextWithHead) else b""
         state = sequence.slot.save(partial=False)
         return StoredSequence(
-            list(sequence.tokens), state, sequence.checkpoints.copy(), head, long_rope=self._long_rope
+            list(sequence.tokens), state, sequence.checkpoints.copy(), head, long_rope=self.native.long_rope
         )
-
-    @property
-    def _long_rope(self) -> bool:
-        return 0 < self.native.model.long_rope_after < self._cells
 
     def adopt(self, sequence: SequenceState, stored: StoredSequence) -> None:
         """Replace a sequence's contents. If this context cannot read the state, the tokens are decoded when needed."""
@@ -131,7 +146,7 @@ class Engine:
         sequence.append(list(stored.tokens))
         if isinstance(self.native, ContextWithHead):
             self.native.restore_head(sequence.slot.id, stored.head)
-        usable = stored.state and stored.long_rope in (None, self._long_rope)
+        usable = stored.state and stored.long_rope in (None, self.native.long_rope)
         if (
             usable
             and sequence.slot.restore(stored.state, partial=False)
@@ -214,6 +229,15 @@ class Engine:
             sequence.draft = draft
         return rows
 
+    def extend(self, additions: Mapping[SequenceState, list[int]]) -> dict[SequenceState, Logits]:
+        """Append tokens in one batch, and return the logits after each of them. The next decode overwrites those."""
+        self.catch_up(*additions)
+        rows = self._submit(additions, outputs=None)
+        for sequence, tokens in additions.items():
+            sequence.append(tokens)
+            sequence.agreed = len(sequence.tokens)
+        return rows
+
     def look_ahead(self, sequence: SequenceState, tokens: list[int], read: Callable[[Logits], None]) -> None:
         """Call `read` with the logits before each of `tokens`, as if they were appended to the sequence."""
         require_room(len(sequence.tokens) + len(tokens), self.length)
@@ -223,9 +247,9 @@ class Engine:
         read(logits)
         if len(tokens) > 1:
             self.checkpoint_for_draft(sequence, len(tokens) - 1, stepwise=True)
-        for start in range(0, len(tokens) - 1, _ROWS_AT_ONCE):
+        for start in range(0, len(tokens) - 1, ROWS_AT_ONCE):
             for row in self._submit(
-                {sequence: tokens[start : min(start + _ROWS_AT_ONCE, len(tokens) - 1)]}, outputs=None
+                {sequence: tokens[start : min(start + ROWS_AT_ONCE, len(tokens) - 1)]}, outputs=None
             )[sequence]:
                 read(row)
 
@@ -309,6 +333,14 @@ class Engine:
         """Take a temporary checkpoint if the window could not take back the next `count` tokens."""
         if count > self.native.window or (stepwise and not self.native.replay):
             self.checkpoint(sequence, None, temporary=True)
+
+    def keep_within_reach(self, sequence: SequenceState) -> None:
+        """Take checkpoints so close together that their own windows reach each token. Call it before each `verify`."""
+        if self._checkpointing and self.replay_window:
+            for _ in self._decode({sequence: len(sequence.tokens) - 1}):
+                pass
+            if sequence.checkpoints.due(sequence.slot.length(), self.replay_window):
+                self.checkpoint(sequence, None)
 
     def _checkpoint_if_due(self, sequence: SequenceState) -> None:
         if self._checkpointing and sequence.checkpoints.due(sequence.slot.length()):

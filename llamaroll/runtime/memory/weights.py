@@ -18,6 +18,8 @@ from llamaroll.runtime.memory.origin import Origin
 DEFAULT_LENGTH = 4096
 """A context that may grow starts with room for this many tokens in each sequence."""
 DEFAULT_WINDOW = 8
+MAX_SEQUENCES = 256
+"""This is llama.cpp's limit."""
 _MIN_CELLS, _MAX_CELLS = 256, 2**30
 
 
@@ -57,19 +59,23 @@ class Weights:
         *,
         length: int | None,
         window: int = DEFAULT_WINDOW,
-        sequences: int = 1,
+        sequences: int | None = 1,
         mode: Literal["replay", "snapshots"] | None = None,
         budget: int = checkpoints.BUDGET,
         precise: bool = False,
         unified: bool = False,
+        spare: int = 0,
     ) -> Engine:
-        """Without a `length`, the context grows on demand, up to the length that the model was trained for."""
+        """Without a `length` or `sequences`, those grow on demand. The length stops at the model's trained one.
+
+        With `spare`, the sequences are forks of one prompt. Their cache has room for one of them, and that many cells.
+        """
+        unified = unified or spare > 0
         with self.native.in_use():
             replay = mode == "replay" or (mode is None and (self._on_cpu or self.native.replay_is_free))
         settings = native_context.Settings(
             window=window + (replay and window > 0),  # the logits after a rewind come from one token further back
             replay=replay,
-            sequences=sequences,
             ubatch=512,
             flash=not precise,
             unified=unified,
@@ -78,17 +84,21 @@ class Weights:
             same_bits=precise or None if self._same_bits is None else self._same_bits,
             threads=self._threads,
         )
-        model, mtp = self.native, self.mtp
+        model, mtp = self.native, 0 if spare else self.mtp
 
-        def make(cells: int) -> native_context.Context:
-            sized = replace(settings, length=max(cells, _MIN_CELLS))
+        def make(cells: int, count: int) -> native_context.Context:
+            each = -(-(cells + spare) // count) if spare else max(cells, _MIN_CELLS)
+            sized = replace(settings, length=each, sequences=count)
             return ContextWithHead(model, sized, mtp) if mtp else native_context.Context(model, sized)
 
-        limit = length or min(self.trained_length, _MAX_CELLS // sequences)
-        cells, ends = length or min(limit, DEFAULT_LENGTH), self.vocabulary.ends
+        limit = length or min(self.trained_length, _MAX_CELLS // (sequences or 1))
+        cells, ends = length or min(limit, max(DEFAULT_LENGTH - spare, _MIN_CELLS)), self.vocabulary.ends
+        counts = range(sequences or 1, (sequences or min(MAX_SEQUENCES, _MAX_CELLS // limit)) + 1)
         with model.in_use():
             model.require_own_devices()
-            engine = Engine(make, guard, cells=cells, length=limit, sequences=sequences, budget=budget, ends=ends)
+            engine = Engine(
+                make, guard, cells=cells, length=limit, sequences=counts, unified=unified, budget=budget, ends=ends
+            )
             if not (model.generates and engine.native.has_memory):
                 engine.native.close()
                 raise LlamarollError("this model does not generate text token by token. Load a causal language model.")
