@@ -28,7 +28,7 @@ with llamaroll.load(sys.argv[1]) as model:
         model.context(), [sys.argv[2]], tools=[{"type": "function", "function": DAYS_BETWEEN}]
     )
     for _ in range(5):
-        reply = chat.reply(max_tokens=1024)
+        reply = chat.reply()
         for piece in reply:
             print(piece, end="", flush=True)
         for call in reply.tool_calls:

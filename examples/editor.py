@@ -9,12 +9,10 @@ from pathlib import Path
 import llamaroll
 
 with llamaroll.load(sys.argv[1]) as model:
-    document = model.tokenize(Path(sys.argv[2]).read_text(encoding="utf-8-sig"))
-    sequence = model.context(length=len(document) + 1024).sequence()
-    sequence.extend(document)
-    sequence.pin()  # however much is typed and deleted, the file is not decoded again
+    document = Path(sys.argv[2]).read_text(encoding="utf-8-sig") or "\n"
+    model.generate(document, max_tokens=0).read()  # The model remembers a prompt, and decodes only what changes.
     for line in sys.stdin:
         typed = line.rstrip("\n")
-        rewind = sequence.move_to(document + model.tokenize(typed, start=False, special=False))
-        suggestion = sequence.generate(max_tokens=16, stop="\n", draft=llamaroll.PromptLookup()).read()
-        print(f"{typed}[{suggestion}] ({rewind.decoded} tokens decoded again)")
+        # The prompt is text, so the suggestion finishes a word that is half typed.
+        suggestion = model.generate(document + typed, max_tokens=16, stop="\n", draft=llamaroll.PromptLookup())
+        print(f"{typed}[{suggestion.read()}] ({suggestion.statistics.decoded_again} tokens decoded again)")

@@ -85,9 +85,12 @@ class Vocabulary:
             return [token for token in (tokens[i] for i in range(count[0])) if 0 <= token < self._model.vocabulary]
 
     @functools.cached_property
-    def blanks(self) -> list[int]:
-        """The tokens that are only white space."""
-        return [token for token, piece in enumerate(self.pieces) if piece.isspace()]
+    def spacings(self) -> dict[bytes, list[int]]:
+        """The tokens by their bytes without white space around them."""
+        found: dict[bytes, list[int]] = {}
+        for token in self.alphabetical:
+            found.setdefault(self.pieces[token].strip(), []).append(token)
+        return found
 
     @functools.cached_property
     def start(self) -> list[int]:

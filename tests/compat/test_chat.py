@@ -2,6 +2,7 @@
 
 import json
 
+import jsonschema
 import pytest
 import support
 
@@ -94,6 +95,11 @@ HISTORIES = {
 LATE_SYSTEM = [USER, {"role": "system", "content": "A"}]
 REFUSED = {
     "a bad schema": (asking(**schema({"type": "nothing"})), "response_format.json_schema.schema"),
+    "a bad schema in the older form": (
+        asking(response_format={"type": "json_object", "schema": {"type": "nothing"}}),
+        "response_format.schema",
+    ),
+    "a deep schema": (asking(**schema(json.loads('{"items":' * 150 + "{}" + "}" * 150))), "100 levels"),
     "no schema": (asking(**schema(None)), "response_format.json_schema.schema"),
     "bad arguments": (asking(called("{")), "arguments"),
     "an image": (asking([{"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}]), "vision"),
@@ -102,6 +108,16 @@ REFUSED = {
 REQUESTS = {name: asking(messages) for name, (messages, _) in HISTORIES.items()}
 REQUESTS |= {name: request for name, (request, _) in REFUSED.items()}
 REQUESTS["schema"] = asking(**schema({"enum": ["yes", "no"]}))
+SCHEMAS = {
+    "a pattern": {"type": "string", "pattern": r"^\d{5}$"},
+    "a quote": {"enum": ['12"']},
+    "a maximum": {"type": "integer", "minimum": 100, "maximum": 120},
+    "a bounded number": {"type": "number", "minimum": 0.25, "maximum": 0.5, "multipleOf": 0.25},
+}
+REQUESTS |= {name: asking(**schema(each), temperature=2, seed=1) for name, each in SCHEMAS.items()}
+AGE = {"properties": {"age": SCHEMAS["a maximum"], "size": SCHEMAS["a quote"]}, "required": ["age", "size"]}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": AGE | {"type": "object"}}}
+REQUESTS["a chosen tool"] = asking(tools=[TOOL], tool_choice=TOOL, max_tokens=60)
 REQUESTS["limit"] = asking(max_tokens=9, max_completion_tokens=3)
 REQUESTS["logprobs"] = asking(logprobs=True, top_logprobs=1)
 REQUESTS["after logprobs"] = asking()
@@ -112,6 +128,7 @@ BAD_REQUESTS = {
     "a tool's result": asking([{"role": "tool", "content": "a"}]),
     "messages": asking(7),
     "a temperature": asking(temperature="hot"),
+    "a grammar": asking(grammar='root ::= "a'),
     "two choices": asking(n=2),
 }
 ONLY_SERVED = BAD_REQUESTS | {
@@ -177,6 +194,34 @@ def test_a_refusal_names_its_cause(replies, name):
 
 def test_a_json_schema_is_followed(replies):
     assert json.loads(replies["schema"]["choices"][0]["message"]["content"]) in ("yes", "no")
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_each_keyword_of_a_schema_is_followed(replies, name):
+    jsonschema.validate(json.loads(replies[name]["choices"][0]["message"]["content"]), SCHEMAS[name])
+
+
+def test_a_chosen_tools_arguments_fit(replies):
+    [call] = replies["a chosen tool"]["choices"][0]["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), AGE)
+
+
+def test_a_grammar_from_a_schema_holds_with_drafts_and_a_text_that_breaks_it_raises(chat_model):
+    program = """
+import json, sys, llamaroll
+from llamaroll.compat import Llama
+from llama_cpp import LlamaGrammar
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+llm = Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=False, draft_model=LlamaPromptLookupDecoding())
+ones = {"type": "array", "items": {"const": 1}, "minItems": 9, "maxItems": 9}
+for schema in (ones, ones | {"uniqueItems": True}):
+    try:
+        reply = llm("1,1,1,1", grammar=LlamaGrammar.from_json_schema(json.dumps(schema)), max_tokens=60, seed=1)
+        print(sum(json.loads(reply["choices"][0]["text"])))
+    except llamaroll.SchemaError:
+        print("refused")
+"""
+    assert support.python("-c", program, chat_model).stdout.split() == ["9", "refused"]
 
 
 def test_max_completion_tokens_is_the_limit(replies):

@@ -54,8 +54,8 @@ def template():
 def chatting(load, template, server_build):
     """Loads a test model with a real template, its special tokens, and a token for each character or byte."""
 
-    def chatting(name="Qwen3.5-4B", architecture="qwen35", control=(), source=None, **more):
-        plain = ["\u2581", *map(chr, range(33, 127))]
+    def chatting(name="Qwen3.5-4B", architecture="qwen35", control=(), source=None, words=(), **more):
+        plain = ["\u2581", *map(chr, range(33, 127)), *words]
         kinds = {
             2: ["<unk>"],
             3: ["<s>", *CONTROL, *control],

@@ -207,6 +207,22 @@ def test_the_depth_follows_acceptance_and_costs(open_model, chance, per_token, d
     assert Counter(chosen).most_common(1)[0][0] in depths
 
 
+@pytest.mark.parametrize(("cost", "rounds"), [(0, 1), (0.02, 2), (0.1, 10), (0.5, 50)])
+def test_a_drafter_that_does_not_pay_is_probed_with_a_hundredth_of_the_time(load, monkeypatch, cost, rounds):
+    """A probe asks for one token, decodes nothing, and tells the pace whether that token was right."""
+    judged = []
+    monkeypatch.setattr(drafting, "_UNKNOWN_COST", cost)
+    monkeypatch.setattr(Pace, "depth", lambda *_: 0)
+    monkeypatch.setattr(Pace, "judged", lambda _, *outcome: judged.append(outcome))
+    drafter = Mock(draft=Mock(side_effect=itertools.cycle([[10], [11]])))
+    reply = load("qwen35").generate(PROMPT, draft=drafter, max_tokens=201, logit_bias={10: 100})
+    reply.read()
+    probes = [outcome for outcome in judged if outcome[1]]
+    assert len(probes) == drafter.draft.call_count == pytest.approx(200 / rounds, abs=1)
+    assert probes[:4] == [(1, 1), (0, 1), (1, 1), (0, 1)]
+    assert ({call.args[1] for call in drafter.draft.call_args_list}, reply.statistics.drafted) == ({1}, 0)
+
+
 @pytest.mark.parametrize("drafter", ["lookup", "model"])
 def test_the_batches_of_a_seed_follow_neither_the_clock_nor_earlier_generations(load, monkeypatch, drafter):
     """A batch's size rounds its logits, so only equal batches make sure of an equal text."""

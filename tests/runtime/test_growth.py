@@ -85,6 +85,53 @@ def test_growing_loses_nothing_and_decodes_nothing(load, sizes, decoded, archite
     assert max(map(distance, grown[1], fixed[1])) < 1e-4 and grown[3] <= fixed[3]
 
 
+@pytest.mark.parametrize(
+    ("architecture", "unified"),
+    [
+        ("mamba2:snapshots", False),
+        ("qwen35", True),
+        *(pytest.param(each, False, marks=[pytest.mark.slow] * (each not in ("qwen35", "gemma3"))) for each in KEYS),
+    ],
+)
+def test_a_default_context_grows_for_forks_and_decodes_nothing_again(load, decoded, architecture, unified):
+    model = load(architecture)
+
+    def live(sequences):
+        decoded.clear()
+        (first := model.context(sequences=sequences, length=256, precise=True, unified=unified).sequence()).extend(
+            TEXT[:60]
+        )
+        forks = [first]
+        for token in range(5):
+            forks.append(forks[-1].fork())
+            forks[-1].extend([token, token])
+        forks[1].rewind(30)
+        return [each.extend([7]) for each in forks], sum(decoded)
+
+    (grown, cost), (fixed, least) = live(None), live(6)
+    assert max(map(distance, grown, fixed)) < 1e-4
+    assert (cost == least) is not architecture.startswith("deepseek4")
+
+
+def test_a_sequence_of_a_context_that_has_grown_loads_into_a_new_one(load, tmp_path, decoded):
+    model = load("qwen35")
+    (sequence := model.context().sequence()).extend(TEXT[:20])
+    sequence.fork().save(tmp_path / "saved")
+    assert distance(model.context().load(tmp_path / "saved").extend([7]), sequence.extend([7])) < 1e-4
+    assert sum(decoded) == 22
+
+
+def test_a_callback_may_fork_and_so_grow_its_own_context(load):
+    model, forks = load("qwen35"), []
+    (plain := model.context().sequence()).extend(TEXT[:20])
+    (sequence := model.context().sequence()).extend(TEXT[:20])
+    options = SAMPLED | {"max_tokens": 6, "draft": Mock(draft=lambda *_: [1, 2, 3]), "depth": 3}
+    reply = sequence.generate(logits_hook=lambda *_: forks.append(sequence.fork()), **options)
+    expected = plain.generate(**options)
+    reply.read(), expected.read()
+    assert (reply.tokens, len(forks)) == (expected.tokens, 6)
+
+
 def test_a_context_grows_no_further_than_the_trained_length(load, sizes):
     (sequence := load("qwen35", text=True, context_length=600).context().sequence()).extend(TEXT[:590])
     (reply := sequence.generate(**SAMPLED)).read()

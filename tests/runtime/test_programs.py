@@ -55,6 +55,45 @@ def test_the_editor(example, chatting, tmp_path, monkeypatch):
     assert max(map(int, again)) <= len("Hello")
 
 
+@pytest.mark.slow
+def test_the_editor_finishes_a_word(example, talking, tmp_path, monkeypatch):
+    (tmp_path / "notes").write_text("import numpy as np\n")
+    monkeypatch.setattr("sys.stdin", io.StringIO("import matplotlib.pyp\n"))
+    model = Mock(path=talking("talking-hybrid", quantized=True))
+    assert example("editor.py", model, tmp_path / "notes").startswith("import matplotlib.pyp[lot as plt]")
+
+
+@pytest.mark.slow
+def test_the_evaluation(talking, tmp_path):
+    pytest.importorskip("lm_eval")
+    env = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    model = talking("talking-hybrid", quantized=True)
+    table = support.python(support.ROOT / "examples/evaluation/run.py", model, env=env).stdout
+    assert float(re.search(r"\|acc *\|. *\|([\d.]+)", table)[1]) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cut"),
+    [
+        ("--schema schema -n 3", 1, True),
+        ("--schema schema -n 3 --json", 1, True),
+        ("--regex a{9} -n 3", 1, True),
+        ("--chat -n 3", 1, True),
+        ("-n 3", 0, True),
+        ("--choice yes --choice no", 0, False),
+        ("--schema schema --json", 0, False),
+    ],
+)
+def test_the_command_says_when_a_text_is_cut(chatting, patched, tmp_path, monkeypatch, words, status, cut):
+    monkeypatch.setattr("llamaroll.build.choice.Choice.build", lambda _: patched)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "schema").write_text(json.dumps({"const": "a" * 260}))
+    done = CliRunner().invoke(generate, [str(chatting().path), "Hi", "--threads", "1", *words.split()])
+    assert (done.exit_code, "reached --max-tokens" in done.stderr) == (status, cut)
+    if "--json" in words:
+        assert json.loads(done.stdout).get("value") == (None if cut else "a" * 260)
+
+
 def test_the_commands_options(chatting, patched, tmp_path, monkeypatch):
     monkeypatch.setattr("llamaroll.build.choice.Choice.build", lambda _: patched)
     model = chatting()

@@ -3,7 +3,10 @@
 import contextlib
 import http.server
 import json
+import re
+import tracemalloc
 from collections import Counter
+from datetime import datetime, timedelta
 from typing import Annotated, Literal
 
 import jsonschema
@@ -133,6 +136,186 @@ def test_a_fitting_argument_stays_and_another_does_not(chatting, schema, wish, k
         assert values in (["Oslo"], ["Rome"])
     else:
         assert not {"2.5", "inf", "tomorrow"} & set(map(str, values))
+
+
+def called(model, parameters, **wish):
+    tool = parameters if callable(parameters) else {"function": {"name": "f", "parameters": parameters}}
+    options = {"tools": [tool], "variables": {"enable_thinking": False}}
+    (reply := model.chat(["Hi"], **options, **wanting(model, call_of("f", **wish)))).read()
+    return reply.tool_calls[0].arguments
+
+
+def taking(schema):
+    return {"type": "object", "properties": {"x": schema}, "required": ["x"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "wish", "fitting"),
+    [
+        ({"pattern": "^[0-9]+$"}, "12\n", "12"),
+        ({"pattern": "^[0-9]{3}$"}, "abc", "[0-9]{3}"),
+        ({"pattern": r"^[$]\$$"}, "$$", r"\$\$"),
+        ({"format": "date"}, "2023-02-29", "2023-02-2[0-8]"),
+        ({"format": "date"}, "2024-02-29", "2024-02-29"),
+        ({"format": "time"}, "noon", r"\d\d:\d\d:\d\d.+"),
+        ({"format": "date-time"}, "2024-03-01T12:00:00.123456Z", "2024-03-01T12:00:00.123456Z"),
+        ({"format": "uuid"}, "none", "[-0-9a-fA-F]{36}"),
+        ({"format": "duration"}, "an hour", "-?P.+"),
+        ({"format": "uri"}, "https://a.example/b?c=%20#d", r"https://a.example/b\?c=%20#d"),
+        ({"format": "no such format"}, "x", "x"),
+    ],
+)
+def test_a_string_in_a_call_is_led_to_its_pattern_or_format(chatting, schema, wish, fitting):
+    assert re.fullmatch(fitting, called(chatting(), taking({"type": "string"} | schema), x=wish)["x"])
+
+
+def test_a_typed_function_gets_a_datetime(chatting):
+    def f(y: timedelta | None, x: datetime):
+        """Waits."""
+
+    found = called(chatting(), f, y="PT1.5S", x="tomorrow at noon")
+    assert datetime.fromisoformat(found["x"].upper()).tzinfo and found["y"] == "PT1.5S"
+
+
+def test_a_line_break_at_the_end_of_a_key_does_not_match_a_pattern():
+    schema = Schema("schema", {"patternProperties": {"^a$": {}}, "additionalProperties": False})
+    assert [bool(schema.complaint(text, text, 0)) for text in ('{"a":1}', '{"a\\n":1}')] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("schema", "wish"),
+    [
+        ({"type": "number"}, "1e-05"),
+        ({"type": "number", "minimum": 0, "maximum": 1}, "2.5e-05"),
+        ({"anyOf": [{"type": "number", "exclusiveMinimum": 0}, {"type": "null"}]}, "6.02E+23"),
+        ({"type": "number", "multipleOf": 0.5}, "1e2"),
+        ({"type": "string"}, r'"caf\u00e9 \ud83d\ude00"'),
+    ],
+)
+def test_a_value_arrives_as_it_was_written(chatting, schema, wish):
+    model = chatting()
+    assert model.generate("Hi", schema=schema, **wanting(model, wish)).value == json.loads(wish)
+
+
+def test_a_number_out_of_bounds_is_never_shown_and_spoils_no_other(chatting):
+    model, schema = (
+        chatting(),
+        {"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}, "maxItems": 3},
+    )
+    reply = model.generate("Hi", schema=schema, **wanting(model, "[0.5,1e-05,85]"))
+    pieces = list(reply)
+    assert (pieces[:4], json.loads("".join(pieces))) == (list("[0.5"), reply.value)
+    assert reply.value[:2] == [0.5, 1e-05] and 0 <= reply.value[2] <= 1
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"name": "x", "strict": True, "schema": {"const": 7}},
+        {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}},
+        {"type": "json_schema", "name": "x", "description": "y", "schema": {"const": 7}},
+    ],
+)
+def test_openais_wrappers_stand_for_their_schema(chatting, wrapped):
+    model = chatting()
+    assert model.generate("Hi", schema=wrapped, **wanting(model, "3")).read() == "7"
+
+
+@pytest.mark.parametrize("union", ["anyOf", "oneOf"])
+def test_a_call_has_the_properties_of_all_members(chatting, union):
+    branches = [{"properties": {name: {"type": "integer"}}, "required": [name]} for name in "ab"]
+    mixed = {"type": "object", "properties": {"id": {"type": "integer"}}, "required": ["id"], union: branches}
+    assert called(chatting(), mixed, id=1, b=2) == {"id": 1, "b": 2}
+    assert called(chatting(), taking(mixed), x={"id": 1, "b": 2}) == {"x": {"id": 1, "b": 2}}
+
+
+def test_a_value_is_parsed_and_a_cut_text_has_none(chatting):
+    model = chatting()
+    assert model.chat(["Hi"], schema=Even, **wanting(model, 'Hm.\n</think>\n\n{"number":4}')).value == Even(number=4)
+    with pytest.raises(SchemaError, match=r"cut short.*max_tokens"):
+        _ = model.generate("Hi", schema={"type": "integer"}, **wanting(model, "1234") | {"max_tokens": 2}).value
+    with pytest.raises(llamaroll.ArgumentError, match="Pass `schema`"):
+        _ = model.generate("Hi").value
+
+
+def test_a_chat_runs_to_its_end(chatting):
+    model = chatting(architecture="mamba2")
+
+    def script():
+        return {"logits_hook": saying(model, "a" * 300 + "\n</think>\n\nYes.")["logits_hook"]}
+
+    assert model.chat(["Hi"], **script()).read() == "Yes."
+    assert llamaroll.Conversation(model.context()).reply("Hi", **script()).read() == "Yes."
+    assert model.generate("Hi", max_tokens=None, **script()).read().endswith("Yes.")
+    assert model.generate("Hi", **script()).read() == "a" * 256
+
+
+@pytest.mark.parametrize("thinking", ["Hm.\n</think>\n\n", None])
+@pytest.mark.parametrize(
+    ("form", "wish", "fitting"),
+    [
+        ({"choices": ["yes", "yes, sir", " no"]}, "yes, sir", "yes, sir"),
+        ({"choices": ["yes", " no"]}, " no", " no"),
+        ({"choices": ['12"', "é/\\"]}, "maybe", r'12"|é/\\'),
+        ({"regex": r"^\d{3}/[a-c]$"}, "12x", "12[0-9]/[a-c]"),
+        ({"regex": re.compile("ab", re.IGNORECASE)}, "aB", "aB"),
+    ],
+)
+def test_choices_and_a_regex_limit_the_answer(chatting, form, wish, fitting, thinking):
+    model = chatting()
+    if thinking:
+        reply = model.chat(["Hi"], **form, **wanting(model, thinking + wish))
+    else:
+        reply = model.generate("Hi", **form, **wanting(model, wish))
+    assert re.fullmatch(fitting, reply.read()) and reply.finish == "end"
+
+
+def nested(depth, wrap):
+    return wrap(nested(depth - 1, wrap)) if depth else {}
+
+
+CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): taking({"$ref": f"#/$defs/{i + 1}"}) for i in range(500)} | {"500": {}}}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"schema": nested(150, taking)}, "100 levels"),
+        ({"schema": nested(150, lambda each: {"items": each})}, "100 levels"),
+        ({"schema": CHAIN}, "100 levels"),
+        ({"tools": [{"function": {"name": "f", "parameters": nested(150, taking)}}]}, "100 levels"),
+        ({"variables": nested(500, taking)}, "100 levels"),
+        ({"schema": {"name": "x", "strict": True}}, "without a schema"),
+        ({"regex": "("}, "not a regular expression"),
+        ({"regex": "(?=a)a"}, "look-around"),
+        ({"choices": "yes"}, "list"),
+        ({"choices": []}, "list"),
+        ({"choices": ["a"], "regex": "a"}, "only one"),
+        ({"verify": 1}, "function"),
+    ],
+)
+def test_a_bad_form_is_refused(chatting, options, message):
+    with pytest.raises(llamaroll.ArgumentError, match=message):
+        chatting().chat(["Hi"], **options)
+
+
+@pytest.mark.parametrize("key", ["items", "not", "additionalProperties"])
+def test_a_schema_at_the_limit_is_taken(key):
+    assert Schema("schema", nested(99, lambda each: {key: each})).json
+
+
+@pytest.mark.parametrize(("role", "count"), [("user", 1), ("assistant", 1), ("user", 100)])
+def test_a_huge_chat_is_refused_before_it_is_copied_many_times(chatting, role, count):
+    model, size = chatting(context_length=1024), 2_000_000
+    model.chat(["Hi"])
+    messages = ["Hi", *[{"role": role, "content": "<" * (size // count)}] * count, "Hi"]
+    for start in (model.chat, lambda each: llamaroll.Conversation(model.context(), each).reply()):
+        tracemalloc.start()
+        with pytest.raises(llamaroll.ContextFullError, match="1024 tokens"):
+            start(messages)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 4 * size
 
 
 def test_an_object_gets_no_keys_that_its_schema_does_not_list(chatting):

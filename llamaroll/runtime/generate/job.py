@@ -91,6 +91,7 @@ class Job:
         self.statistics = Statistics()
         self.complaints: list[Complaint] = []
         self._tries, self._verdicts = Tries(), judging.Verdicts(options)
+        self._keeps_spacing = self._verdicts.spacing_wastes_tries
         self._odds: Odds | None = None
         """How likely each token was in the last draw, if texts can be ruled out."""
         self._kept = self.start
@@ -183,8 +184,9 @@ class Job:
     def _choose(self, row: Logits) -> int | None:
         tried = self._tries.tried
         if self.options.retries:
-            text = self.text.written if self.options.schema else '"'
-            spacing = (text.count('"') - text.count('\\"')) % 2 == 0 and not self._healing.rest(self.tokens)
+            spacing = self._keeps_spacing and not (
+                judging.in_a_string(self.text.written) or self._healing.rest(self.tokens)
+            )
             token, self._odds = self._chooser.weigh_and_choose(row, self.tokens, tried, spacing=spacing)
         else:
             token = self._chooser.choose(row, self.tokens, tried)
@@ -217,8 +219,7 @@ class Job:
         if complaint:
             return self._mend(complaint)
         if refused or position is not None:
-            self._tries.rule_out_the_rest()
-            return self._retry(text.token_at(position) if position else 0)
+            return self._refuse(text.token_at(position) if position else 0)
         self._finish = finish
         if not finish and (self._strict is None or self._strict.follows(self.tokens) == len(self.tokens)):
             text.settle()
@@ -265,7 +266,7 @@ class Job:
                 self._cut(followed)
                 self._chooser.guide(each)
                 return True
-        blanks = self._weights.vocabulary.blanks  # After a space, the same value could come again.
+        blanks = self._weights.vocabulary.spacings.get(b"", ())  # After a space, the same value could come again.
         return self._rule_out(max(index, floor), blanks)
 
     def _guide(self, lark: str, index: int) -> Guide:
@@ -276,6 +277,14 @@ class Job:
         if self.complaints:
             cause = self.complaints[-1].message
             raise SchemaError(f"the model's text does not fit its schema ({cause}). Describe the schema in the prompt.")
+
+    def _refuse(self, index: int) -> bool:
+        """Rule out the text as it is, and draw again from an index on."""
+        self._tries.rule_out_the_rest()
+        if self._verdicts.spacing_wastes_tries and not self._keeps_spacing:
+            self._keeps_spacing = True
+            self._tries.forget(index, index)  # The odds in the tree count every spacing.
+        return self._retry(index)
 
     def _rule_out(self, index: int, others: Iterable[int] = ()) -> bool:
         self._tries.rule_out(index, [self.tokens[self.start + index], *others])

@@ -12,6 +12,7 @@ from llamaroll.native.context import Logits
 from llamaroll.runtime import arguments
 from llamaroll.runtime.generate.guide import Guide
 from llamaroll.runtime.generate.healing import Healing
+from llamaroll.runtime.generate.logprobs import log_sum
 from llamaroll.runtime.generate.options import CheckedOptions
 from llamaroll.runtime.generate.random_draw import LAST_RESORT, Odds
 from llamaroll.runtime.memory.weights import Weights
@@ -76,8 +77,7 @@ class TokenChooser:
     ) -> tuple[int | None, Odds | None]:
         """Do `choose`, and also return how likely each token is when none has been tried.
 
-        With `spacing`, white space means nothing here. A greedy search would try many ways to space one text, so it
-        turns to those last.
+        With `spacing`, white space means nothing here, and other ways to space a tried text come last.
         """
         logits, draw = self._healing.limit(self.allowed(row, tokens), tokens), self._options.draw
         if self._fresh_grammar:
@@ -85,20 +85,32 @@ class TokenChooser:
         if logits.max() == -np.inf:
             return None, None
         odds = draw.weights(logits)
-        if spacing and draw.greedy:
-            if (best := int(odds.argmax())) in (blanks := self._weights.vocabulary.blanks):
-                odds += LAST_RESORT
-                odds[best] = 0
-            else:
-                odds[blanks] += LAST_RESORT
+        if spacing and tried:
+            self._put_off_respacing(odds, tried)
         logits[list(tried)] = -np.inf
 
         def redraw(logits: Logits) -> int:
             """`top_p` and its kin have had their say in the odds, unless all that they allow has been tried."""
             left = np.where(logits > -np.inf, odds, -np.inf)
-            return draw.among(left) if tried and left.max() > LAST_RESORT / 2 else draw(logits)
+            if tried and left.max() > LAST_RESORT / 2:
+                return draw.among(left)
+            return draw(np.where(left > left.max() + LAST_RESORT / 2, logits, np.float32(-np.inf)))
 
-        return self._draw(logits, tokens, redraw, masked=True), odds
+        token = self._draw(logits, tokens, redraw, masked=True)
+        if spacing and token is not None:
+            self._put_off_respacing(odds, [token])
+        return token, odds
+
+    def _put_off_respacing(self, odds: Odds, chosen: Collection[int]) -> None:
+        vocabulary, late = self._weights.vocabulary, np.zeros(len(odds), bool)
+        for word in {b"", *(vocabulary.pieces[token].strip() for token in chosen)}:
+            late[vocabulary.spacings.get(word, [])] = True
+        blank = [token for token in chosen if vocabulary.pieces[token].isspace()]
+        if blank:  # Whatever could come here can come after the space.
+            late[:] = True
+        late[list(chosen)] = False
+        odds[late] += 2 * LAST_RESORT
+        odds[blank] -= log_sum(odds)
 
     def allowed(self, row: Logits, tokens: list[int]) -> Logits:
         """Return the logits after the options and the guides have changed them."""

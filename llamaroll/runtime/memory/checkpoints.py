@@ -92,11 +92,15 @@ class Checkpoints:
         stops = {position for position in (*regular, *self.landmarks.values(), *self.pins) if start < position <= end}
         return stops | {position for position in near_end if position >= start + _REPLY_STRIDE}
 
-    def due(self, length: int, stride: int = _REPLY_STRIDE) -> bool:
-        """Return whether a memory of `length` tokens should get a checkpoint before it decodes more."""
+    def last(self, length: int) -> int:
+        """Return the position of the last lasting checkpoint within `length` tokens, or else 0."""
         lasting = (each.length for each in reversed(self.kept) if each is not self._temporary)
-        last = next((position for position in lasting if position <= length), 0)
-        return length - last >= stride or (length > last and length in self.landmarks.values())
+        return next((position for position in lasting if position <= length), 0)
+
+    def due(self, length: int) -> bool:
+        """Return whether a memory of `length` tokens should get a checkpoint before it decodes more."""
+        last = self.last(length)
+        return length - last >= _REPLY_STRIDE or (length > last and length in self.landmarks.values())
 
     def add(self, checkpoint: Checkpoint, *, temporary: bool = False) -> None:
         """A temporary checkpoint covers one draft. The next temporary checkpoint replaces it."""

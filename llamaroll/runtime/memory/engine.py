@@ -39,7 +39,6 @@ class Engine:
         cells: int,
         length: int,
         sequences: range,
-        unified: bool,
         budget: int,
         ends: frozenset[int],
     ) -> None:
@@ -50,7 +49,7 @@ class Engine:
         self._memory = Current(native := make(cells, sequences[0]))
         self.guard, self.length, self._make, self._cells = guard, length, make, cells
         self.replay_window = native.window if native.replay else 0
-        self._sequences, self._most_sequences, self._unified = sequences[0], sequences[-1], unified
+        self._sequences, self._most_sequences = sequences[0], sequences[-1]
         self._budget, self._ends = budget, ends
         self._checkpointing = native.model.recurrent and budget > 0
         self._open: weakref.WeakValueDictionary[int, SequenceState] = weakref.WeakValueDictionary()
@@ -86,7 +85,6 @@ class Engine:
         # Moved together, the forks in a unified cache go on sharing their cells. But llama.cpp then fills the cache
         # from its start, over the cells behind a sliding window, which a model without checkpoints needs to go back.
         apart = not ids or (old.model.sliding_window and not old.model.recurrent)
-        apart = apart or (count > self._sequences and not (self._unified and ids[1:]))
         try:
             states = {seq: old.save(seq, masked=True) for seq in (ids if apart else [ALL])}
             new = self._make(cells, count)
@@ -97,8 +95,15 @@ class Engine:
             ids, states = [], {}  # Cells with other RoPE factors are of no use, so they are decoded again.
         try:
             weakref.finalize(self, new.close).atexit = False
-            for seq, state in states.items():
-                new.restore(seq, state)
+            try:
+                for seq, state in states.items():
+                    new.restore(seq, state)
+            except NativeError:
+                if count == self._sequences:
+                    raise
+                # DeepSeek-V4 has a stream for each sequence even in a unified cache, so its tokens are decoded again.
+                new.clear()
+                ids = []
             if isinstance(old, ContextWithHead) and isinstance(new, ContextWithHead):
                 for seq in ids:
                     new.restore_head(seq, old.save_head(seq))
@@ -337,10 +342,13 @@ class Engine:
     def keep_within_reach(self, sequence: SequenceState) -> None:
         """Take checkpoints so close together that their own windows reach each token. Call it before each `verify`."""
         if self._checkpointing and self.replay_window:
-            for _ in self._decode({sequence: len(sequence.tokens) - 1}):
-                pass
-            if sequence.checkpoints.due(sequence.slot.length(), self.replay_window):
+            self._settle(sequence, end := len(sequence.tokens) - 1)
+            while (due := sequence.checkpoints.last(sequence.slot.length()) + self.replay_window) <= end:
+                for _ in self._decode({sequence: (stop := max(due, sequence.slot.length()))}):
+                    pass
                 self.checkpoint(sequence, None)
+                if sequence.checkpoints.last(stop) < stop:  # The budget has no room for it.
+                    return
 
     def _checkpoint_if_due(self, sequence: SequenceState) -> None:
         if self._checkpointing and sequence.checkpoints.due(sequence.slot.length()):

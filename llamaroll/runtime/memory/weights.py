@@ -88,7 +88,8 @@ class Weights:
 
         def make(cells: int, count: int) -> native_context.Context:
             each = -(-(cells + spare) // count) if spare else max(cells, _MIN_CELLS)
-            sized = replace(settings, length=each, sequences=count)
+            # Only a unified cache can read the states of a context with another number of sequences.
+            sized = replace(settings, length=each, sequences=count, unified=unified or count > counts[0])
             return ContextWithHead(model, sized, mtp) if mtp else native_context.Context(model, sized)
 
         limit = length or min(self.trained_length, _MAX_CELLS // (sequences or 1))
@@ -96,9 +97,7 @@ class Weights:
         counts = range(sequences or 1, (sequences or min(MAX_SEQUENCES, _MAX_CELLS // limit)) + 1)
         with model.in_use():
             model.require_own_devices()
-            engine = Engine(
-                make, guard, cells=cells, length=limit, sequences=counts, unified=unified, budget=budget, ends=ends
-            )
+            engine = Engine(make, guard, cells=cells, length=limit, sequences=counts, budget=budget, ends=ends)
             if not (model.generates and engine.native.has_memory):
                 engine.native.close()
                 raise LlamarollError("this model does not generate text token by token. Load a causal language model.")
