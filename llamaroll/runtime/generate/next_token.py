@@ -92,11 +92,11 @@ class TokenChooser:
         def redraw(logits: Logits) -> int:
             """`top_p` and its kin have had their say in the odds, unless all that they allow has been tried."""
             left = np.where(logits > -np.inf, odds, -np.inf)
-            if tried and left.max() > LAST_RESORT / 2:
+            if left.max() > LAST_RESORT / 2:
                 return draw.among(left)
             return draw(np.where(left > left.max() + LAST_RESORT / 2, logits, np.float32(-np.inf)))
 
-        token = self._draw(logits, tokens, redraw, masked=True)
+        token = self._draw(logits, tokens, redraw if tried else draw, masked=True)
         if spacing and token is not None:
             self._put_off_respacing(odds, [token])
         return token, odds
