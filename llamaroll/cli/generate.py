@@ -182,7 +182,7 @@ def _report(reply: "llamaroll.Generation", options: dict[str, Any], *, as_json: 
             found |= {"reasoning": reply.reasoning, "tool_calls": calls}
         if options["schema"] is not None:
             with suppress(SchemaError):
-                found["value"] = reply.value
+                found["value"] = reply.read_value()
         if options["logprobs"] is not None:
             found["logprobs"] = [asdict(each) for each in reply.logprobs]
         click.echo(json.dumps(found, indent=2))

@@ -25,6 +25,7 @@ from llamaroll.models import header
 from llamaroll.native.context import Logits
 from llamaroll.native.library import ClosedError
 from llamaroll.runtime import arguments
+from llamaroll.runtime.api.prompts import excess
 from llamaroll.runtime.memory import checkpoints
 from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
 
@@ -177,7 +178,18 @@ class Llama(llama_cpp.Llama):
         """It also takes OpenAI's newer fields and its SDK's messages. A message cannot hold a control token."""
         messages = [each.model_dump() if hasattr(each, "model_dump") else dict(each) for each in messages]
         request = _openai.adapt({"messages": messages, **options})
+        arguments.require_shallow("messages", request["messages"])
+        contents = (each["content"] for each in request["messages"] if isinstance(each["content"], str))
+        self._require_fit("".join(contents))
         return super().create_chat_completion(self._quoting.quote(request.pop("messages")), *more, **request)
+
+    def _require_fit(self, text: str) -> None:
+        """The base class would first tokenize all of a huge text. Its server knows the error by these words.
+
+        The margin is wide, since a template may drop earlier reasoning.
+        """
+        if count := excess(lambda part: self.tokenize(part.encode(errors="replace")), text, self._n_ctx, times=16):
+            raise ArgumentError(f"Requested tokens ({count}) exceed context window of {self._n_ctx}")
 
     def _init_sampler(self, *arguments: Any, **options: Any) -> Any:
         if follower := self._grammars.follower(options["grammar"]) if options.get("grammar") else None:
@@ -286,6 +298,8 @@ class Llama(llama_cpp.Llama):
         self._checkpoints, self._parted = kept, parted
 
     def _create_completion(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(prompt := options.get("prompt"), str):
+            self._require_fit(prompt)
         wanted = options.get("logprobs") is not None
         if wanted != self._logits_all and (wanted or self._scores_for_logprobs):
             self._store_scores(every=wanted)

@@ -224,6 +224,24 @@ for schema in (ones, ones | {"uniqueItems": True}):
     assert support.python("-c", program, chat_model).stdout.split() == ["9", "refused"]
 
 
+def test_a_huge_or_deep_input_is_refused_before_it_is_tokenized(chat_model):
+    program = """
+import functools, sys, llamaroll
+from llamaroll.compat import Llama
+llm, sizes, tokenize = Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=False), [], Llama.tokenize
+Llama.tokenize = lambda self, text, *more, **options: sizes.append(len(text)) or tokenize(self, text, *more, **options)
+chat = lambda content: llm.create_chat_completion([{"role": "user", "content": content}])
+for call, given in ((llm, "<" * 10**6), (chat, "<" * 10**6), (chat, functools.reduce(lambda a, _: [a], range(2000)))):
+    try:
+        call(given)
+    except llamaroll.ArgumentError as error:
+        print(error, sum(sizes) < 10**5)
+"""
+    *huge, deep = support.python("-c", program, chat_model).stdout.splitlines()
+    assert [line.endswith("exceed context window of 512 True") for line in huge] == [True, True]
+    assert "100 levels" in deep
+
+
 def test_max_completion_tokens_is_the_limit(replies):
     assert replies["limit"]["usage"]["completion_tokens"] == 3
 

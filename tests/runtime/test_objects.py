@@ -8,7 +8,7 @@ import jsonschema
 import llguidance
 import pytest
 
-from llamaroll.runtime.generate import guide
+from llamaroll.runtime.generate import guide, objects
 from llamaroll.runtime.generate.schema import Schema
 
 BYTES = llguidance.LLTokenizer("byte")
@@ -106,6 +106,12 @@ MANY = {"anyOf": [listing(f"k{i}", required=[f"k{i}"]) for i in range(100)]} | l
 def test_an_object_has_its_listed_properties_in_their_order_and_no_others(schema, good, bad):
     can_write, _ = writer(schema)
     assert (can_write(good), can_write(bad)) == (True, False)
+
+
+def test_a_long_chain_of_references_is_closed():
+    links = {f"d{i}": {"properties": {"a": {"$ref": f"#/$defs/d{(i + 1) % 400}"}}} for i in range(400)}
+    copies = objects.closed({"$ref": "#/$defs/d0", "$defs": links})["$defs"].values()
+    assert sum(each.get("additionalProperties") is False for each in copies) == 400
 
 
 def test_a_large_unions_grammar_grows_like_the_union():

@@ -162,6 +162,7 @@ def taking(schema):
         ({"format": "uuid"}, "none", "[-0-9a-fA-F]{36}"),
         ({"format": "duration"}, "an hour", "-?P.+"),
         ({"format": "uri"}, "https://a.example/b?c=%20#d", r"https://a.example/b\?c=%20#d"),
+        ({"enum": ["", "yes"]}, "no", "|yes"),
         ({"format": "no such format"}, "x", "x"),
     ],
 )
@@ -194,7 +195,7 @@ def test_a_line_break_at_the_end_of_a_key_does_not_match_a_pattern():
 )
 def test_a_value_arrives_as_it_was_written(chatting, schema, wish):
     model = chatting()
-    assert model.generate("Hi", schema=schema, **wanting(model, wish)).value == json.loads(wish)
+    assert model.generate("Hi", schema=schema, **wanting(model, wish)).read_value() == json.loads(wish)
 
 
 def test_a_number_out_of_bounds_is_never_shown_and_spoils_no_other(chatting):
@@ -204,8 +205,8 @@ def test_a_number_out_of_bounds_is_never_shown_and_spoils_no_other(chatting):
     )
     reply = model.generate("Hi", schema=schema, **wanting(model, "[0.5,1e-05,85]"))
     pieces = list(reply)
-    assert (pieces[:4], json.loads("".join(pieces))) == (list("[0.5"), reply.value)
-    assert reply.value[:2] == [0.5, 1e-05] and 0 <= reply.value[2] <= 1
+    assert (pieces[:4], json.loads("".join(pieces))) == (list("[0.5"), reply.read_value())
+    assert reply.read_value()[:2] == [0.5, 1e-05] and 0 <= reply.read_value()[2] <= 1
 
 
 @pytest.mark.parametrize(
@@ -226,16 +227,20 @@ def test_a_call_has_the_properties_of_all_members(chatting, union):
     branches = [{"properties": {name: {"type": "integer"}}, "required": [name]} for name in "ab"]
     mixed = {"type": "object", "properties": {"id": {"type": "integer"}}, "required": ["id"], union: branches}
     assert called(chatting(), mixed, id=1, b=2) == {"id": 1, "b": 2}
+    derived = {"$ref": "#/$defs/base", "$defs": {"base": mixed}, "properties": {"c": {"type": "integer"}}}
+    assert called(chatting(), derived, id=1, b=2, c=3) == {"id": 1, "b": 2, "c": 3}
     assert called(chatting(), taking(mixed), x={"id": 1, "b": 2}) == {"x": {"id": 1, "b": 2}}
 
 
 def test_a_value_is_parsed_and_a_cut_text_has_none(chatting):
     model = chatting()
-    assert model.chat(["Hi"], schema=Even, **wanting(model, 'Hm.\n</think>\n\n{"number":4}')).value == Even(number=4)
+    assert model.chat(["Hi"], schema=Even, **wanting(model, 'Hm.\n</think>\n\n{"number":4}')).read_value() == Even(
+        number=4
+    )
     with pytest.raises(SchemaError, match=r"cut short.*max_tokens"):
-        _ = model.generate("Hi", schema={"type": "integer"}, **wanting(model, "1234") | {"max_tokens": 2}).value
+        model.generate("Hi", schema={"type": "integer"}, **wanting(model, "1234") | {"max_tokens": 2}).read_value()
     with pytest.raises(llamaroll.ArgumentError, match="Pass `schema`"):
-        _ = model.generate("Hi").value
+        model.generate("Hi").read_value()
 
 
 def test_a_chat_runs_to_its_end(chatting):
@@ -274,16 +279,16 @@ def nested(depth, wrap):
     return wrap(nested(depth - 1, wrap)) if depth else {}
 
 
-CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): taking({"$ref": f"#/$defs/{i + 1}"}) for i in range(500)} | {"500": {}}}
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"schema": nested(150, taking)}, "100 levels"),
         ({"schema": nested(150, lambda each: {"items": each})}, "100 levels"),
-        ({"schema": CHAIN}, "100 levels"),
         ({"tools": [{"function": {"name": "f", "parameters": nested(150, taking)}}]}, "100 levels"),
+        (
+            {"schema": {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(400)}}},
+            "1000 levels",
+        ),
         ({"variables": nested(500, taking)}, "100 levels"),
         ({"schema": {"name": "x", "strict": True}}, "without a schema"),
         ({"regex": "("}, "not a regular expression"),

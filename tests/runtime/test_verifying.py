@@ -30,7 +30,7 @@ def test_the_one_good_answer_is_found_although_the_model_dislikes_it(chatting, s
 
     judge = verify if option == "verify" else lambda text: len(text) if text[-1] == "}" and not verify(text) else 0
     reply = model.generate("Hi", schema=DIGIT, logit_bias=bias, **sampling, **{option: judge})
-    assert (reply.value, len(set(asked))) == ({"n": 7}, len(asked))
+    assert (reply.read_value(), len(set(asked))) == ({"n": 7}, len(asked))
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 1}, {"temperature": 2, "top_k": 2}])

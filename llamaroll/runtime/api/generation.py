@@ -59,9 +59,14 @@ class Generation(Wrapper[Reader], Iterator[str], AsyncIterator[str]):
         """One for each of `tokens`, if the option `logprobs` was given."""
         return self._job.logprobs
 
-    @property
-    def value(self) -> Any:
-        """The text as its schema's value, which for a Pydantic class is an instance. This first runs to the end."""
+    def read(self) -> str:
+        """Run to the end, and return the whole text."""
+        for _ in self:
+            pass
+        return self.text
+
+    def read_value(self) -> Any:
+        """Run to the end, and return the text as its schema's value. For a Pydantic class, that is an instance."""
         if not (schema := self._job.options.schema):
             raise ArgumentError("only a generation with a schema has a value. Pass `schema`, or use `read()`.")
         text = self.read()
@@ -69,12 +74,6 @@ class Generation(Wrapper[Reader], Iterator[str], AsyncIterator[str]):
             step = {"max_tokens": "Raise `max_tokens`", "full": "Shorten the prompt"}.get(str(self.finish), "Ask again")
             raise SchemaError(f"the text has no value, since it was cut short (its finish is {self.finish!r}). {step}.")
         return schema.value(text)
-
-    def read(self) -> str:
-        """Run to the end, and return the whole text."""
-        for _ in self:
-            pass
-        return self.text
 
     def __next__(self) -> str:
         if not self._reading.acquire(blocking=False):

@@ -123,7 +123,7 @@ def _described(field: str, function: Any) -> dict[str, Any]:
 def _spelled_out(parameters: dict[str, Any]) -> dict[str, Any]:
     """llama.cpp finds no parameters behind a `$ref`, which a recursive class has, and refuses `true` as a schema."""
     root = parameters.get("$defs", {}).get(str(parameters.get("$ref")).removeprefix("#/$defs/"))
-    if isinstance(root, dict):
+    if isinstance(root, dict) and not parameters.keys() & {"properties", "required"}:
         parameters = root | {key: each for key, each in parameters.items() if key != "$ref"}
     return dict(schema.changed(parameters, lambda each: each))
 

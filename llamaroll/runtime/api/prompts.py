@@ -7,7 +7,7 @@ divided at the control tokens that have no mark, which are the template's own, a
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -32,13 +32,21 @@ def unmarked(text: str) -> str:
     return _MARKS.sub("", text)
 
 
-def require_fit(vocabulary: Vocabulary, text: str, limit: int, *, times: int = 2) -> None:
-    """Refuse a text that has several times more tokens than the limit, in a time that depends only on the limit."""
+def excess(tokenize: Callable[[str], Sized], text: str, limit: int, times: int = 2) -> int:
+    """Estimate the tokens of a text that has several times more than the limit, or else return 0.
+
+    The time that this takes depends only on the limit.
+    """
     count = 0
     for start in range(0, len(text) if len(text) > max(_SLICE, 2 * times * limit) else 0, _SLICE):
-        count += len(vocabulary.tokenize(text[start : start + _SLICE], add_special=False, parse_special=True)) - _SLACK
-        if count > times * limit:
-            raise ContextFullError(f"{len(text):,} characters do not fit in {limit} tokens. Shorten the text.")
+        if (count := count + len(tokenize(text[start : start + _SLICE])) - _SLACK) > times * limit:
+            return count * len(text) // min(len(text), start + _SLICE)
+    return 0
+
+
+def require_fit(vocabulary: Vocabulary, text: str, limit: int, *, times: int = 2) -> None:
+    if excess(lambda part: vocabulary.tokenize(part, add_special=False, parse_special=True), text, limit, times):
+        raise ContextFullError(f"{len(text):,} characters do not fit in {limit} tokens. Shorten the text.")
 
 
 def _strings(value: object) -> Iterator[str]:

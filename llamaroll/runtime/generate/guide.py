@@ -19,6 +19,8 @@ from llamaroll.runtime.generate.schema import BOUNDS, Schema, SchemaError, chang
 ANYTHING = "/(?s:.*)/"
 _SPACE = r"[\x20\x0A\x09]{1,40}"
 """Without a limit, a model that wants to write something else writes white space for ever."""
+_MOST_LEVELS = 1000
+"""llguidance follows references by recursion, and a few thousand levels overflow the stack."""
 _LIMITS = llguidance.LLParserLimits(initial_lexer_fuel=50_000_000, step_lexer_fuel=5_000_000, verbose_errors=False)
 
 
@@ -123,8 +125,12 @@ def rules_of(schema: Schema, space: str = _SPACE) -> Rules:
         options = {"whitespace_pattern": space, "lenient": lenient, "coerce_one_of": lenient}
         return f"%json {json.dumps(value | {'x-guidance': options | {'json_allow_general_unicode_escapes': True}})}"
 
-    with schema.within_depth():
-        closed = objects.closed(schema.json)
+    if objects.depth(schema.json) > _MOST_LEVELS:
+        raise ArgumentError(
+            f"{schema.field} has references that lead more than {_MOST_LEVELS} levels deep. Make it flatter."
+        )
+    closed = objects.closed(schema.json)
+    closed = closed if objects.depth(closed) <= _MOST_LEVELS else schema.json
     tries = [closed, closed, schema.json, changed(schema.json, _without_pattern), *[{}] * schema.older]
     for attempt, simpler in enumerate(tries):
         if not (fault := _fault(strict := rule(simpler, lenient=bool(attempt)))):
@@ -170,4 +176,4 @@ def literal(text: str) -> str:
 
 
 def one_of(texts: Iterable[str]) -> str:
-    return " | ".join(literal(text) or "//" for text in texts)
+    return " | ".join(literal(text) or "/(?:)/" for text in texts)

@@ -4,7 +4,6 @@
 its members. Each member must leave room for the properties of the others.
 """
 
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -16,6 +15,18 @@ Node = dict[str, Any]
 _UNIONS = ("anyOf", "oneOf")
 _LISTS = ("allOf", *_UNIONS)
 _OPENERS = ("additionalProperties", "unevaluatedProperties", "patternProperties", "propertyNames", "minProperties")
+_SHAPING = {
+    *_OPENERS,
+    "properties",
+    "required",
+    "dependentRequired",
+    "dependencies",
+    "const",
+    "enum",
+    "items",
+    "prefixItems",
+    "contains",
+}
 _MOST_SHARING = 16
 """The branches of a larger union do not get each other's properties, since the grammar would grow with the square."""
 _MOST_COPIES = 4096
@@ -88,10 +99,19 @@ def _in_array(members: list[Node]) -> Iterable[Any]:
 class _Closer(_Document):
     def __init__(self, root: Node) -> None:
         super().__init__(root)
-        self.copies: dict[str, Node] = {}
+        self._root = root
+        self._names: dict[tuple[object, ...], str] = {}
         """What a reference leads to is closed anew for each set of members that it is used among."""
-        self._keys: dict[tuple[object, ...], str] = {}
-        self._prefix = "closed" + "_" * len(re.findall("closed_*", repr(root)))
+        self._waiting: list[tuple[str, Node, list[Node], bool]] = []
+
+    def root(self) -> Node:
+        made: Node = self.value(self._root, [self._root])
+        copies = {}
+        while self._waiting:  # References can form a chain that is too long for recursion.
+            name, target, members, listed = self._waiting.pop()
+            copy = self.member(target, members, listed=listed)
+            copies[name] = {key: each for key, each in copy.items() if key not in ("$id", "$anchor", "$defs")}
+        return made | {"$defs": _dict(made, "$defs") | copies} if copies else made
 
     def value(self, schema: Any, describing: Iterable[Any]) -> Any:
         """`describing` are all the subschemas of the same value."""
@@ -114,7 +134,7 @@ class _Closer(_Document):
         for key in schema.keys() & _LISTS:
             groups = self._groups(schema[key], members) if key in _UNIONS else [members] * len(schema[key])
             made[key] = [self.member(*each, listed=listed) for each in zip(schema[key], groups, strict=True)]
-        if (target := self.target(schema)) is not None and len(self._keys) < _MOST_COPIES:
+        if (target := self.target(schema)) is not None and len(self._names) < _MOST_COPIES:
             made["$ref"] = f"#/$defs/{self._copy(target, members, listed=listed)}"
         # The members inside close the object, if there are any. That keeps each branch's own order of properties.
         if listed and not schema.keys() & {"$ref", "additionalProperties", *_LISTS} and _may_close(members):
@@ -130,16 +150,32 @@ class _Closer(_Document):
         return [outside + self.members([branch]) for branch in branches]
 
     def _copy(self, target: Node, members: list[Node], *, listed: bool) -> str:
-        members = [each for each in members if each.keys() - {"$ref", "title", "description"}]
-        if (key := (id(target), listed, *map(id, members))) not in self._keys:
-            self._keys[key] = name = f"{self._prefix}{len(self._keys)}"
-            made = self.member(target, members, listed=listed)
-            self.copies[name] = {key: made[key] for key in made if key not in ("$id", "$anchor", "$defs")}
-        return self._keys[key]
+        members = [each for each in members if each.keys() & _SHAPING]
+        if (key := (id(target), listed, *map(id, members))) not in self._names:
+            name = f"closed{len(self._names)}"
+            while name in _dict(self._root, "$defs"):
+                name += "_"
+            self._names[key] = name
+            self._waiting.append((name, target, members, listed))
+        return self._names[key]
 
 
 def _may_close(members: list[Node]) -> bool:
     return all(each.get(key, False) is False for each in members for key in _OPENERS)
+
+
+def depth(schema: Node) -> int:
+    """Return how many levels of JSON a reader descends who follows each reference once. A reference counts as three."""
+    document, seen, deepest = _Document(schema), set[int](), 0
+    stack: list[tuple[Any, int]] = [({key: schema[key] for key in schema if key not in ("$defs", "definitions")}, 1)]
+    while stack:
+        each, level = stack.pop()
+        if isinstance(each, dict | list) and id(each) not in seen:
+            seen.add(id(each))
+            deepest = max(deepest, level)
+            stack += [(part, level + 1) for part in reversed(each.values() if isinstance(each, dict) else each)]
+            stack += [(document.target(each), level + 3)] if isinstance(each, dict) else []
+    return deepest
 
 
 def closed(schema: Node) -> Node:
@@ -147,9 +183,7 @@ def closed(schema: Node) -> Node:
 
     That is what a caller expects, although the standard would allow them.
     """
-    closer = _Closer(schema)
-    made: Node = closer.value(schema, [schema])
-    return made | {"$defs": _dict(schema, "$defs") | closer.copies} if closer.copies else made
+    return _Closer(schema).root()
 
 
 def merged(parameters: Node) -> Node:
@@ -169,9 +203,9 @@ def merged(parameters: Node) -> Node:
             found = [each["properties"][name] for each in members if _dict(each, "properties").get(name)]
             nested = sum(bool(each.get("properties")) for each in document.members(found)) > 1
             properties[name] = {"anyOf": found + [{"type": "object"}] * nested} if found[1:] else [*found, {}][0]
-        made = {"type": "object", "properties": properties, "required": list(dict.fromkeys(required))}
+        made: Node = {"type": "object", "properties": properties, "required": list(dict.fromkeys(required))}
         if not _may_close(members):
-            made["additionalProperties"] = True  # type: ignore[assignment]
+            made["additionalProperties"] = True
         others = [each for each in members if each.get("type", "object") not in ("object", ["object"])]
         scalars = [{"type": each["type"]} for each in others if not top]
         kept = {key: schema[key] for key in ("$defs", "definitions") if key in schema}

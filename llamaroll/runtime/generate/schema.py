@@ -113,14 +113,14 @@ class Schema:
         self.field = field
         self.model: Any = given if hasattr(given, "model_json_schema") else None
         """The Pydantic class, if one was given. Its validators may refuse what its JSON schema allows."""
-        with self.within_depth():
+        with self._within_depth():
             self.json = unwrapped(
                 field, arguments.json_object(field, given.model_json_schema() if self.model else given)
             )
             self._read()
 
     @contextmanager
-    def within_depth(self) -> Iterator[None]:
+    def _within_depth(self) -> Iterator[None]:
         """References can nest deeper than the schema's own JSON."""
         try:
             yield
@@ -162,7 +162,7 @@ class Schema:
             arguments.require_shallow("it", value)
         except (ValueError, RecursionError) as error:
             return Complaint(f"it is not JSON ({error})", [range(start, len(text))], {})
-        with self.within_depth():
+        with self._within_depth():
             if not (found := self._fault(data, value)):
                 return None
         path, message, wanted = found

@@ -343,8 +343,9 @@ class Engine:
         """Take checkpoints so close together that their own windows reach each token. Call it before each `verify`."""
         if self._checkpointing and self.replay_window:
             self._settle(sequence, end := len(sequence.tokens) - 1)
+            first = end - checkpoints.MAX_PER_SEQUENCE * self.replay_window
             while (due := sequence.checkpoints.last(sequence.slot.length()) + self.replay_window) <= end:
-                for _ in self._decode({sequence: (stop := max(due, sequence.slot.length()))}):
+                for _ in self._decode({sequence: (stop := max(due, first, sequence.slot.length()))}):
                     pass
                 self.checkpoint(sequence, None)
                 if sequence.checkpoints.last(stop) < stop:  # The budget has no room for it.
