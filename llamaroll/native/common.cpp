@@ -262,7 +262,7 @@ void * llamaroll_head_init(void * context, int32_t depth) {
         params.ctx_type        = LLAMA_CONTEXT_TYPE_MTP;
         params.ctx_other       = target;
         params.n_seq_max       = llama_n_seq_max(target);
-        params.n_ctx           = (llama_n_ctx_seq(target) + depth) * params.n_seq_max;
+        params.n_ctx           = llama_n_ctx(target) + depth * params.n_seq_max;
         params.n_batch         = llama_n_batch(target);
         params.n_ubatch        = llama_n_ubatch(target);
         params.n_threads       = llama_n_threads(target);

@@ -169,6 +169,16 @@ def test_a_context_grows_between_the_heads_draft_and_its_verification(load, serv
     assert texts(None) == texts(1024) and sizes == [512, 1024, 1024]
 
 
+def test_a_context_with_a_head_grows_for_a_fork(load, server_build):
+    (root := load("qwen35", text=True, mtp_depth=3, **server_models.MTP).context(length=256).sequence()).extend(
+        TEXT[:200]
+    )
+    replies = [root.fork().generate(draft="mtp", depth=3, **SAMPLED) for _ in range(3)]
+    llamaroll.Batch(replies).read()
+    plain = root.generate(**SAMPLED).read()
+    assert [(each.text, each.statistics.drafted > 0) for each in replies] == [(plain, True)] * 3
+
+
 def peak_of(step):
     """The memory that a step takes, which shows any copy of the text. A median hides lists that get spare room."""
     peaks = []

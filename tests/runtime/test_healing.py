@@ -61,7 +61,8 @@ def test_the_first_token_has_the_models_odds_among_texts_that_begin_with_the_pro
 
 def test_a_ban_can_take_the_finished_word_back(model):
     bias = {token(model, "pyplot"): 100, token(model, "x"): 90}
-    assert model.generate("import pyp", logit_bias=bias, ban="lot", max_tokens=1).read() == "x"
+    texts = [model.generate("import pyp", logit_bias=bias, ban=ban, max_tokens=1).read() for ban in ("z", "lot")]
+    assert texts == ["lot", "x"]
 
 
 @pytest.mark.parametrize(
