@@ -19,11 +19,13 @@ from llama_cpp.llama_cache import LlamaRAMCache
 from llamaroll import _cpus
 from llamaroll._errors import ArgumentError, LlamarollError
 from llamaroll.compat import _openai
+from llamaroll.compat._grammars import Grammars
 from llamaroll.compat._prompts import Formatter, Quoting
 from llamaroll.models import header
 from llamaroll.native.context import Logits
 from llamaroll.native.library import ClosedError
 from llamaroll.runtime import arguments
+from llamaroll.runtime.api.prompts import excess
 from llamaroll.runtime.memory import checkpoints
 from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
 
@@ -148,7 +150,7 @@ class Llama(llama_cpp.Llama):
         finally:
             _rollback.reset(token)
         self._window = self.context_params.n_rs_seq
-        self._quoting = Quoting(self._model)
+        self._quoting, self._grammars = Quoting(self._model), Grammars(self._model)
         self._use_our_formatter()
         # With a drafter the base class stores the logits of every position, though it has made no room for them.
         self._logits_all = bool(options.get("logits_all"))
@@ -176,7 +178,31 @@ class Llama(llama_cpp.Llama):
         """It also takes OpenAI's newer fields and its SDK's messages. A message cannot hold a control token."""
         messages = [each.model_dump() if hasattr(each, "model_dump") else dict(each) for each in messages]
         request = _openai.adapt({"messages": messages, **options})
+        arguments.require_shallow("messages", request["messages"])
+        contents = (each["content"] for each in request["messages"] if isinstance(each["content"], str))
+        self._require_fit("".join(contents))
         return super().create_chat_completion(self._quoting.quote(request.pop("messages")), *more, **request)
+
+    def _require_fit(self, text: str) -> None:
+        """The base class would first tokenize all of a huge text. Its server knows the error by these words.
+
+        The margin is wide, since a template may drop earlier reasoning.
+        """
+        if count := excess(lambda part: self.tokenize(part.encode(errors="replace")), text, self._n_ctx, times=16):
+            raise ArgumentError(f"Requested tokens ({count}) exceed context window of {self._n_ctx}")
+
+    def _init_sampler(self, *arguments: Any, **options: Any) -> Any:
+        if follower := self._grammars.follower(options["grammar"]) if options.get("grammar") else None:
+            options |= {"grammar": None, "logits_processor": [*(options.get("logits_processor") or ()), follower]}
+        sampler = super()._init_sampler(*arguments, **options)
+        sampler.follower = follower
+        return sampler
+
+    def sample(self, *arguments: Any, **options: Any) -> int:
+        token: int = super().sample(*arguments, **options)
+        if follower := getattr(self._sampler, "follower", None):
+            follower.accept(token)
+        return token
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
         quoted = self._quoting.tokenize(text, add_bos=add_bos) if special else None
@@ -272,6 +298,8 @@ class Llama(llama_cpp.Llama):
         self._checkpoints, self._parted = kept, parted
 
     def _create_completion(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(prompt := options.get("prompt"), str):
+            self._require_fit(prompt)
         wanted = options.get("logprobs") is not None
         if wanted != self._logits_all and (wanted or self._scores_for_logprobs):
             self._store_scores(every=wanted)
