@@ -13,6 +13,7 @@ from llamaroll.checks.server import (
     origin,
     reuse,
     sampling,
+    schemas,
     shifts,
     slots,
     speculation,
@@ -23,7 +24,21 @@ from llamaroll.harness.loopback import ServerError
 
 CHECKS: dict[str, Callable[[Build], bool]] = {
     name: check
-    for part in (speculation, answers, shifts, slots, reuse, status, adapters, disk, sampling, gpus, origin, exits)
+    for part in (
+        speculation,
+        answers,
+        shifts,
+        slots,
+        reuse,
+        status,
+        adapters,
+        disk,
+        sampling,
+        schemas,
+        gpus,
+        origin,
+        exits,
+    )
     for name, check in part.CHECKS.items()
 }
 """Each check returns whether the server behaved correctly."""

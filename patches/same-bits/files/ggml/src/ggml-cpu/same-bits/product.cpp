@@ -276,9 +276,10 @@ struct work {
         const int64_t wanted = nth * std::clamp<int64_t>(cost / (nth * n_least), 1, 32);
 
         // a few pieces have to be a multiple of the threads
-        const int64_t step = wanted < 8 * nth ? nth / std::gcd<int64_t>(nth, *n_jobs) : 1;
+        const int64_t even = std::lcm<int64_t>(nth, *n_jobs);
 
-        return ((wanted + *n_jobs - 1) / *n_jobs + step - 1) / step * step;
+        return (std::min((wanted + even - 1) / even * even, std::max<int64_t>(wanted, 8 * nth)) + *n_jobs - 1) /
+               *n_jobs;
     }
 
     void multiply(const ggml_compute_params * params) const {
