@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         include: # tests/shards.py says which tests each has. The runner brings Chromium.
-          - { shard: library, apt: ccache }
+          - { shard: library, apt: ccache qemu-user g++-aarch64-linux-gnu }
           - { shard: server, apt: nginx-light }
           - { shard: cuda, pip: "--editable .[cuda]" }
           - { shard: second-base }
