@@ -10,7 +10,7 @@ import toy
 import llamaroll
 from llamaroll._cpus import cores
 from llamaroll.build.choice import Choice
-from llamaroll.build.options import TOOLS
+from llamaroll.build.options import CHECKED_TOOLS
 from llamaroll.build.result import Build
 from llamaroll.models import smollm, tiny
 from llamaroll.native.library import Library
@@ -87,12 +87,12 @@ def stock():
 @pytest.fixture(scope="session")
 def server_build():
     """The patched tools, lightly optimised. Building them also shows that every patch of the tools compiles."""
-    return Choice(quick_build=True).build(TOOLS)
+    return Choice(quick_build=True).build(CHECKED_TOOLS)
 
 
 @pytest.fixture(scope="session")
 def stock_server_build():
-    return Choice(stock=True, quick_build=True).build(TOOLS)
+    return Choice(stock=True, quick_build=True).build(CHECKED_TOOLS)
 
 
 @pytest.fixture(scope="session")

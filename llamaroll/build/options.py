@@ -18,11 +18,9 @@ from llamaroll.build import cuda
 BACKENDS = ("cpu", "cuda", "vulkan", "metal", "rpc")
 RPC_SERVER = "ggml-rpc-server"
 TOOLS = ("llama-server", "llama-speculative-simple", "llama-quantize", "llama-bench")
-"""The tools that the checks run."""
-USUAL_TOOLS = (
-    *TOOLS,
-    *(f"llama-{name}" for name in ("cli", "completion", "gguf-split", "imatrix", "mtmd-cli", "perplexity", "tokenize")),
-)
+"""The tools that `serve`, `bench` and most checks run."""
+CHECKED_TOOLS = (*TOOLS, "llama-completion", "llama-perplexity")
+USUAL_TOOLS = (*CHECKED_TOOLS, *(f"llama-{name}" for name in ("cli", "gguf-split", "imatrix", "mtmd-cli", "tokenize")))
 ORIGIN = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
 """In a library's search path, this stands for its own folder."""
 _QUICK = Path(__file__).with_name("quick.cmake")

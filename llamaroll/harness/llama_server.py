@@ -23,6 +23,8 @@ from llamaroll.build.result import Build
 from llamaroll.harness.loopback import PATIENCE, Listener
 from llamaroll.harness.loopback import ServerError as ServerError
 
+Prompt = str | Sequence[int] | Mapping[str, object]
+
 EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32")
 """Under these, rounding is too small to change a greedy token."""
 SAME_BITS = {"LLAMA_SAME_BITS": "1"}
@@ -144,7 +146,7 @@ class Server:
             return ServerError(f"llama-server failed a request (HTTP {reply.status_code}): {reply.text[:500]}")
         return ServerError(f"llama-server failed a request ({error}): {self.last_words}")
 
-    def complete(self, prompt: str | Sequence[int] | Mapping[str, object], count: int, **options: object) -> Any:
+    def complete(self, prompt: Prompt | Sequence[Prompt], count: int, **options: object) -> Any:
         greedy = {"temperature": 0, "ignore_eos": True, "return_tokens": True}
         return self.post("/completion", prompt=prompt, n_predict=count, **greedy | options)
 

@@ -13,8 +13,8 @@ import junitparser
 import pytest
 import support
 
-from llamaroll.bench.reuse.models import family
 from llamaroll.harness import server_models
+from llamaroll.harness.chat_models import family
 from llamaroll.source import bases, store
 
 pytestmark = pytest.mark.slow

@@ -9,9 +9,8 @@ from pathlib import Path
 from llamaroll._errors import LlamarollError
 from llamaroll.bench.comparison.figure import Figure
 from llamaroll.bench.comparison.rivals import Rival, Rivals, counted, timed, turn
-from llamaroll.bench.reuse import models
 from llamaroll.bench.reuse.client import CHAT, Client, system, user
-from llamaroll.harness import rpc
+from llamaroll.harness import chat_models, rpc
 from llamaroll.harness.llama_server import Server, spy
 
 _PASSAGE = (
@@ -87,7 +86,9 @@ def stops(rivals: Rivals, *, hybrid: bool) -> Iterator[Figure]:
     To save a state, the server waits for every device and copies from it, so the devices cannot overlap across a stop.
     """
     floor, *_, last = rivals.values()
-    family = models.family(last.build, "qwen35", layers=4)  # With fewer, the second device would get only the output.
+    family = chat_models.family(
+        last.build, "qwen35", layers=4
+    )  # With fewer, the second device would get only the output.
     model, generator = family.hybrid if hybrid else family.control, random.Random(0)
     rules, question = (" ".join(generator.choices(family.words, k=count)) for count in (2000, 14_000))
 

@@ -1,9 +1,11 @@
 """A client of llama-server that dictates every reply, and notes how much of each prompt the server decoded."""
 
+import copy
 import json
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +36,8 @@ class Client:
 
     def __init__(self, start: Callable[[], AbstractContextManager[Server]], words: Sequence[str], seed: str) -> None:
         self.counts: list[Count] = []
+        self.seconds = 0.0
+        """How long the agents of `chat_together` took until all had finished."""
         self._start, self._words, self._random = start, words, random.Random(seed)
         self._running = ExitStack()
         self.restart()
@@ -63,6 +67,23 @@ class Client:
         reply = f"{self.text(thinking)}\n</think>\n\n{answer}" if thinking else answer
         self.ask(CHAT, reply, **_chat(messages, thinking=bool(thinking)), **body)
         return {"role": "assistant", "content": answer}
+
+    def chat_together(self, conversations: Sequence[list[Message]], turns: int) -> None:
+        """Starts an agent on each conversation at once. Each asks again as soon as it has its reply."""
+        agents = [copy.copy(self) for _ in conversations]
+        for agent in agents:
+            agent.counts, agent._random = [], random.Random(self._random.random())
+
+        def run(agent: Client, messages: list[Message]) -> None:
+            for _ in range(turns):
+                messages.append(user(agent.text(150)))
+                messages.append(agent.chat(messages, 40))
+
+        start = time.perf_counter()
+        with ThreadPoolExecutor(len(agents)) as threads:
+            list(threads.map(run, agents, conversations))
+        self.seconds = time.perf_counter() - start
+        self.counts += [count for agent in agents for count in agent.counts]
 
     def resume(self, messages: Sequence[Message], start: str, tokens: int) -> str:
         """Has the server continue a reply from `start`, and returns the whole reply."""

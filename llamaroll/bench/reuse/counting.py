@@ -10,11 +10,10 @@ from pathlib import Path
 
 from llamaroll._errors import LlamarollError
 from llamaroll.bench.comparison.rivals import Rival
-from llamaroll.bench.reuse import models
-from llamaroll.bench.reuse.client import Client, Count
+from llamaroll.bench.reuse.client import Client
 from llamaroll.bench.reuse.workloads import WORKLOADS
 from llamaroll.build.result import Build
-from llamaroll.harness import llama_server
+from llamaroll.harness import chat_models, llama_server
 
 CONTROL, OUR_CONTROL, OURS, REPLAY = "control", "our control", "ours", "ours, replay"
 
@@ -29,7 +28,7 @@ class Way(Rival):
     servers: int = 1
     """More than one take a trace's requests in turn, through nginx."""
 
-    def model(self, family: models.Family) -> Path:
+    def model(self, family: chat_models.Family) -> Path:
         return family.hybrid if self.hybrid else family.control
 
 
@@ -42,6 +41,8 @@ class Row:
     """For each way, how many of those tokens the server decoded."""
     written: dict[str, float] = field(default_factory=dict)
     """For each way that has a disk cache, the bytes written over those of all cells and of one state for each turn."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """For a workload that is timed, how long each way took until all of its clients had finished."""
 
     def again(self, way: str) -> int:
         """The tokens that this way decoded beyond the control's. It is negative if the way decoded fewer."""
@@ -80,25 +81,27 @@ def interrupted_ways(stock: Build, patched: Build) -> dict[str, Way]:
 
 
 def count(ways: Mapping[str, Way], workloads: Sequence[str], *, seed: int = 0, threads: int = 1) -> Iterator[Row]:
-    """`seed` chooses the texts and their lengths. `threads` servers run at once, with one thread each."""
+    """`seed` chooses the texts and their lengths. `threads` servers run at once, unless they are timed."""
     build = next(iter(ways.values())).build
-    families = {name: models.family(build, name) for name in {WORKLOADS[each].architecture for each in workloads}}
+    families = {name: chat_models.family(build, name) for name in {WORKLOADS[each].architecture for each in workloads}}
     with ThreadPoolExecutor(threads) as pool:
         for name in workloads:
             run = partial(_run, name, families[WORKLOADS[name].architecture], seed)
-            counts = dict(zip(ways, pool.map(run, ways.values()), strict=True))
-            prompts = [[each.prompt for each in own] for own in counts.values()]
+            timed = WORKLOADS[name].timed
+            clients = dict(zip(ways, map(run, ways.values()) if timed else pool.map(run, ways.values()), strict=True))
+            prompts = [[each.prompt for each in own.counts] for own in clients.values()]
             if any(own != prompts[0] for own in prompts):
                 raise LlamarollError(f"the servers made different prompts of {name}. Compare builds of one base.")
-            yield Row(name, prompts[0], {way: [each.decoded for each in own] for way, own in counts.items()})
+            decoded = {way: [each.decoded for each in own.counts] for way, own in clients.items()}
+            yield Row(name, prompts[0], decoded, seconds={way: own.seconds for way, own in clients.items() if timed})
 
 
-def _run(name: str, family: models.Family, seed: int, way: Way) -> list[Count]:
+def _run(name: str, family: chat_models.Family, seed: int, way: Way) -> Client:
     with tempfile.TemporaryDirectory() as folder:
         start = partial(way.serving, "-m", way.model(family), "-t", 1, "--slot-save-path", folder)
         with closing(Client(start, family.words, f"{seed} {name}")) as client:
             WORKLOADS[name].run(client)
-            return client.counts
+            return client
 
 
 def totals(rows: Sequence[Row]) -> dict[str, Total]:

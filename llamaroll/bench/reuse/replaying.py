@@ -12,10 +12,9 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from llamaroll.bench.reuse import models
 from llamaroll.bench.reuse.counting import Row, Way
 from llamaroll.bench.reuse.trace import Trace
-from llamaroll.harness import proxy
+from llamaroll.harness import chat_models, proxy
 from llamaroll.harness.llama_server import Server, preloading
 from llamaroll.harness.loopback import ServerError
 
@@ -23,7 +22,7 @@ _NO_ATTENTION = Path(__file__).with_name("no_attention.c")
 _CONTEXT = 1 << 18
 """Qwen3.5's. A trace that needs more gets the next power of two."""
 _REPLY_TOKEN = 5
-_PROMPT_TOKENS = range(6, models.BARE_VOCABULARY)
+_PROMPT_TOKENS = range(6, chat_models.BARE_VOCABULARY)
 _REPLY = {"logit_bias": [[_REPLY_TOKEN, 100]], "samplers": ["top_k"], "top_k": 1, "response_fields": ["timings"]}
 """Every reply repeats a token that no prompt has, so what a server can reuse does not depend on its model's weights."""
 
@@ -88,7 +87,7 @@ def count(
 ) -> list[Row]:
     """Each trace gets a new server in each way. `threads` servers run at once, and `advance` counts their requests."""
     build = next(iter(ways.values())).build
-    families = [models.bare(build, max(_CONTEXT, 1 << each.context.bit_length())) for each in traces]
+    families = [chat_models.bare(build, max(_CONTEXT, 1 << each.context.bit_length())) for each in traces]
     rows = [Row(trace.name, [each.prompt for each in trace.requests], {name: [] for name in ways}) for trace in traces]
     total, ended = len(ways) * sum(len(each.requests) for each in traces), threading.Event()
 

@@ -12,6 +12,7 @@ from llamaroll.bench.reuse.client import CHAT, Client, Message, system, user
 class Workload:
     run: Callable[[Client], None]
     architecture: str = "qwen35"
+    timed: bool = False
 
 
 def _without_last(text: str, words: int) -> str:
@@ -118,6 +119,21 @@ def _parallel_agents(client: Client) -> None:
             agents.enter_context(client.busy([rules, user(client.text(200))]))
 
 
+def _agents_together(client: Client) -> None:
+    """Eight agents start at once on a long system prompt that the server has not seen."""
+    rules = system(client.text(6000))
+    client.chat_together([[rules] for _ in range(8)], turns=2)
+
+
+def _moving_note(client: Client) -> None:
+    """The client keeps a note two messages above the end, so each prompt parts one turn later than the last."""
+    messages, note = [system(client.text(400))], user(client.text(60))
+    for _ in range(10):
+        messages.append(user(client.text(250)))
+        above = max(1, len(messages) - 2)
+        messages.append(client.chat([*messages[:above], note, *messages[above:]], 120))
+
+
 def _alternating(client: Client) -> None:
     """More conversations than slots take turns, so each comes back through the prompt cache."""
     conversations = [[system(client.text(700))] for _ in range(6)]
@@ -187,6 +203,8 @@ WORKLOADS = {
     "cancelled-stream": Workload(_cancelled_stream),
     "infill": Workload(_infill),
     "parallel-agents": Workload(_parallel_agents),
+    "agents-together": Workload(_agents_together, timed=True),
+    "moving-note": Workload(_moving_note),
     "alternating": Workload(_alternating),
     "saved-slot": Workload(_saved_slot),
     "tool-loop": Workload(_tool_loop),

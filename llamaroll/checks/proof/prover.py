@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llamaroll._errors import LlamarollError, unknown
-from llamaroll.build.options import BACKENDS, RPC_SERVER, Options
+from llamaroll.build.options import BACKENDS, CHECKED_TOOLS, RPC_SERVER, Options
 from llamaroll.build.placement import ALL_LAYERS, Placement
 from llamaroll.build.result import Build
 from llamaroll.checks.driver import jobs, suite
@@ -14,7 +14,7 @@ from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.proof import cache
 from llamaroll.checks.scenario import parse
 from llamaroll.checks.scenario.format import Scenario
-from llamaroll.checks.server import catalogue
+from llamaroll.checks.server import catalogue, tools
 from llamaroll.harness import pool, tested
 from llamaroll.harness.pool import Worker
 from llamaroll.harness.tested import TestedModel
@@ -89,12 +89,14 @@ class Prover:
         self._full, self._build, self._options = full, build, options
         self._patches = {patch.name: patch for patch in full.patches}
 
-    def _cached(self, source: Recipe, question: object, answer: Callable[[Build], Any], *, server: bool = False) -> Any:
+    def _cached(
+        self, source: Recipe, question: object, answer: Callable[[Build], Any], *, server: Sequence[str] = ()
+    ) -> Any:
         options = self._options
         if server and options.backend != "cpu":
             raise LlamarollError("a proof on llama-server runs on the CPU. Leave out --backend.")
         if server:  # With these settings, the object files are those of the server that the tests use.
-            options = replace(options, quick=True, programs=("llama-server", RPC_SERVER))
+            options = replace(options, quick=True, programs=(*server, RPC_SERVER))
         return cache.answer(source, options, question, lambda: answer(self._build(source, options)))
 
     def _architectures(self, patch: Patch) -> list[str]:
@@ -116,7 +118,8 @@ class Prover:
             return {name: catalogue.verdict(build, name) for name in checks}
 
         if checks and checks[0] in catalogue.CHECKS:
-            return {"llama-server": self._cached(source, checks, ask_server, server=True)}
+            programs = CHECKED_TOOLS if checks[0] in tools.CHECKS else ("llama-server",)
+            return {"llama-server": self._cached(source, checks, ask_server, server=programs)}
         architectures = self._architectures(patch)
         if not architectures or not checks:
             return {}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from llamaroll.build.result import Build
 from llamaroll.checks.server.client import FIRST_WORD, connected, text
@@ -75,6 +76,16 @@ def _draft_batch(build: Build) -> bool:
         replies = client.server.post("/completion", prompt=[EVERY_TOKEN] * 8, n_predict=60, ignore_eos=True)
         drafted += [reply["timings"].get("draft_n") for reply in replies]
     return all(drafted)
+
+
+def _request_draft_limit(build: Build) -> bool:
+    with connected(build, *LOOKUP, "--gdn-replay", env=UNPACED) as client:
+        limits: list[dict[str, Any]] = [{"speculative.n_max": 0}, {"speculative.n_max": 2}, {}]
+        longest = []
+        for limit in limits:
+            client.ask(EVERY_TOKEN, 20, **limit)
+            longest.append(max((offered for _, offered in client.server.rounds), default=0))
+    return longest[:2] == [0, 2] and longest[2] > 2
 
 
 def _draft_cache(build: Build) -> bool:
@@ -166,6 +177,7 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "draft-probs": _draft_probs,
     "draft-batch": _draft_batch,
     "draft-cache": _draft_cache,
+    "request-draft-limit": _request_draft_limit,
     "drafter-full": _drafter_full,
     "deferred-task": _deferred,
     "waiting-slot": _waiting_slot,

@@ -6,6 +6,7 @@ from llamaroll.build.result import Build
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.server import (
     adapters,
+    agents,
     answers,
     disk,
     exits,
@@ -18,6 +19,8 @@ from llamaroll.checks.server import (
     slots,
     speculation,
     status,
+    together,
+    tools,
 )
 from llamaroll.checks.server.client import WrongAnswerError
 from llamaroll.harness.loopback import ServerError
@@ -38,6 +41,9 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
         gpus,
         origin,
         exits,
+        together,
+        agents,
+        tools,
     )
     for name, check in part.CHECKS.items()
 }

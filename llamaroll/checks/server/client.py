@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from llamaroll.build.result import Build
+from llamaroll.checks.server import vision
 from llamaroll.checks.server.probabilities import TOLERANCE, distance
 from llamaroll.harness import llama_server, server_models
-from llamaroll.harness.llama_server import Server
+from llamaroll.harness.llama_server import Prompt, Server
 from llamaroll.models.architectures import VOCABULARY, Keys
 
 FIRST_WORD = 10
@@ -40,9 +41,16 @@ class Client:
     shifts: bool = False
     """Whether the server may shift cells, which rounds them a second time."""
 
-    def ask(self, prompt: Sequence[int], count: int = 3, **options: Any) -> Any:
+    def ask(self, prompt: Prompt, count: int = 3, **options: Any) -> Any:
         """Returns the server's reply, or raises WrongAnswerError."""
-        reply = self.server.complete(prompt, count, n_probs=3, **options)
+        return self.compare(self.server.complete(prompt, count, n_probs=3, **options), prompt, count, **options)
+
+    def ask_all(self, prompts: Sequence[Prompt], count: int = 3, **options: Any) -> list[Any]:
+        """Asks for two or more prompts in one request, so that they start in the same batch."""
+        replies = self.server.complete(prompts, count, n_probs=3, **options)
+        return [self.compare(reply, prompt, count, **options) for reply, prompt in zip(replies, prompts, strict=True)]
+
+    def compare(self, reply: Any, prompt: Prompt, count: int, **options: Any) -> Any:
         options.pop("id_slot", None)
         right = self.plain.complete(prompt, count, n_probs=3, **options | {"cache_prompt": False})
         got, wanted = reply["completion_probabilities"], right["completion_probabilities"]
@@ -64,6 +72,7 @@ def connected(
     architecture: str = "qwen35",
     keys: Keys | None = None,
     lora: bool = False,
+    images: bool = False,
     invocation: Sequence[int] = (),
     env: Mapping[str, str] | None = None,
 ) -> Iterator[Client]:
@@ -72,11 +81,12 @@ def connected(
     both = ["-m", path, "-t", 1, "-c", 4096, *llama_server.EXACT]
     if lora:
         both += ["--lora", server_models.adapter(path, invocation=invocation)]
+    if images:
+        both += ["--mmproj", vision.projector(), "--image-min-tokens", 1]
+    shared = llama_server.SAME_BITS | vision.ENVIRONMENT
     with (
-        llama_server.serving(
-            build, *both, *arguments, env=llama_server.SAME_BITS | dict(env or {}), defaults=True
-        ) as server,
-        llama_server.serving(build, *both, env=llama_server.SAME_BITS | llama_server.NO_REPLAY) as plain,
+        llama_server.serving(build, *both, *arguments, env=shared | dict(env or {}), defaults=True) as server,
+        llama_server.serving(build, *both, env=shared | llama_server.NO_REPLAY) as plain,
     ):
         yield Client(
             server,

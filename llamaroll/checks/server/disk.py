@@ -1,5 +1,6 @@
 """Checks that the disk cache carries a conversation over to another server, and only to one that it is right for."""
 
+import re
 import tempfile
 from collections.abc import Callable
 
@@ -42,4 +43,22 @@ def _foreign(build: Build) -> bool:
     return found == [0] * (len(changes) - 1) + [len(PROMPT) - 1]
 
 
-CHECKS: dict[str, Callable[[Build], bool]] = {"disk-restart": _restart, "disk-foreign": _foreign}
+def _settings(build: Build) -> bool:
+    """Only the first server writes. A later one with the same weights names the setting that differs."""
+    model, other = (server_models.model(build, "llama", "target", keys) for keys in ({}, {"feed_forward_length": 96}))
+    changes = [(), ("-ctk", "f32"), ("--rope-freq-base", 777), (), ("-m", other, "-ctk", "f32")]
+    said: list[list[str]] = []
+    with tempfile.TemporaryDirectory() as folder:
+        for change in changes:
+            with llama_server.serving(build, "-m", model, *change, env=_disk_in(folder)) as server:
+                server.complete(PROMPT, 1, cache_prompt=not change)
+                server.stop()
+                said.append(re.findall("since they were stored with (.*)", server.log))
+    return said == [[], ["-ctk f16 (now f32)"], ["other RoPE settings or control vectors"], [], []]
+
+
+CHECKS: dict[str, Callable[[Build], bool]] = {
+    "disk-restart": _restart,
+    "disk-foreign": _foreign,
+    "disk-settings": _settings,
+}

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 
 from llamaroll.build.result import Build
+from llamaroll.checks.server import vision
 from llamaroll.checks.server.client import Client, connected, text
 from llamaroll.checks.server.status import counters
 from llamaroll.harness import llama_server
@@ -172,6 +173,28 @@ def _checkpoint_wide(build: Build) -> bool:
     return sizes[0] == sizes[1] > 0
 
 
+def _picture(build: Build) -> bool:
+    """Another question about a picture decodes the question again, and at most the mark that ends the picture."""
+    picture, decoded = vision.image(1, 16, 16), []
+    with connected(build, images=True) as client:
+        for letter in "xy":
+            timings = client.ask(vision.prompt(f"Look{vision.MARKER}{letter * 100}", picture))["timings"]
+            decoded.append(timings["prompt_n"])
+    return bool(decoded[0] > 356 and decoded[1] <= 100 + len("<|vision_end|>") + 1)
+
+
+def _note(build: Build) -> bool:
+    """A client keeps a note two messages above the end. Only the first prompt to move it finds no checkpoint there."""
+    note, history, again = [*text(30, 9), END_OF_TURN], [[*text(200, 1), END_OF_TURN]], []
+    with connected(build) as client:
+        for turn in range(6):
+            history += [[*text(150 + 7 * turn, seed), END_OF_TURN] for seed in (20 + turn, 40 + turn)]
+            old = [token for message in history[:-4] for token in message]
+            new = [token for message in (*history[-4:-2], note, *history[-2:], [5, END_OF_TURN]) for token in message]
+            again.append(client.again(old, new))
+    return max(again[2:]) <= FEW
+
+
 CHECKS: dict[str, Callable[[Build], bool]] = {
     "prompt-window": _window,
     "prompt-junction": _junction,
@@ -186,4 +209,6 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "checkpoint-kept": _checkpoint_kept,
     "checkpoint-stops": _checkpoint_stops,
     "checkpoint-wide": _checkpoint_wide,
+    "prompt-picture": _picture,
+    "prompt-note": _note,
 }

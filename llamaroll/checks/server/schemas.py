@@ -26,7 +26,9 @@ def _pattern(rules: Mapping[str, str], name: str) -> str:
 def _allows(cases: list[tuple[dict[str, object], str]], build: Build) -> bool:
     with llama_server.serving(build, "-m", model(build, "llama", "target")) as server:
         for schema, value in cases:
-            grammar = server.complete(text(3, 1), 1, json_schema=schema)["generation_settings"]["grammar"]
+            grammar = server.complete(text(3, 1), 1, json_schema=schema, ignore_eos=False)["generation_settings"][
+                "grammar"
+            ]
             if not re.fullmatch(_pattern(dict(re.findall("(.*) ::= (.*)", grammar)), "root"), value):
                 return False
     return True

@@ -59,6 +59,28 @@ def _rollback_status(build: Build) -> bool:
     return bool(shared["checkpoint_bytes"]) and all(shared.items() <= of["rollback"].items() for of in (slot, props))
 
 
+def _start_fields(build: Build) -> bool:
+    """Each request starts from another source, or loses its matching tokens for another cause."""
+    first, second = text(200, 1), text(200, 2)
+    steps: list[tuple[list[int], dict[str, object], tuple[str, int, int, str | None]]] = [
+        (first, {}, ("none", 0, 0, None)),
+        ([*first, 5], {}, ("slot", 200, 0, None)),
+        ([*first, 6], {"id_slot": 1}, ("other_slot", 200, 0, None)),
+        (second, {}, ("none", 0, 0, None)),
+        (second, {"id_slot": 1}, ("other_slot", 199, 0, None)),
+        ([*first, 7], {}, ("memory", 200, 0, None)),
+        ([*first[:20], 5, *text(50, 3)], {}, ("none", 20, 20, "no_checkpoint")),
+        (second, {"cache_prompt": False}, ("none", 199, 199, "cache_off")),
+        (second, {"lora": [{"id": 0, "scale": 0.5}]}, ("none", 199, 199, "lora")),
+    ]
+    with connected(build, "-np", 2, "--no-cache-idle-slots", lora=True) as client:
+        for prompt, options, wanted in steps:
+            timings = client.ask(prompt, 9, **{"id_slot": 0} | options)["timings"]
+            if tuple(timings.get(f"cache_{name}") for name in ("source", "match_n", "again_n", "again_why")) != wanted:
+                return False
+        return client.server.log.count("matching tokens decoded again") == len(steps)
+
+
 def _same_bits_flag(build: Build) -> bool:
     """A hybrid has the same bits unless a flag says no, and an attention model only if a flag says yes.
 
@@ -97,6 +119,7 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "ui-missing": _ui_missing,
     "version": _version,
     "rollback-status": _rollback_status,
+    "start-fields": _start_fields,
     "backends-beside": _backends_beside,
     "same-bits-flag": _same_bits_flag,
 }

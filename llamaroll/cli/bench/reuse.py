@@ -49,6 +49,12 @@ def program(
                 advance(len(rows), len(names))
         report |= {"workloads": _entries(rows, "workload"), "totals": _totals(rows)}
         tables.append("\n".join(speed.reuse(rows)))
+        tables += [
+            f"In {row.workload}, all agents had finished after {row.seconds[counting.OURS]:.1f} seconds on our server, "
+            f"and after {row.seconds['stock']:.1f} on stock's."
+            for row in rows
+            if row.seconds
+        ]
     if traces:
         with progress("Requests") as advance:
             rows = replaying.count(ways, traces, seed=seed, threads=run.threads, advance=advance)
@@ -69,6 +75,7 @@ def _entries(rows: Sequence[Row], kind: str) -> list[dict[str, object]]:
             "prompt_tokens": row.prompt_tokens,
             "decoded": row.decoded,
             "written": row.written,
+            "seconds": row.seconds,
             "again": {way: row.again(way) for way in row.decoded},
             "ratio": {way: total.ratio for way, total in counting.totals([row]).items()},
         }

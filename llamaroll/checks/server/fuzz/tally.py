@@ -7,6 +7,7 @@ from llamaroll.checks.server.fuzz import images, oracle, shifts
 from llamaroll.checks.server.fuzz.episode import ADAPTERS, COMPLETION, Request, Settings, Wave
 from llamaroll.checks.server.fuzz.oracle import Reply
 from llamaroll.checks.server.status import counters
+from llamaroll.checks.server.together import SET_ASIDE
 from llamaroll.harness.llama_server import Server
 
 
@@ -51,6 +52,7 @@ class Tally:
             if name.startswith(("rewinds_total", "tokens_decoded_again_total", "cache_disk_")) and "_total" in name:
                 self.reached[name] += int(value)
         self.reached["evictions from the prompt cache"] += server.log.count("removing oldest entry")
+        self.reached["requests set aside"] += server.log.count(SET_ASIDE)
 
     def _texts(self, request: Request, reply: Reply) -> list[list[int]]:
         contexts = shifts.contexts(request.body, reply.tokens, self._settings.shifts_at)
@@ -61,6 +63,7 @@ class Tally:
         reused = timings.get("cache_n", 0)
         reached["requests that reused a prefix"] += reused > 0
         reached["prompt tokens reused"] += reused
+        reached["requests that started from another slot"] += timings.get("cache_source") == "other_slot"
         # Only a shift can have served tokens with which no other text begins.
         others = (text[:reused] for other, texts in self._held.items() if other != number for text in texts)
         may_shift = reused > 0 and self._settings.one_layer and "--cache-reuse" in self._settings.flags

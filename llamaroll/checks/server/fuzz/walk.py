@@ -93,14 +93,20 @@ class Walk:
         count = self._random.choice([1, self._random.randint(1, len(self._clients)), len(self._clients)])
         if self._uses("stop", 0.3 if self._settings.tight else 0.1 if "drafts" in self._features else 0.02):
             return self._runs(count)
-        return self._wave_of(self._random.sample(self._clients, count))
+        clients = self._random.sample(self._clients, count)
+        if count > 1 and self._uses("shared-start", 0.2):
+            start = self._fresh(self._random.randint(1, self._longest))
+            for client in clients:
+                client.text, client.prompt_length = start, len(start)
+        return self._wave_of(clients)
 
     def _wave_of(self, clients: list[_Client]) -> Wave:
         wave, room = [], self._settings.flags["-c"] - 1
+        may_overflow = not self._settings.tight or self._uses("overflow", 0.7)
         for client in clients:
             for request in self._completions(client):
                 cells = (len(request.body["prompt"]) + request.body["n_predict"]) * request.body.get("n_cmpl", 1)
-                if cells <= room or not self._settings.tight:
+                if cells <= room or may_overflow:
                     room -= cells
                     wave.append(request)
                     self._asking.append(client)

@@ -52,8 +52,11 @@ static const char * why_slower_weights(const llama_model & model) {
                        : "they would be slower with weights that are laid out for AMX or KleidiAI";
         }
 
-        n_all += ggml_nbytes(t);
-        n_plain += is_plain ? ggml_nbytes(t) : 0;
+        // BLAS multiplies no experts
+        if (name.find("_exps") == std::string::npos) {
+            n_all += ggml_nbytes(t);
+            n_plain += is_plain ? ggml_nbytes(t) : 0;
+        }
     }
 
     // it takes the large products, unless the weights are repacked

@@ -2,6 +2,7 @@
 
 // tells server_disk when a task starts, a batch ends, a slot is erased and the model goes
 
+#include "server-disk-store.h"
 #include "server-disk.h"
 #include "server-reuse-hook.h"
 #include "server-slot-files-hook.h"
@@ -23,7 +24,7 @@ struct server_disk_hook : server_hook {
     void before_load(const common_params & params) override {
         if (!params.cache_disk.empty()) {
             hooks.get<server_slot_files_hook>().origin.dir_memos =
-                std::filesystem::path(params.cache_disk) / "prompt-cache";
+                std::filesystem::path(params.cache_disk) / server_disk_store::folder;
         }
     }
 
@@ -36,10 +37,10 @@ struct server_disk_hook : server_hook {
         }
     }
 
-    void before_select() override { disk.save(host.get_slot_infos()); }
+    void before_select(const server_task &) override { disk.save(host.get_slot_infos()); }
 
     void before_launch(server_slot & slot, const server_task & task) override {
-        disk.load(slot.prompt, slot.id, task, host.get_task_lora(task), [&] { return move_idle_slots(); });
+        disk.load(slot.prompt, slot.id, task, host.get_task_lora(task), [&] { return host.move_idle_slots(); });
     }
 
     void find_junction(const server_slot & slot, int32_t & n) override {
@@ -65,27 +66,6 @@ struct server_disk_hook : server_hook {
 
   private:
     server_disk disk;
-
-    // to the prompt cache; true if that frees cells for others
-    bool move_idle_slots() {
-        const auto is_idle = [](const server_slot & slot) {
-            return !slot.is_processing() && slot.prompt.n_tokens() > 0;
-        };
-
-        for (auto & slot : host.slots) {
-            if (host.params.kv_unified && host.prompt_cache && is_idle(slot) && slot.prompt_save(*host.prompt_cache)) {
-                host.prompt_cache->update();
-            }
-        }
-
-        bool res = false;
-
-        while (std::any_of(host.slots.begin(), host.slots.end(), is_idle) && host.try_clear_idle_slots()) {
-            res = true;
-        }
-
-        return res;
-    }
 };
 
 static const bool server_has_disk = server_hooks::add<server_disk_hook>();

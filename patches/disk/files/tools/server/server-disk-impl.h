@@ -3,6 +3,7 @@
 #include "server-disk.h"
 
 #include "server-disk-io.h"
+#include "server-disk-settings.h"
 #include "server-disk-store.h"
 
 #include "../../src/llama-ext.h"
@@ -10,7 +11,8 @@
 struct server_disk::impl {
     using loras = std::vector<common_adapter_lora_info>;
 
-    std::shared_ptr<server_disk_store> store;
+    std::shared_ptr<server_disk_store>          store;
+    std::shared_ptr<const server_disk_settings> record;
 
     server_disk_writer writer;
     server_disk_reader reader;
@@ -32,11 +34,10 @@ struct server_disk::impl {
     float       fps     = 0.0f;
     uint64_t    drafter = 0;
 
-    bool    needs_state     = false;
-    bool    needs_state_dft = false;
-    int32_t n_swa           = 0;
-    size_t  size_cell       = 0;
-    size_t  size_state      = 0;
+    bool   needs_state     = false;
+    bool   needs_state_dft = false;
+    size_t size_cell       = 0;
+    size_t size_state      = 0;
 
     server_disk_clock::duration t_token_probed = {};
 
@@ -91,9 +92,6 @@ struct server_disk::impl {
     //
     // server-disk-load.cpp
     //
-
-    // how many of the first n_want tokens the sequence serves as it is
-    int32_t get_servable(server_prompt & prompt, llama_seq_id seq_id, int32_t n_want) const;
 
     void clear(server_prompt & prompt, llama_seq_id seq_id) const;
 

@@ -8,19 +8,6 @@ static constexpr size_t n_tokens_per_model = 64;
 // a slot that has a useful prompt keeps it until this much has been read
 static constexpr size_t size_read_ahead = 512 * 1024 * 1024;
 
-int32_t server_disk::impl::get_servable(server_prompt & prompt, llama_seq_id seq_id, int32_t n_want) const {
-    if (reuse->enabled) {
-        prompt.marks.n_reach = reuse->get_reach(prompt, seq_id, false);
-
-        return server_reuse::get_servable(prompt, n_want);
-    }
-
-    return n_want > 0
-               ? prompt.get_reuse(n_want, true, n_swa, llama_memory_seq_pos_min(llama_get_memory(ctx_tgt), seq_id))
-                     .n_past
-               : 0;
-}
-
 void server_disk::impl::clear(server_prompt & prompt, llama_seq_id seq_id) const {
     common_memory mem;
 
@@ -88,8 +75,7 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
     const int32_t n_common = lora_should_clear_cache(prompt.lora, adapters)
                                  ? 0
                                  : std::min<int32_t>(n_want, prompt.tokens.get_common_prefix(task.tokens));
-    const int32_t n_have =
-        get_servable(prompt, seq_id, std::min(n_common, prompt.i_alora >= 0 ? prompt.i_alora : INT32_MAX));
+    const int32_t n_have   = reuse->get_kept(prompt, seq_id, n_common);
 
     // the cells that need not move
     const int32_t n_keep =
@@ -228,6 +214,7 @@ bool server_disk::impl::load(server_prompt & prompt, llama_seq_id seq_id, const 
     prompt.i_alora       = -1;
     prompt.marks.shifted = false;
     prompt.marks.n_exact = INT32_MAX;
+    prompt.marks.source  = "disk";
 
     prompt.marks.pins.erase(std::upper_bound(prompt.marks.pins.begin(), prompt.marks.pins.end(), n_keep),
                             prompt.marks.pins.end());

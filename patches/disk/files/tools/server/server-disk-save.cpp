@@ -11,8 +11,13 @@ void server_disk::impl::add(const std::shared_ptr<const server_disk_prompt> & pr
     head.drafter    = drafter;
     head.size_model = llama_model_size(llama_get_model(ctx_tgt));
 
-    writer.add(data->size() + prompt->size() * sizeof(int64_t),
-               [=, store = store] { store->write(*prompt, kind, head, get_parts(*data), now); });
+    writer.add(data->size() + prompt->size() * sizeof(int64_t), [=, store = store, record = record] {
+        store->write(*prompt, kind, head, get_parts(*data), now);
+
+        if (kind == SERVER_DISK_CELLS && head.n_first == 0) {
+            record->write(server_disk_file(store->dir, *prompt, kind, 1).path);
+        }
+    });
 }
 
 bool server_disk::impl::add_cells(const std::shared_ptr<const server_disk_prompt> & stored,

@@ -58,7 +58,7 @@ static bool can_only_read(const fs::path & dir) {
 server_disk_store::server_disk_store(const fs::path & parent, uint64_t limit,
                                      std::function<void(const std::string &)> warn) :
     limit(limit),
-    dir(fs::absolute(parent) / "prompt-cache"),
+    dir(fs::absolute(parent) / folder),
     warn(std::move(warn)),
     id(std::to_string(std::random_device()())) {
     is_read_only = can_only_read(dir);

@@ -14,10 +14,14 @@
 struct server_disk_store {
     using time = std::filesystem::file_time_type;
 
+    static constexpr const char * folder = "prompt-cache";
+
     // creates a private folder in dir, or finds one that it can only read, or throws
     server_disk_store(const std::filesystem::path & dir, uint64_t limit, std::function<void(const std::string &)> warn);
 
     const uint64_t limit;
+
+    const std::filesystem::path dir;
 
     bool is_read_only = false;
 
@@ -68,8 +72,6 @@ struct server_disk_store {
     std::vector<server_disk_file> erase(const server_disk_prompt & prompt, int32_t n_own);
 
   private:
-    const std::filesystem::path dir;
-
     const std::function<void(const std::string &)> warn;
 
     bool open(server_disk_file & file, const server_disk_prompt & prompt);

@@ -144,7 +144,6 @@ bool server_disk::init(const common_params & params, llama_context * ctx_tgt, ll
 
         d.needs_state     = has_state(d.ctx_tgt);
         d.needs_state_dft = has_state(d.ctx_dft);
-        d.n_swa           = params.swa_full ? 0 : llama_model_n_swa(model);
 
         // after a sleep, a slot can still be erased
         d.slots.resize(params.n_parallel);
@@ -159,6 +158,24 @@ bool server_disk::init(const common_params & params, llama_context * ctx_tgt, ll
         d.settings = string_format("%u %s %s %d %s", server_disk_file::header().version,
                                    ggml_type_name(params.cache_type_k), ggml_type_name(params.cache_type_v),
                                    params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED, arithmetic.c_str());
+
+        d.record = std::make_shared<server_disk_settings>(
+            d.store->dir, origin.get_key(),
+            server_disk_settings::values{
+                { "-ctk", ggml_type_name(params.cache_type_k) },
+                { "-ctv", ggml_type_name(params.cache_type_v) },
+                { "--flash-attn", params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED ? "off" : "on" },
+                { "--same-bits", arithmetic.empty() ? "off" : "on" },
+            },
+            arithmetic);
+
+        d.writer.add(0, [record = d.record] {
+            for (const auto & text : record->compare()) {
+                SRV_WRN(
+                    "disk cache: it has prompts of this model that cannot be used, since they were stored with %s\n",
+                    text.c_str());
+            }
+        });
 
         // cells of another drafter of the same size would only make it guess worse
         d.drafter = d.ctx_dft ? llama_model_size(llama_get_model(d.ctx_dft)) : 0;

@@ -89,6 +89,25 @@ std::vector<int32_t> server_checkpoint_pins(std::vector<int32_t> pins, const std
     return pins;
 }
 
+int32_t server_checkpoint_next_junction(const std::vector<int32_t> & old, const std::vector<int32_t> & cur,
+                                        int32_t n_junction) {
+    const auto   end     = std::upper_bound(old.begin(), old.end(), n_junction);
+    const size_t n_after = old.end() - end;
+
+    // the checkpoint at the end of a prompt serves one that parts just before it
+    if (n_after == 0 || n_after >= cur.size() || n_junction + n_pin_near >= old.back() || cur.back() <= old.back()) {
+        return 0;
+    }
+
+    const int32_t n_head = n_junction - end[-1];
+    const int32_t n_tail = *end - n_junction;
+
+    const auto next = cur.end() - n_after;
+
+    // a note is a message, or stands at the start or the end of one
+    return n_head <= n_tail ? next[-1] : std::max(next[-1], *next - n_tail - n_pin_near);
+}
+
 static int64_t count_pins(const std::vector<int32_t> & pins, int64_t begin, int64_t end) {
     return std::count_if(pins.begin(), pins.end(), [&](int32_t pin) { return begin <= pin && pin < end; });
 }

@@ -27,6 +27,11 @@ std::vector<int32_t> server_checkpoint_stops(const std::vector<int32_t> & plain,
 // the pins that a prompt keeps, in ascending order: the new ones, and the old ones that save the most of their prefix
 std::vector<int32_t> server_checkpoint_pins(std::vector<int32_t> pins, const std::vector<int32_t> & pins_new);
 
+// where the next prompt parts from this one, if it does so as far from the end as this one did from the last; or 0
+// old, cur: where the messages of the last prompt and of this one start, and where each prompt ends
+int32_t server_checkpoint_next_junction(const std::vector<int32_t> & old, const std::vector<int32_t> & cur,
+                                        int32_t n_junction);
+
 // the index of the checkpoint whose loss costs least
 // checkpoints: their token counts, in ascending order and not empty
 // among: the counts to choose from, or all if it has none of them

@@ -2,6 +2,7 @@
 
 // gives server_reuse the slots: it chooses a task's prompt, takes it back, and takes checkpoints at its stops
 
+#include "server-checkpoint-policy.h"
 #include "server-reuse.h"
 
 struct server_reuse_hook : server_hook {
@@ -21,7 +22,7 @@ struct server_reuse_hook : server_hook {
         return true;
     }
 
-    void before_select() override {
+    void before_select(const server_task &) override {
         for (auto & slot : host.slots) {
             if (reuse.enabled && !slot.is_processing()) {
                 slot.prompt.marks.n_reach = reuse.get_reach(slot.prompt, slot.id, true);
@@ -72,7 +73,7 @@ struct server_reuse_hook : server_hook {
     }
 
     void find_junction(const server_slot & slot, int32_t & n) override {
-        n = std::max(n, server_reuse::get_junction(host.get_slot_infos(), host.prompt_cache.get(), *slot.task));
+        n = std::max(n, server_reuse::find_nearest(host.get_slot_infos(), host.prompt_cache.get(), *slot.task).n_want);
     }
 
     void rewind(server_slot & slot, server_rewind & res) override {
@@ -138,6 +139,35 @@ struct server_reuse_hook : server_hook {
     void to_notes(const server_slot & slot, json & notes) override { server_reuse::to_notes(slot.prompt, notes); }
 
     void from_notes(server_slot & slot, const json & notes) override { server_reuse::from_notes(notes, slot.prompt); }
+
+    // how many of its task's tokens the slot has or will keep
+    int32_t count_done(const server_slot & slot) const {
+        return slot.state == SLOT_STATE_STARTED && slot.task->params.cache_prompt
+                   ? reuse.get_kept(slot.prompt, slot.id, server_reuse::get_common(slot.prompt.tokens, *slot.task))
+               : slot.state == SLOT_STATE_STARTED ? 0
+                                                  : slot.prompt.n_tokens();
+    }
+
+    // another prompt parts from the slot's where that now ends
+    void pin(server_slot & slot) {
+        auto & prompt = slot.prompt;
+        auto & cur    = stops[slot.id];
+
+        const int32_t n = prompt.n_tokens();
+
+        if (cur.empty() || (!prompt.checkpoints.empty() && prompt.checkpoints.back()->n_tokens == n)) {
+            return;
+        }
+
+        if (cur.front() > n) {
+            cur.push_front(n);
+            prompt.marks.spare.insert(n);
+        }
+
+        prompt.marks.pins = server_checkpoint_pins(prompt.marks.pins, { n });
+
+        before_tokens(slot);
+    }
 
   private:
     // for each slot, the token counts at which its task takes checkpoints

@@ -139,6 +139,34 @@ static std::vector<int32_t> guess_turns(const server_task & task, const llama_vo
     return res;
 }
 
+// where the messages of any role start, and where the prompt ends
+static std::vector<int32_t> find_messages(const server_task & task, const llama_vocab * vocab) {
+    const auto & spans = task.params.message_spans.spans;
+
+    std::set<int32_t> res = { 0, task.n_tokens() };
+
+    for (const auto & span : spans) {
+        res.insert(span.pos);
+    }
+
+    for (const int32_t n : spans.empty() ? guess_turns(task, vocab) : std::vector<int32_t>()) {
+        res.insert(n);
+    }
+
+    return { res.begin(), res.end() };
+}
+
+// the first place after the last image or sound that can have a checkpoint, or 0
+static int32_t find_media_end(const server_tokens & tokens) {
+    int32_t n = tokens.has_mtmd ? tokens.size() : 0;
+
+    while (n > 0 && tokens[n - 1] != LLAMA_TOKEN_NULL) {
+        n--;
+    }
+
+    return n > 0 && tokens.pos_next(n) != n ? n + 1 : n;
+}
+
 void server_reuse::init(const common_params & params, llama_context * ctx_tgt, llama_context * ctx_dft,
                         common_speculative * spec) {
     this->ctx_tgt = ctx_tgt;
@@ -156,6 +184,8 @@ void server_reuse::init(const common_params & params, llama_context * ctx_tgt, l
     const bool copies_stream = !llama_model_is_recurrent(model) && !params.kv_unified;
 
     n_cost_borrow = n_unstable + (copies_stream ? llama_n_ctx_seq(ctx_tgt) / n_loaded_per_decoded : 0);
+
+    n_swa = params.swa_full ? 0 : llama_model_n_swa(model);
 
     const auto rs_mode = llama_get_rs_mode(ctx_tgt);
 
@@ -276,22 +306,27 @@ void server_reuse::clear_shifted(server_prompt & prompt, int32_t n_keep) const {
     prompt.marks.n_exact = std::min(prompt.marks.n_exact, n_keep);
 }
 
-int32_t server_reuse::get_junction(const std::vector<server_slot_info> & slots, const server_prompt_cache * cache,
-                                   const server_task & task) {
-    size_t res = 0;
+server_reuse_source server_reuse::find_nearest(const std::vector<server_slot_info> & slots,
+                                               const server_prompt_cache * cache, const server_task & task) {
+    server_reuse_source res;
+
+    const auto consider = [&](const server_prompt & prompt, int id) {
+        if (const int32_t n = get_common(prompt.tokens, task); n > res.n_want) {
+            res = { &prompt, n, id };
+        }
+    };
 
     for (const auto & slot : slots) {
-        res = std::max(res, slot.prompt->tokens.get_common_prefix(task.tokens));
+        consider(*slot.prompt, slot.id);
     }
 
     if (cache) {
         for (const auto & state : cache->states) {
-            res = std::max(res, state.prompt.tokens.get_common_prefix(task.tokens));
+            consider(state.prompt, -1);
         }
     }
 
-    // [TAG_PROMPT_LOGITS]
-    return std::min<int32_t>(res, task.n_tokens() - 1);
+    return res;
 }
 
 std::deque<int32_t> server_reuse::plan(server_prompt & prompt, const server_task & task, int32_t n_past,
@@ -349,6 +384,26 @@ std::deque<int32_t> server_reuse::plan(server_prompt & prompt, const server_task
 
         plain.push_back(std::max(n_past, n_prompt - n_before));
         pins.push_back(plain.back());
+
+        // the next question about a picture parts from this one behind it
+        if (const int32_t n = find_media_end(task.tokens); n > n_past) {
+            pins.push_back(n);
+        }
+
+        auto messages = find_messages(task, vocab);
+
+        // a client that moves a note along with its conversation parts at a new place each time
+        if (task.params.cache_prompt && n_junction > prompt.marks.n_parted + n_junction_slack) {
+            const int32_t n = server_checkpoint_next_junction(prompt.marks.messages, messages, n_junction);
+
+            if (n > std::max(n_past, n_junction)) {
+                plain.push_back(n);
+                pins.push_back(n);
+            }
+        }
+
+        prompt.marks.messages = std::move(messages);
+        prompt.marks.n_parted = n_junction;
 
         // a question at the end of a document is short
         if (!few_stops && n_prompt - interval / 4 > n_past + interval / 4) {
@@ -478,9 +533,9 @@ std::vector<int32_t> server_reuse::thin(server_prompt & prompt, const std::vecto
 bool server_reuse::checkpoint(server_prompt & prompt, llama_seq_id seq_id, std::deque<int32_t> & stops) const {
     const int32_t n_tokens = prompt.n_tokens();
 
-    // after media, the checkpoint waits for one token of text
+    // after an image that does not end at its last position, the checkpoint waits for one token of text
     if (stops.empty() || n_tokens < stops.front() || prompt.marks.shifted ||
-        !is_text(prompt.tokens, n_tokens - 1, n_tokens)) {
+        (!is_text(prompt.tokens, n_tokens - 1, n_tokens) && prompt.tokens.pos_next() != n_tokens)) {
         return false;
     }
 
@@ -648,6 +703,18 @@ int32_t server_reuse::get_servable(const server_prompt & prompt, int32_t n_want)
     return prompt.marks.n_reach == INT32_MAX ? n_want : find_prefix(prompt, n_want, prompt.marks.n_reach).n_past;
 }
 
+int32_t server_reuse::get_kept(const server_prompt & prompt, llama_seq_id seq_id, int32_t n_want) const {
+    n_want = prompt.i_alora >= 0 ? std::min(n_want, prompt.i_alora) : n_want;
+
+    if (n_want <= 0) {
+        return 0;
+    }
+
+    return enabled ? find_prefix(prompt, n_want, get_reach(prompt, seq_id, false)).n_past
+                   : prompt.get_reuse(n_want, true, n_swa, llama_memory_seq_pos_min(llama_get_memory(ctx_tgt), seq_id))
+                         .n_past;
+}
+
 server_reuse_source server_reuse::find_source(const std::vector<server_slot_info> & slots, int id_slot,
                                               const server_prompt_cache * cache, const server_task & task,
                                               const std::vector<common_adapter_lora_info> & lora) const {
@@ -661,7 +728,7 @@ server_reuse_source server_reuse::find_source(const std::vector<server_slot_info
             return;
         }
 
-        const int32_t n_want = std::min<int32_t>(prompt.tokens.get_common_prefix(task.tokens), task.n_tokens() - 1);
+        const int32_t n_want = get_common(prompt.tokens, task);
         const int32_t n_gain = find_prefix(prompt, n_want, n_reach).n_past - n_cost;
 
         if (n_gain > n_best) {
@@ -696,6 +763,8 @@ server_reuse_source server_reuse::find_source(const std::vector<server_slot_info
 bool server_reuse::load(const server_reuse_source & source, server_prompt_cache * cache, server_prompt & prompt,
                         llama_seq_id seq_id) const {
     prompt = source.prompt->clone();
+
+    prompt.marks.source = source.id_slot == -1 ? "memory" : "other_slot";
 
     if (source.id_slot != -1) {
         common_memory mem;

@@ -23,6 +23,11 @@ struct server_reuse {
     // false for a model without a recurrent state
     bool enabled = false;
 
+    bool can_borrow = false;
+
+    // what copying the sequence of another slot costs, in decoded tokens
+    int32_t n_cost_borrow = 0;
+
     void init(const common_params & params, llama_context * ctx_tgt, llama_context * ctx_dft,
               common_speculative * spec);
 
@@ -36,9 +41,14 @@ struct server_reuse {
     // clear a prompt for a context shift; a recurrent state keeps its checkpoints in the first n_keep tokens
     void clear_shifted(server_prompt & prompt, int32_t n_keep) const;
 
-    // the most tokens that the task has in common with any prompt that the server holds, servable or not
-    static int32_t get_junction(const std::vector<server_slot_info> & slots, const server_prompt_cache * cache,
-                                const server_task & task);
+    // how many of these tokens the task could keep. it has to decode its last one, for the logits
+    static int32_t get_common(const server_tokens & tokens, const server_task & task) {
+        return std::min<int32_t>(tokens.get_common_prefix(task.tokens), std::max(0, task.n_tokens() - 1));
+    }
+
+    // of all prompts that the server holds, the one that has the most in common with the task, servable or not
+    static server_reuse_source find_nearest(const std::vector<server_slot_info> & slots,
+                                            const server_prompt_cache * cache, const server_task & task);
 
     // the token counts at which to take a checkpoint, for a task that is decoded from n_past on
     std::deque<int32_t> plan(server_prompt & prompt, const server_task & task, int32_t n_past, int32_t n_junction,
@@ -71,6 +81,9 @@ struct server_reuse {
     // how many of its first n_want tokens the prompt can serve, going by marks.n_reach
     static int32_t get_servable(const server_prompt & prompt, int32_t n_want);
 
+    // the same for the prompt of a slot, on any model
+    int32_t get_kept(const server_prompt & prompt, llama_seq_id seq_id, int32_t n_want) const;
+
     server_reuse_source find_source(const std::vector<server_slot_info> & slots, int id_slot,
                                     const server_prompt_cache * cache, const server_task & task,
                                     const std::vector<common_adapter_lora_info> & lora) const;
@@ -100,6 +113,7 @@ struct server_reuse {
     int32_t interval          = 0;
     int32_t n_rung            = 0; // the interval in a reply
     int32_t n_turn_step       = 0;
+    int32_t n_swa             = 0;
 
     bool few_spare     = true;
     bool few_stops     = false; // in a prompt, only those of the server without this policy, and junctions
@@ -110,11 +124,6 @@ struct server_reuse {
 
     // drop the checkpoints that are not worth keeping beside those at the stops; returns the counts of all that are
     std::vector<int32_t> thin(server_prompt & prompt, const std::vector<int32_t> & stops, int32_t n_tokens) const;
-
-    bool can_borrow = false;
-
-    // what copying the sequence of another slot costs, in decoded tokens
-    int32_t n_cost_borrow = 0;
 
     const char * mode   = "";
     uint32_t     window = 0;

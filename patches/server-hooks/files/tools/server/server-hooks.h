@@ -19,6 +19,44 @@ struct server_host {
     std::function<std::vector<server_slot_info>()>                            get_slot_infos;
     std::function<std::vector<common_adapter_lora_info>(const server_task &)> get_task_lora;
     std::function<bool()>                                                     try_clear_idle_slots;
+    std::function<void(server_slot &, const std::string &)>                   fail;
+
+    // the slots that complete a text and wait for no parent, the oldest task first
+    std::vector<server_slot *> get_running() const {
+        std::vector<server_slot *> res;
+
+        for (auto & slot : slots) {
+            if (slot.is_processing() && slot.state != SLOT_STATE_WAIT_OTHER &&
+                (slot.task->type == SERVER_TASK_TYPE_COMPLETION || slot.task->type == SERVER_TASK_TYPE_INFILL)) {
+                res.push_back(&slot);
+            }
+        }
+
+        std::sort(res.begin(), res.end(), [](const auto * a, const auto * b) { return a->task->id < b->task->id; });
+
+        return res;
+    }
+
+    // to the prompt cache; true if that frees cells for others
+    bool move_idle_slots() const {
+        const auto is_idle = [](const server_slot & slot) {
+            return !slot.is_processing() && slot.prompt.n_tokens() > 0;
+        };
+
+        for (auto & slot : slots) {
+            if (params.kv_unified && prompt_cache && is_idle(slot) && slot.prompt_save(*prompt_cache)) {
+                prompt_cache->update();
+            }
+        }
+
+        bool res = false;
+
+        while (std::any_of(slots.begin(), slots.end(), is_idle) && try_clear_idle_slots()) {
+            res = true;
+        }
+
+        return res;
+    }
 };
 
 // how a slot goes back to the part of its prompt that a new task keeps
@@ -49,7 +87,7 @@ struct server_hook {
 
     // a new task
 
-    virtual void before_select() {}
+    virtual void before_select(const server_task &) {}
 
     // gives the slot the best prompt in memory; true if the server need not look in its prompt cache
     virtual bool take_prompt(server_slot &, const server_task &, bool /* save_first */) { return false; }
@@ -70,6 +108,12 @@ struct server_hook {
 
     virtual void before_batch() {}
 
+    // the replies are in the batch, and have left room for this many tokens
+    virtual void before_prompts(int32_t /* n_room */) {}
+
+    // true to keep the slot's prompt out of this batch
+    virtual bool is_waiting(const server_slot &) { return false; }
+
     // all of the slot's tokens have been decoded, and it is about to add more
     virtual void before_tokens(server_slot &) {}
 
@@ -80,6 +124,12 @@ struct server_hook {
     virtual bool takes_checkpoints() { return false; }
 
     virtual void after_checkpoints_grew() {}
+
+    // not even one of the batch's tokens from off on fits the cache; true to go on with what is left of the batch
+    virtual bool make_room(server_batch &, int32_t /* off */) { return false; }
+
+    // an image or a sound has failed to decode; true to try it again in a later batch
+    virtual bool retry_media(server_slot &) { return false; }
 
     // clears the prompt for a context shift; true if the server need not
     virtual bool clear_shifted(server_slot &, int32_t /* n_keep */) { return false; }

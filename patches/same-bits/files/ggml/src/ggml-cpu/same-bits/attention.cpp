@@ -431,7 +431,11 @@ template <typename T> void attend_all(const ggml_compute_params * params, ggml_t
         n_spans = std::max(n_spans, spans(dst, i3).size());
     }
 
-    const bool is_shared = n_spans > 1 && n_spans <= l.n_room && l.n_groups % nth != 0;
+    // the columns that are not listed are one span, which would keep a few threads busy while the others wait
+    const spans first(dst, 0);
+
+    const bool is_even   = first.n_cols - first.n_listed <= GGML_SAME_BITS_SPAN;
+    const bool is_shared = is_even && n_spans > 1 && n_spans <= l.n_room && l.n_groups % nth != 0;
 
     const int64_t n_parts = l.n_groups * (is_shared ? n_spans : 1);
     const int64_t n_units = std::clamp(is_shared ? nth / n_parts : (nth + n_parts - 1) / n_parts,

@@ -21,7 +21,10 @@ static void rows_to_lanes(const ggml_tensor * t, int64_t r0, int64_t i2, float *
         for (int64_t i = 0; i < n; i += 4) {
             const int64_t from = std::min(i, n - 4);
 
-            transpose<16>(x + from * sizeof(float), t->nb[1], (vi *) (res + from * W));
+            vi columns[4];
+
+            transpose<16>(x + from * sizeof(float), t->nb[1], columns);
+            memcpy(res + from * W, columns, sizeof(columns));
         }
 
         return;

@@ -151,7 +151,7 @@ template <typename A> void quantize(const float * x, void * dst, int64_t n) {
 
 // GCC would otherwise form all products first and run out of registers, or load the weights for each column again
 LANES_INLINE vi in_order(vi x) {
-#if defined(__GNUC__) && LANES_X86 && !defined(SIMDE_VERSION)
+#if defined(__GNUC__) && LANES_X86
     __asm__ volatile("" : "+v"(x));
 #endif
 
