@@ -183,10 +183,14 @@ def waves(features):
 
 
 @pytest.mark.parametrize("avoided", [set(), {"context-shift"}])
-def test_a_tight_cache_has_room_for_every_wave(avoided):
-    """Otherwise a correct server would have to refuse a request."""
-    for settings, wave in waves(draw.FEATURES.keys() - avoided):
-        assert sum((len(body["prompt"]) + n) * body.get("n_cmpl", 1) for body, n in wave) < settings.flags["-c"]
+@pytest.mark.parametrize("overflow", [False, True])
+def test_a_wave_outgrows_a_tight_cache_only_with_overflow(avoided, overflow):
+    """Stock fails every request of such a wave."""
+    fits = {
+        sum((len(body["prompt"]) + n) * body.get("n_cmpl", 1) for body, n in wave) < settings.flags["-c"]
+        for settings, wave in waves(draw.FEATURES.keys() - avoided - (set() if overflow else {"overflow"}))
+    }
+    assert fits == {True, not overflow}
 
 
 @pytest.mark.parametrize("avoided", [set(), {"n-cmpl-shift"}])

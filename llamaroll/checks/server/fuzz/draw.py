@@ -40,7 +40,7 @@ FEATURES = {
 _SHIFTING = {"cache-reuse", "context-shift"}
 FILLING = {"context-end", "context-shift"}
 """With one of these, slots are small and replies fill them. A server that shifts never reaches the end."""
-_TEXT_ONLY = {*_SHIFTING, *FILLING, "tight-cache"}
+_TEXT_ONLY = {*_SHIFTING, *FILLING}
 """A server with a projector does not shift, and we do not count the cells that an image takes."""
 _SLOT_TOKENS = 512
 _SMALLEST_STREAM = 256
@@ -51,6 +51,7 @@ def features(generator: random.Random, architecture: str, chances: Mapping[str, 
     drawn = {name for name, chance in chances.items() if generator.random() < chance}
     if "images" in drawn:
         drawn -= {name for name in _TEXT_ONLY if chances[name] < 1}
+        drawn |= {"overflow"}
     # An attention model reuses shifted cells, and we can say what it should then answer only for llama with one layer.
     return drawn - _SHIFTING if architecture in CONTROLS.keys() - {"llama"} else drawn
 

@@ -42,6 +42,7 @@ class Walk:
     ) -> None:
         self._random, self._settings, self._features, self._offered = generator, settings, features, offered
         self._fills = bool(features & draw.FILLING)
+        self._overflows = settings.tight and "overflow" in features
         self._longest = settings.context - 1 if self._fills and settings.context else _LONGEST_PROMPT
         self._tokens = images.LETTERS if settings.images else _TOKENS
         self._sleeps = 0
@@ -102,11 +103,10 @@ class Walk:
 
     def _wave_of(self, clients: list[_Client]) -> Wave:
         wave, room = [], self._settings.flags["-c"] - 1
-        may_overflow = not self._settings.tight or self._uses("overflow", 0.7)
         for client in clients:
             for request in self._completions(client):
                 cells = (len(request.body["prompt"]) + request.body["n_predict"]) * request.body.get("n_cmpl", 1)
-                if cells <= room or may_overflow:
+                if cells <= room or self._overflows or not self._settings.tight:
                     room -= cells
                     wave.append(request)
                     self._asking.append(client)
@@ -132,7 +132,7 @@ class Walk:
         weights = {"extend": 5, "cut": 4, "again": 2, "part": 2, "junction": 2, "splice": 4, "borrow": 3, "new": 0.5}
         # A shift needs a prompt that has lost tokens in the middle, or one that nearly fills its slot.
         weights["splice"] += shift_weight * (self._settings.one_layer and "cache-reuse" in self._features)
-        weights["fill"] = shift_weight * self._fills
+        weights["fill"] = shift_weight * (self._fills or self._overflows)
         weights["image"] = 3 * self._settings.images
         match self._random.choices(list(weights), list(weights.values()))[0]:
             case "extend":

@@ -128,6 +128,9 @@ struct server_hook {
     // not even one of the batch's tokens from off on fits the cache; true to go on with what is left of the batch
     virtual bool make_room(server_batch &, int32_t /* off */) { return false; }
 
+    // frees cells for a slot that is about to shift its context, or returns false
+    virtual bool free_cells(const server_slot &) { return false; }
+
     // an image or a sound has failed to decode; true to try it again in a later batch
     virtual bool retry_media(server_slot &) { return false; }
 

@@ -44,6 +44,21 @@ struct server_aside_hook : server_hook {
         return true;
     }
 
+    // a reply shifts its context before the batch has any tokens
+    bool free_cells(const server_slot & slot) override {
+        auto others = get_started();
+
+        others.erase(std::remove(others.begin(), others.end(), &slot), others.end());
+
+        if (!host.params.kv_unified || slot.state != SLOT_STATE_GENERATING || others.empty()) {
+            return false;
+        }
+
+        set_aside(*others.back());
+
+        return true;
+    }
+
     // the other slots may have tokens in the batch, so they give way only when this one goes on
     bool retry_media(server_slot & slot) override {
         if (!host.params.kv_unified || has_room(slot.task->n_tokens() - slot.prompt.n_tokens())) {
