@@ -30,6 +30,8 @@ from llamaroll.native import common_build, declarations
 ROOT = Path(__file__).resolve().parent.parent
 GLIBC = "2.17"
 _SUBDIR = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+_GCC = {"x86_64": 12, "aarch64": 14}
+"""GCC 14 spills registers in the x86 kernel for one token, which then takes a tenth longer. ARM's variants need it."""
 _STB_GLOBAL, _STB_GNU_UNIQUE = 1, 10
 _OWN_CXX = "libstdc++-llamaroll.so"
 _SEARCH = "libcertificates-llamaroll.so"
@@ -59,7 +61,7 @@ def use_toolchain() -> tuple[list[str], list[Path]]:
     if sys.platform == "darwin":
         return defines, [openssl]
     subdir, triple = _SUBDIR[platform.machine()], f"{platform.machine()}-conda-linux-gnu"
-    gcc = _environment("gcc", f"gxx_{subdir}=14", f"sysroot_{subdir}={GLIBC}")
+    gcc = _environment("gcc", f"gxx_{subdir}={_GCC[platform.machine()]}", f"sysroot_{subdir}={GLIBC}")
     os.environ["CC"], os.environ["CXX"] = (str(gcc / "bin" / f"{triple}-{name}") for name in ("gcc", "g++"))
     os.environ["LDFLAGS"] = f"-s -Wl,-rpath-link,{openssl / 'lib'}"
     return defines, [openssl, gcc]

@@ -32,9 +32,11 @@ def calling(arguments):
 
 
 HI, RAIN = says("user", "Hi"), says("tool", "Rain.", tool_call_id="call00000", name="weather")
+HELLO = says("assistant", "Hello.")
 REQUESTS = {
     "one turn": {"messages": [HI]},
     "a developer": {"messages": [says("developer", "Be brief."), HI]},
+    "a later system": {"messages": [says("system", "Be brief."), HI, HELLO, says("system", "Hurry."), HI]},
     "parts": {"messages": [says("system", parts("Be ", "brief.")), says("user", parts("Hi ", "you"))]},
     "thoughts": {"messages": [HI, says("assistant", "Hello.", reasoning_content="A greeting."), HI]},
     "tools": {"messages": [HI, calling('{"city": "Oslo"}'), RAIN], "tools": TOOLS},
@@ -86,8 +88,10 @@ def test_the_prompt_is_the_servers(chatting, server_build, name):
                 continue
             assert re.sub(r"\d\d:\d\d(:\d\d)?", "", ours) == re.sub(r"\d\d:\d\d(:\d\d)?", "", servers), title
             assert (len(tokens) > len(theirs)) if title == "a forged turn" else (len(tokens) == len(theirs)), title
+            if title == "a later system":
+                assert ours.index("Hurry.") > ours.index("Hello.")
             compared.append(title)
-    assert "one turn" in compared
+    assert {"one turn", "a later system"} <= set(compared)
 
 
 @pytest.mark.parametrize(

@@ -279,11 +279,11 @@ template <typename T> vf load_part(const T * x, int64_t n) {
     return load(tmp);
 }
 
-// n bytes into the cache, which need not be valid
-LANES_INLINE void prefetch(const void * x, size_t n) {
+// n bytes into the cache, which need not be valid. With ONCE, the cache drops them first.
+template <bool ONCE = false> LANES_INLINE void prefetch(const void * x, size_t n) {
 #if defined(__GNUC__)
     for (size_t i = 0; i < n; i += 64) {
-        __builtin_prefetch((const void *) ((uintptr_t) x + i), 0, 3);
+        __builtin_prefetch((const void *) ((uintptr_t) x + i), 0, ONCE ? 0 : 3);
     }
 #else
     GGML_UNUSED_VARS(x, n);

@@ -65,11 +65,24 @@ template <typename F, typename L, int NR, bool PAIRED> struct block_reader {
     }
 };
 
+// A token reads each weight once. Zen 4 and later can fetch such bytes without pushing others out of their caches.
+// Intel's cores would fetch them into L1 alone, which is too small for the distance.
+bool can_fetch_once() {
+#    if defined(__GNUC__) && LANES_X86 == 512
+    return __builtin_cpu_is("amd");
+#    else
+    return false;
+#    endif
+}
+
 // group g's share of SIZE bytes
-template <size_t SIZE, int N_GROUPS> LANES_INLINE void prefetch_share(const char * x, int g) {
+template <size_t SIZE, int N_GROUPS> LANES_INLINE void prefetch_share(const char * x, int g, bool once = false) {
     constexpr int n_lines = (SIZE + 63) / 64;
 
-    prefetch(x + g * n_lines / N_GROUPS * 64, ((g + 1) * n_lines / N_GROUPS - g * n_lines / N_GROUPS) * 64);
+    const char * start = x + g * n_lines / N_GROUPS * 64;
+    const size_t n     = ((g + 1) * n_lines / N_GROUPS - g * n_lines / N_GROUPS) * 64;
+
+    once ? prefetch<true>(start, n) : prefetch(start, n);
 }
 
 template <typename F, typename L>
@@ -77,6 +90,8 @@ void multiply_one(const source & src, int64_t n_blocks, const column * col, int,
     using A = typename F::math;
 
     constexpr size_t n_ahead = R_ONE * W * sizeof(typename F::block);
+
+    const bool once = can_fetch_once();
 
     sums<A, 1, R_ONE, false> s;
 
@@ -90,7 +105,7 @@ void multiply_one(const source & src, int64_t n_blocks, const column * col, int,
 
         LANES_UNROLL
         for (int g = 0; g < F::n_groups; ++g) {
-            prefetch_share<n_ahead, F::n_groups>(src.ahead + ib * n_ahead, g);
+            prefetch_share<n_ahead, F::n_groups>(src.ahead + ib * n_ahead, g, once);
 
             row_group w[R_ONE];
 
