@@ -129,7 +129,7 @@ def test_a_fitting_argument_stays_and_another_does_not(chatting, schema, wish, k
     with contextlib.suppress(SchemaError):
         reply.read()
     values = [call.arguments["x"] for call in reply.tool_calls]
-    assert bool(reply._job.complaints) is not kept
+    assert bool(reply._job.complaints) is not (kept or "enum" in schema)  # The grammar itself keeps to an enum.
     if kept:
         assert list(map(str, values)) == [wish]
     elif "enum" in schema:

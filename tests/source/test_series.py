@@ -147,6 +147,7 @@ def test_our_fixes_apply_alone(base):
         "reuse",
         "disk",
         "reports",
+        "together",
     ]
     assert [entry.name for entry in fixes.patches] == [n for n in ours.groups["fixes"] if base in ours.patches[n].bases]
     assert {name for entry in fixes.patches for name in entry.trailer("Needs")} <= set(ours.groups["fixes"])

@@ -1,5 +1,6 @@
 """Checks that several requests at once share their prefix, the batches and a full cache."""
 
+import itertools
 import json
 import time
 from collections.abc import Callable
@@ -50,6 +51,30 @@ def _short_beside_long(build: Build) -> bool:
     return order == sorted(order, reverse=True) and set(order) == {0, 1}
 
 
+def _short_follows_long(build: Build) -> bool:
+    """The short request shares its start with the second of two long ones, and ends before the first is half done."""
+    shared = text(100, 2)
+    prompts = [text(1500, 1), [*shared, *text(1400, 3)], [*shared, *text(5, 4)]]
+    body = {"prompt": prompts, "n_predict": 1, "stream": True, "return_progress": True}
+    with connected(build, "-b", 128) as client, client.server.stream("/completion", **body) as lines:
+        events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    before = itertools.takewhile(lambda event: not event["stop"], events)
+    return all(event["prompt_progress"]["processed"] < 750 for event in before if "prompt_progress" in event)
+
+
+def _idle_sharing(build: Build) -> bool:
+    """One agent goes on while three are idle, in a cache that has no room for a second copy of what they share."""
+    prompts = [[*text(600, 1), *text(40, seed)] for seed in range(2, 6)]
+    for architecture in ("qwen35", "llama"):
+        with connected(build, "-c", 1024, architecture=architecture) as client:
+            replies = client.ask_all(prompts)
+            turns = [[*prompt, *reply["tokens"], 5] for prompt, reply in zip(prompts, replies, strict=True)]
+            client.ask(turns[0])
+            if any(reply["timings"]["prompt_n"] > 2 for reply in client.ask_all(turns[1:])):
+                return False
+    return True
+
+
 def _set_aside(build: Build) -> bool:
     with connected(build, *TIGHT) as client:
         client.ask_all([text(450, 1), text(450, 2)], 200, temperature=1, seed=1)
@@ -77,6 +102,8 @@ CHECKS: dict[str, Callable[[Build], bool]] = {
     "shared-prefix": _shared_prefix,
     "owner-cancelled": _owner_cancelled,
     "short-beside-long": _short_beside_long,
+    "short-follows-long": _short_follows_long,
+    "idle-sharing": _idle_sharing,
     "set-aside": _set_aside,
     "set-aside-media": _set_aside_media,
     "children-split-batch": _children_split_batch,

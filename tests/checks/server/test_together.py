@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llamaroll.checks.server import together
+from llamaroll.checks.server import together, vision
 from llamaroll.checks.server.client import connected, drafter, text
 from llamaroll.checks.server.together import SET_ASIDE, TIGHT
 from llamaroll.harness.loopback import ServerError
+from llamaroll.harness.server_models import WORDS
 
 pytestmark = pytest.mark.slow
 KINDS = pytest.mark.parametrize("architecture", ["qwen35", "nemotron_h", "lfm2", "kimi-linear", "deepseek4", "llama"])
@@ -47,7 +48,9 @@ def test_two_groups_each_decode_their_own_prefix(server_build):
 
 
 @KINDS
-@pytest.mark.parametrize("memory", [[], ["--cache-ram", 0], ["--no-gdn-replay"]], ids=["default", "no-ram", "no-replay"])
+@pytest.mark.parametrize(
+    "memory", [[], ["--cache-ram", 0], ["--no-gdn-replay"]], ids=["default", "no-ram", "no-replay"]
+)
 def test_two_replies_that_outgrow_the_cache_both_end(server_build, architecture, memory):
     with connected(server_build, *TIGHT, *memory, architecture=architecture) as client:
         replies = at_once(client, [text(450, 1), text(450, 2)], 200, temperature=1, seed=3)
@@ -85,3 +88,38 @@ def test_only_a_request_that_cannot_fit_alone_fails(server_build):
         with pytest.raises(ServerError, match="HTTP 400"):
             client.server.complete(text(1100, 2), 5)
         assert len(fits.result()["tokens"]) == 400
+
+
+@pytest.mark.quick
+def test_a_picture_that_is_tried_again_keeps_its_activated_adapter(server_build):
+    invocation = [WORDS.index("x"), WORDS.index("y")]
+    with connected(server_build, *TIGHT, "-c", 256, images=True, lora=True, invocation=invocation) as client:
+        client.ask_all([vision.prompt(f"a{vision.MARKER}bcdxyefg", vision.image(seed, 12, 12)) for seed in (1, 2)], 9)
+
+
+def when_begun(server, request):
+    """Waits until a slot has decoded some of a prompt."""
+    while not request.done() and not any(
+        slot.get("n_prompt_tokens", 0) > 100 for slot in server.http.get("/slots").json()
+    ):
+        pass
+
+
+@pytest.mark.parametrize("slot", [0, 1])
+def test_a_completion_gives_way_to_an_embedding(server_build, slot):
+    flags = (*TIGHT, "-c", 4096, "--embeddings", "--pooling", "last", "-b", 2, "-ub", 2)
+    with ThreadPoolExecutor() as threads, connected(server_build, *flags, architecture="llama") as client:
+        server = client.server
+        server.complete(text(3, 7), 1, id_slot=slot)  # The embedding then gets the other slot.
+        embedding = threads.submit(server.post, "/embedding", content=text(3900, 1))
+        when_begun(server, embedding)
+        client.ask(text(3900, 2), 9, id_slot=slot)
+        assert embedding.result() == server.post("/embedding", content=text(3900, 1))
+
+
+def test_a_short_prompt_with_other_adapters_does_not_wait_for_a_long_one(server_build):
+    with ThreadPoolExecutor() as threads, connected(server_build, "-b", 4, lora=True) as client:
+        long = threads.submit(client.server.complete, text(3900, 1), 1)
+        when_begun(client.server, long)
+        client.server.complete(text(2, 2), 2, lora=[{"id": 0, "scale": 0}])
+        assert not long.done()

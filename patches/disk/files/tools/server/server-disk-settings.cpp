@@ -31,11 +31,14 @@ void server_disk_settings::write(const fs::path & first) const {
     std::error_code ec;
 
     if (fs::exists(first, ec)) {
-        fs::create_directory(dir / "settings", ec);
+        const fs::path path = dir / "settings" / (std::to_string(server_slot_sum::of(text)) + ".v1");
 
-        std::ofstream(dir / "settings" / (std::to_string(server_slot_sum::of(text)) + ".v1"))
-            << first.lexically_relative(dir).generic_string() << "\n"
-            << text;
+        fs::create_directory(path.parent_path(), ec);
+        fs::permissions(path.parent_path(), fs::perms::owner_all, ec);
+
+        std::ofstream(path) << first.lexically_relative(dir).generic_string() << "\n" << text;
+
+        fs::permissions(path, fs::perms::owner_read | fs::perms::owner_write, ec);
     }
 }
 

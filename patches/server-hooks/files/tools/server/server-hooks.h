@@ -94,6 +94,9 @@ struct server_hook {
 
     virtual void before_launch(server_slot &, const server_task &) {}
 
+    // true if an idle slot is to stay in a unified cache when another task is launched
+    virtual bool keeps_cells(const server_slot &) { return false; }
+
     // raises n to the tokens that the slot's task shares with any prompt that this feature knows
     virtual void find_junction(const server_slot &, int32_t & /* n */) {}
 

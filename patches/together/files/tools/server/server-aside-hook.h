@@ -20,13 +20,17 @@ struct server_aside_hook : server_hook {
 
         const auto started = get_started();
 
-        if (!host.params.kv_unified || started.size() < 2 ||
-            !std::count(started.begin(), started.end(), &host.slots[batch.tokens[off].id_slot])) {
+        auto all = get_embeddings();
+
+        all.insert(all.end(), started.begin(), started.end());
+
+        if (!host.params.kv_unified || started.empty() || all.size() < 2 ||
+            !std::count(all.begin(), all.end(), &host.slots[batch.tokens[off].id_slot])) {
             return false;
         }
 
         // the others add their tokens to the next batch again. the server has taken out all drafts by now
-        for (auto * slot : started) {
+        for (auto * slot : all) {
             const int32_t n = std::count_if(batch.tokens.begin() + off, batch.tokens.end(),
                                             [&](const auto & token) { return token.id_slot == slot->id; });
 
@@ -95,6 +99,11 @@ struct server_aside_hook : server_hook {
         charge_cache();
     }
 
+    // or new embeddings could keep a request aside for ever
+    bool is_waiting(const server_slot & slot) override {
+        return !aside.empty() && slot.state == SLOT_STATE_STARTED && slot.task->need_embd();
+    }
+
     void describe(const server_slot & slot, json & fields) override {
         fields["is_set_aside"] = slot.task && aside.count(slot.task->id) > 0;
     }
@@ -125,6 +134,20 @@ struct server_aside_hook : server_hook {
         res.erase(
             std::remove_if(res.begin(), res.end(), [](const auto * slot) { return slot->state == SLOT_STATE_STARTED; }),
             res.end());
+
+        return res;
+    }
+
+    // those that keep their cells from one batch to the next. they are never set aside
+    std::vector<server_slot *> get_embeddings() const {
+        std::vector<server_slot *> res;
+
+        for (auto & slot : host.slots) {
+            if ((slot.state == SLOT_STATE_PROCESSING_PROMPT || slot.state == SLOT_STATE_DONE_PROMPT) &&
+                slot.task->need_embd() && slot.can_split()) {
+                res.push_back(&slot);
+            }
+        }
 
         return res;
     }
@@ -220,6 +243,10 @@ struct server_aside_hook : server_hook {
 
         auto started = get_started();
 
+        if (!get_embeddings().empty()) {
+            return false;
+        }
+
         if (!started.empty() && started.front()->task->id < task.id &&
             (started.size() >= cur.n_beside || !has_room(n_need + n_margin * (started.size() + 1), started))) {
             return false;
@@ -249,6 +276,8 @@ struct server_aside_hook : server_hook {
 
         slot.state  = cur.state;
         slot.prompt = std::move(cur.saved.prompt);
+
+        slot.prompt.marks.id_cells = -1;
 
         SLT_INF(slot, "going on with %d tokens\n", slot.prompt.n_tokens());
 

@@ -13,6 +13,32 @@ struct server_sharing_hook : server_hook {
         return true;
     }
 
+    // a prompt that comes back from the prompt cache has cells of its own
+    void before_select(const server_task &) override {
+        if (host.prompt_cache) {
+            for (auto & state : host.prompt_cache->states) {
+                state.prompt.marks.id_cells = -1;
+            }
+        }
+    }
+
+    // clearing it would free few cells, and its next turn would need room for a copy of the shared ones
+    bool keeps_cells(const server_slot & slot) override {
+        const server_prompt & prompt  = slot.prompt;
+        const auto            running = host.get_running();
+
+        return prompt.marks.id_cells >= 0 && std::any_of(running.begin(), running.end(), [&](const auto * other) {
+                   return other->prompt.marks.id_cells == prompt.marks.id_cells &&
+                          2 * server_reuse::get_common(prompt.tokens, *other->task) >= prompt.n_tokens();
+               });
+    }
+
+    void before_prompt(server_slot & slot) override {
+        if (slot.prompt.marks.id_cells < 0 || slot.prompt.tokens.empty()) {
+            slot.prompt.marks.id_cells = slot.task->id;
+        }
+    }
+
     void before_batch() override {
         for (const auto & slot : host.slots) {
             if (!is_waiting(slot)) {
@@ -35,6 +61,19 @@ struct server_sharing_hook : server_hook {
         return std::any_of(waits.begin(), waits.end(), [&](const wait & cur) {
             return cur.id_owner == slot.task->id && cur.n_tokens == slot.prompt.n_tokens();
         });
+    }
+
+    // the fewest tokens of a request that cannot end before this slot has decoded more
+    int32_t count_nearest_end(const server_slot & slot) const {
+        int32_t res = slot.task->n_tokens();
+
+        for (const auto & other : host.slots) {
+            if (other.state == SLOT_STATE_STARTED && waits[other.id].id_owner == slot.task->id) {
+                res = std::min(res, other.task->n_tokens());
+            }
+        }
+
+        return res;
     }
 
   private:

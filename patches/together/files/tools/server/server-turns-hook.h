@@ -2,7 +2,7 @@
 
 // shares each batch among the prompts, so that a long one neither holds up the other requests nor starves
 
-#include "server-reuse-hook.h"
+#include "server-sharing-hook.h"
 
 struct server_turns_hook : server_hook {
     using server_hook::server_hook;
@@ -10,30 +10,46 @@ struct server_turns_hook : server_hook {
     void before_prompts(int32_t n_room) override {
         shares.assign(host.slots.size(), INT32_MAX);
 
-        // a prompt is long if it needs more than one batch
-        std::vector<prompt> short_ones;
-        std::vector<prompt> long_ones;
+        std::vector<prompt> prompts;
 
-        server_slot * oldest      = nullptr;
-        bool          has_replies = false;
+        const server_slot * first       = nullptr;
+        bool                has_replies = false;
 
-        for (auto * slot : host.get_running()) {
+        for (const auto * slot : host.get_running()) {
             if (hooks.any(&server_hook::is_waiting, *slot)) {
                 continue;
             }
 
-            oldest = oldest ? oldest : slot;
+            first = first ? first : slot;
 
             if (slot->state == SLOT_STATE_GENERATING) {
                 has_replies = true;
-            } else if (!oldest->can_batch_with(*slot)) {
-                // or requests with other adapters could keep the oldest one out for ever
-                shares[slot->id] = 0;
             } else {
-                const int32_t n_left = slot->task->n_tokens() - hooks.get<server_reuse_hook>().count_done(*slot);
+                prompts.push_back({ slot->id, hooks.get<server_sharing_hook>().count_nearest_end(*slot) -
+                                                  hooks.get<server_reuse_hook>().count_done(*slot) });
+            }
+        }
 
-                (n_left > (int32_t) llama_n_batch(host.ctx_tgt) ? long_ones : short_ones)
-                    .push_back({ slot->id, n_left });
+        // a prompt is long if it needs more than one batch
+        const auto is_short = [&](const prompt & cur) { return cur.n_left <= (int32_t) llama_n_batch(host.ctx_tgt); };
+
+        // a batch has one set of adapters. the oldest request chooses it, and a short prompt does so every other time
+        if (!has_replies) {
+            const auto it = std::find_if(prompts.begin(), prompts.end(), is_short);
+
+            has_overtaken = !has_overtaken && it != prompts.end() && !first->can_batch_with(host.slots[it->id]);
+
+            first = has_overtaken ? &host.slots[it->id] : first;
+        }
+
+        std::vector<prompt> short_ones;
+        std::vector<prompt> long_ones;
+
+        for (const auto & cur : prompts) {
+            if (first->can_batch_with(host.slots[cur.id])) {
+                (is_short(cur) ? short_ones : long_ones).push_back(cur);
+            } else {
+                shares[cur.id] = 0;
             }
         }
 
@@ -76,6 +92,8 @@ struct server_turns_hook : server_hook {
     std::vector<int32_t> shares;
 
     uint32_t n_rounds = 0;
+
+    bool has_overtaken = false;
 
     // prompts of like length end sooner one after the other. so only a far shorter one gets a half beside the oldest
     void share_out(const std::vector<prompt> & prompts, int32_t n_room) {
