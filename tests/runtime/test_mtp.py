@@ -1,3 +1,6 @@
+import logging
+import re
+
 import numpy as np
 import pytest
 import support
@@ -57,6 +60,17 @@ def test_after_any_acceptance_the_head_drafts_what_a_fresh_one_does(model, monke
             assert drafted == draft(
                 context._engine.native, fresh._inner.state().slot.id, length - 1, sequence.tokens[length - 1]
             )
+
+
+@pytest.mark.parametrize("unified", [False, True])
+def test_the_heads_cache_is_about_as_large_as_the_targets(model, caplog, unified):
+    """In a unified cache each sequence's length is the whole cache's, so it must not be counted for each of them."""
+    model.context(length=256, unified=unified)  # The first context may open another, to ask about the same bits.
+    caplog.clear()
+    with caplog.at_level(logging.DEBUG, "llamaroll.llama"):
+        model.context(sequences=8, length=1024, unified=unified)
+    target, head = map(int, re.findall(r": n_ctx += (\d+)", caplog.text))
+    assert target == 8 * 1024 and target + 8 * 3 <= head <= target + 8 * 256  # llama.cpp pads each sequence to 256.
 
 
 def test_a_head_that_is_missing(load):
