@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import ctypes
+import inspect
 import itertools
 import warnings
 import weakref
@@ -19,7 +20,7 @@ from llama_cpp.llama_cache import LlamaRAMCache
 from llamaroll import _cpus
 from llamaroll._errors import ArgumentError, LlamarollError
 from llamaroll.compat import _openai
-from llamaroll.compat._grammars import Grammars
+from llamaroll.compat._grammars import Follower, Grammars
 from llamaroll.compat._prompts import Formatter, Quoting
 from llamaroll.models import header
 from llamaroll.native.context import Logits
@@ -134,6 +135,8 @@ class Llama(llama_cpp.Llama):
         self._checkpoints = Checkpoints()
         self._evaluated = self._text_from = 0
         self._next_is_prompt = self._generating = self._parted = self._copying_state = False
+        self._max_tokens = 0
+        """The limit of the completion that is about to call `generate`, which may hold tokens back. 0 is none."""
         self._scores_missing = False
         """Whether `scores` lacks the logits of some of the tokens."""
         self._scores_for_logprobs = False
@@ -192,17 +195,17 @@ class Llama(llama_cpp.Llama):
             raise ArgumentError(f"Requested tokens ({count}) exceed context window of {self._n_ctx}")
 
     def _init_sampler(self, *arguments: Any, **options: Any) -> Any:
-        if follower := self._grammars.follower(options["grammar"]) if options.get("grammar") else None:
-            options |= {"grammar": None, "logits_processor": [*(options.get("logits_processor") or ()), follower]}
-        sampler = super()._init_sampler(*arguments, **options)
-        sampler.follower = follower
-        return sampler
+        """A schema arrives here only from `sample`, which draws a text's first token."""
+        return super()._init_sampler(*arguments, **self._following(options)[1])
 
-    def sample(self, *arguments: Any, **options: Any) -> int:
-        token: int = super().sample(*arguments, **options)
-        if follower := getattr(self._sampler, "follower", None):
-            follower.accept(token)
-        return token
+    def _following(self, options: dict[str, Any]) -> tuple[Follower | None, dict[str, Any]]:
+        """Return the follower of the options' schema, and options in which it takes the grammar's place."""
+        if follower := self._grammars.follower(options["grammar"]) if options.get("grammar") else None:
+            options = options | {
+                "grammar": None,
+                "logits_processor": [*(options.get("logits_processor") or ()), follower],
+            }
+        return follower, options
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
         quoted = self._quoting.tokenize(text, add_bos=add_bos) if special else None
@@ -304,6 +307,7 @@ class Llama(llama_cpp.Llama):
         if wanted != self._logits_all and (wanted or self._scores_for_logprobs):
             self._store_scores(every=wanted)
             self._scores_for_logprobs = wanted
+        self._max_tokens = max(options.get("max_tokens") or 0, 0)
         yield from super()._create_completion(*arguments, **options)
 
     def _checkpoint(self, *, temporary: bool = False) -> None:
@@ -335,9 +339,23 @@ class Llama(llama_cpp.Llama):
         return True
 
     def generate(self, tokens: Sequence[int], *more: Any, **options: Any) -> Generator[int, Sequence[int] | None, None]:
+        most, self._max_tokens = self._max_tokens or self._n_ctx, 0
+        names = list(inspect.signature(super().generate).parameters)[1:]
+        follower, options = self._following(dict(zip(names, more, strict=False)) | options)
+        if not follower:
+            yield from self._generate(tokens, options)
+            return
+        prompt = [*([] if options.pop("reset", True) else self._input_ids.tolist()), *tokens]
+        for token in follower.run(
+            lambda new: self._generate(prompt + new, options), min(most, self._n_ctx - len(prompt))
+        ):
+            if (yield token):
+                raise ArgumentError("tokens cannot be sent into a text that follows a schema. Start another.")
+
+    def _generate(self, tokens: Sequence[int], options: dict[str, Any]) -> Generator[int, Sequence[int] | None, None]:
         if options.get("stopping_criteria") is not None:
             self._keep_all_scores()
-        steps, sent = super().generate(tokens, *more, **options), None
+        steps, sent = super().generate(tokens, **options), None
         self._next_is_prompt = True
         while True:
             # The flags hold only during a step, so a stream that is paused or abandoned affects no other call.

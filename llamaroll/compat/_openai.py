@@ -43,11 +43,11 @@ def _is_list_of_dicts(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(each, dict) for each in value)
 
 
-def rules_of(field: str, given: object) -> tuple[Schema, str]:
-    """Return a schema and its Lark rule. For a bad schema, llama-cpp-python would silently fall back to any JSON."""
+def rules_of(field: str, given: object) -> tuple[Schema, guide.Rules]:
+    """Return a schema and its Lark rules. For a bad schema, llama-cpp-python would silently fall back to any JSON."""
     try:
         schema = Schema("this", given)
-        return schema, guide.rules_of(schema, space=r"\x20").strict  # Its replies have always had one line.
+        return schema, guide.rules_of(schema, space=r"\x20")  # Its replies have always had one line.
     except ArgumentError as error:
         raise FieldError(field, str(error)) from None
 

@@ -277,6 +277,10 @@ class Context(Handle):
         flags = self._c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
         return int(flags | (self._c.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE if device else 0))
 
+    def state_size(self, seq: int) -> int:
+        """The bytes that `save` would give for a sequence."""
+        return int(self._c.llama_state_seq_get_size_ext(self.pointer, self._checked(seq), 0))
+
     def save(self, seq: int, *, partial: bool = False, device: bool = False, masked: bool = False) -> bytes:
         """The state of a sequence, or of ALL. `masked` asks for the cells behind a sliding window too."""
         c, context = self._c, self.pointer

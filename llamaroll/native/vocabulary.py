@@ -85,12 +85,19 @@ class Vocabulary:
             return [token for token in (tokens[i] for i in range(count[0])) if 0 <= token < self._model.vocabulary]
 
     @functools.cached_property
-    def spacings(self) -> dict[bytes, list[int]]:
-        """The tokens by their bytes without white space around them."""
-        found: dict[bytes, list[int]] = {}
-        for token in self.alphabetical:
-            found.setdefault(self.pieces[token].strip(), []).append(token)
-        return found
+    def blanks(self) -> list[int]:
+        """The tokens that are white space."""
+        return [token for token in self.alphabetical if self.pieces[token].isspace()]
+
+    @functools.cached_property
+    def twins(self) -> list[int]:
+        """The byte tokens for which there is also an ordinary token."""
+        c, pieces = self._c, self.pieces
+        with self._model.in_use():
+            single = {token for token in self.alphabetical if len(pieces[token]) == 1}
+            raw = {token for token in single if c.llama_vocab_get_attr(self._pointer, token) & c.LLAMA_TOKEN_ATTR_BYTE}
+        ordinary = {pieces[token] for token in single - raw}
+        return sorted(token for token in raw if pieces[token] in ordinary)
 
     @functools.cached_property
     def start(self) -> list[int]:

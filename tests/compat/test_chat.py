@@ -1,6 +1,7 @@
 """OpenAI's chat requests, through `create_chat_completion` and through the server."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -222,6 +223,41 @@ for schema in (ones, ones | {"uniqueItems": True}):
         print("refused")
 """
     assert support.python("-c", program, chat_model).stdout.split() == ["9", "refused"]
+
+
+def test_a_value_arrives_as_it_was_written_or_is_sampled_again(chat_model):
+    program = """
+import json, sys
+from llamaroll.compat import Llama
+from llama_cpp import LlamaGrammar
+llm = Llama(sys.argv[1], n_threads=1, n_threads_batch=1, verbose=False)
+for schema, wish, limit in json.loads(sys.argv[2]):
+    script, end = llm.tokenize(wish.encode(), add_bos=False), llm.tokenize(b'"]', add_bos=False)
+    def wanting(tokens, logits):
+        logits[[*end, 2]] += 100
+        logits[[*script, 2][min(len(tokens) - 2, len(script))]] += 1000
+        return logits
+    options = {"grammar": LlamaGrammar.from_json_schema(json.dumps(schema)), "logits_processor": [wanting]}
+    whole = llm([5, 6], max_tokens=limit, temperature=0, **options)["choices"][0]
+    parts = [each["choices"][0]["text"] for each in llm([5, 6], max_tokens=limit, temperature=0, stream=True, **options)]
+    print(json.dumps([whole["text"], whole["finish_reason"], parts]))
+"""
+    unit, date = {"type": "number", "minimum": 0, "maximum": 1}, {"type": "string", "format": "date"}
+    unique = {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 2, "uniqueItems": True}
+    cases = [
+        (unit, "2.5e-05", 40),
+        ({"type": "integer", "maximum": 5000}, "1e3", 40),
+        ({"type": "array", "items": unit}, "[0.5,85]", 40),
+        (date, '"2023-02-29"', 40),
+        (unique, '["a","a"]', 40),
+        (date, '"2023-02-28"', 4),
+    ]
+    found = list(map(json.loads, support.python("-c", program, chat_model, json.dumps(cases)).stdout.splitlines()))
+    texts, finishes, streams = zip(*found, strict=True)
+    assert (list(map("".join, streams)), finishes) == (list(texts), ("stop",) * 5 + ("length",))
+    assert (texts[:2], texts[4:]) == (("2.5e-05", "1e3"), ('["a","b"]', '"202'))
+    assert json.loads(texts[2])[0] == 0.5 and 0 <= json.loads(texts[2])[1] <= 1
+    assert re.fullmatch('"2023-02-2[0-8]"', texts[3])
 
 
 def test_a_huge_or_deep_input_is_refused_before_it_is_tokenized(chat_model):

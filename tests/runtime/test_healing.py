@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 import pytest
+from scripted import TOOLS
 
 import llamaroll
 
@@ -77,6 +78,19 @@ def test_a_resumed_reply_finishes_its_word(model):
     chat = llamaroll.Conversation(model.context(), ["Hi", {"role": "assistant", "content": "import pyp"}])
     assert chat.resume(logit_bias={token(model, "pyplot"): 100}, max_tokens=1).read() == "lot"
     assert chat.messages[-1]["content"] == "import pyplot"
+
+
+def test_a_grammar_begins_after_the_prompt_and_may_finish_its_word(model):
+    grammar = '# The root.\nroot ::= "lot" | "(" root ")" | "root" [root]'
+    reply = model.generate("import pyp", grammar=grammar, logit_bias={(pyplot := token(model, "pyplot")): 100})
+    assert (reply.read(), reply.tokens) == ("lot", [pyplot])
+    bias = {token(model, "r"): 100, token(model, "t"): 50, pyplot: -100}
+    assert model.generate("import pyp", grammar=grammar, logit_bias=bias).read() == "rootr"
+
+
+def test_a_resumed_reply_with_tools_finishes_its_word(model):
+    messages = ["Hi", {"role": "assistant", "content": "import pyp"}]
+    assert model.chat(messages, tools=TOOLS, logit_bias={token(model, "pyplot"): 100}, max_tokens=1).read() == "lot"
 
 
 def test_a_hook_sees_the_whole_prompt(model):

@@ -198,6 +198,25 @@ def test_a_value_arrives_as_it_was_written(chatting, schema, wish):
     assert model.generate("Hi", schema=schema, **wanting(model, wish)).read_value() == json.loads(wish)
 
 
+@pytest.mark.parametrize("bounds", [{}, {"minimum": 0, "maximum": 5000}])
+def test_an_integer_may_have_an_exponent_and_is_still_an_integer(chatting, bounds):
+    model, integer = chatting(), {"type": "integer"} | bounds
+    schema = {"type": "array", "prefixItems": [integer, {"anyOf": [{"type": "null"}, integer]}, {"type": "number"}]}
+    found = model.generate("Hi", schema=schema, **wanting(model, "[1e3,2.5e2,1e3]")).read_value()
+    assert repr(found) == "[1000, 250, 1000.0]"
+    assert repr(called(model, taking(integer), x="1e3")) == "{'x': 1000}"
+    assert type(called(model, taking(integer), x="2.5")["x"]) is int
+
+
+def test_a_model_that_never_ends_a_number_is_held_to_its_bounds(chatting):
+    model = chatting()
+    ones = {model.tokenize("1", start=False)[0]: 100, model.tokenize("<|im_end|>", start=False)[0]: 50}
+    reply = model.generate(
+        [5], schema={"type": "integer", "minimum": 0, "maximum": 120}, logit_bias=ones, max_tokens=200
+    )
+    assert list(reply) == ["1", "1", "1"]
+
+
 def test_a_number_out_of_bounds_is_never_shown_and_spoils_no_other(chatting):
     model, schema = (
         chatting(),

@@ -6,10 +6,12 @@ import math
 from collections import Counter
 
 import numpy as np
+import pydantic
 import pytest
 from scripted import saying
 
 import llamaroll
+from llamaroll.runtime.memory import branches
 
 DIGIT = {"properties": {"n": {"type": "integer", "minimum": 1, "maximum": 9}}, "required": ["n"], "type": "object"}
 PROMPT = [*range(10, 40)]
@@ -72,22 +74,91 @@ def test_each_text_is_tried_once_with_or_without_drafts(load, architecture, temp
     assert orders[0] == orders[1]
 
 
-def test_a_try_decodes_only_what_it_does_not_share_with_the_last(load, decoded):
-    """The tries part at four places, some of them far beyond the window."""
-    model, asked = load("qwen35", text=True), []
+@pytest.mark.parametrize("architecture", ["qwen35", "llama"])
+@pytest.mark.parametrize("room", [True, False])
+def test_a_try_decodes_only_what_it_shares_with_no_earlier_one(load, decoded, monkeypatch, architecture, room):
+    """The tries part at four places, some of them far beyond the window. Without room, only the last try is kept."""
+    model, asked = load(architecture, text=True), []
+    monkeypatch.setattr(branches, "_COPY_COST", 1e-3)  # A test model's weights are hardly larger than its state.
+    monkeypatch.setattr(branches, "_MOST", 64 * room)
 
     def hook(tokens, logits):
         logits[:], logits[A] = -np.inf, 0
         logits[B] = 0 if len(tokens) - len(PROMPT) in (5, 17, 30, 38) else -np.inf
 
-    (sequence := model.context(length=128).sequence()).extend(PROMPT)
+    (sequence := model.context(length=128, precise=True).sequence()).extend(PROMPT)
     decoded.clear()
     options = {"logits_hook": hook, "max_tokens": 40, "temperature": 1, "seed": 1, "logprobs": 0}
     reply = sequence.generate(verify=lambda text: asked.append(text) or len(asked) == 12, **options)
     assert reply.read() == asked[-1]
     shared = [next(i for i in range(40) if one[i] != other[i]) for one, other in itertools.pairwise(asked)]
-    assert (sum(decoded), reply.statistics.decoded_again) == (12 * 39 - sum(shared), 0)
-    assert reply.logprobs == model.score(PROMPT, [reply.tokens])[0] or not model.context().same_bits
+    prefixes = {text[:length] for text in asked for length in range(1, 40)}
+    assert (sum(decoded), reply.statistics.decoded_again) == (len(prefixes) if room else 12 * 39 - sum(shared), 0)
+    (fresh := model.context(length=128, precise=True).sequence()).extend(PROMPT)
+    assert reply.logprobs == fresh.score(reply.tokens)
+    assert np.array_equal(sequence.logits, fresh.extend(reply.tokens))
+
+
+def test_a_verified_value_has_the_models_odds_among_those_that_are_left(chatting):
+    """The model likes 1 best, and white space as much. Neither may change the odds of 2 against 3."""
+    model, seen = chatting(architecture="mamba2"), Counter()
+    odds = {model.tokenize(word, start=False)[0]: each for word, each in {"1": 500, "2": 1, "3": 3}.items()}
+    schema = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 1, "maxItems": 1}
+
+    def hook(_, logits):
+        logits[:], logits[list(odds)] = -30, np.log(list(odds.values()))
+        logits[model.tokenize(" \n", start=False)] = np.log(500)
+
+    for seed in range(120):
+        asked = []
+        options = {"schema": schema, "logits_hook": hook, "temperature": 1, "seed": seed}
+        seen[
+            model.generate(
+                [5], verify=lambda text, asked=asked: asked.append(text) or "1" not in text, **options
+            ).read()
+        ] += 1
+        assert len(asked) <= 2
+    assert seen.keys() == {"[2]", "[3]"} and 18 < seen["[2]"] < 43, seen
+
+
+class NotThirteen(pydantic.BaseModel):
+    n: int
+
+    @pydantic.field_validator("n")
+    @classmethod
+    def is_not_thirteen(cls, n):
+        assert n != 13
+        return n
+
+
+def preferring(model, texts):
+    """A hook for a model that writes these texts with these odds, after a prompt of one token."""
+    paths = {tuple(model.tokenize(text + "<|im_end|>", start=False)): odds for text, odds in texts.items()}
+
+    def hook(tokens, logits):
+        shares, count = np.full(len(logits), 1e-12), len(tokens) - 1
+        for path, odds in paths.items():
+            if path[:count] == tokens[1:]:
+                shares[path[count]] += odds
+        return np.log(shares)
+
+    return hook
+
+
+def test_a_validator_rules_out_a_value_and_not_its_first_token(chatting):
+    model, seen = chatting(architecture="mamba2"), Counter()
+    hook = preferring(model, {'{"n":13}': 90, '{"n":13 }': 50, '{"n":130}': 3, '{"n":14}': 2, '{"n":2}': 1})
+    assert model.generate([5], schema=NotThirteen, logits_hook=hook).read_value().n == 130
+    for seed in range(120):
+        seen[model.generate([5], schema=NotThirteen, logits_hook=hook, temperature=1, seed=seed).read_value().n] += 1
+    assert seen.keys() == {130, 14, 2}
+    assert sum((seen[n] - expected) ** 2 / expected for n, expected in {130: 60, 14: 40, 2: 20}.items()) < 10, seen
+
+
+def test_a_repeated_string_gives_way_to_the_next_best(chatting):
+    model, schema = chatting(), {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    hook = preferring(model, {'["Oslo","Oslo"]': 90, '["Oslo","Osaka"]': 3, '["Oslo","Rome"]': 1})
+    assert model.generate([5], schema=schema, logits_hook=hook).read_value() == ["Oslo", "Osaka"]
 
 
 def test_a_reject_that_never_objects_changes_nothing(load):

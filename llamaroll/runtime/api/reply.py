@@ -29,7 +29,7 @@ class ReplyReader(Reader):
         """`finished` gets the message once it is complete or cancelled."""
         super().__init__(job)
         self._turn, self._finished, self._parser = turn, finished, GrowingParser(turn.session)
-        self._complaints = 0
+        self._setbacks = 0
         self._whole: dict[str, Any] | None = None
         self.tool_calls: list[ToolCall] = []
 
@@ -50,8 +50,9 @@ class ReplyReader(Reader):
 
     def collect(self) -> str:
         job, session, start = self.job, self._turn.session, self.job.text.shown
-        if self._complaints != len(job.complaints):  # A tool call that the parser has read was taken back.
-            self._complaints, self._parser, start = len(job.complaints), GrowingParser(session), 0
+        # The judge has used the session's parser, or a tool call that the parser has read was taken back.
+        if self._setbacks != (setbacks := len(job.complaints) + job.text.retractions):
+            self._setbacks, self._parser, start = setbacks, GrowingParser(session), 0
         shown = self._text.tell()
         job.text.show(final=bool(job.finish))
         if job.finish:
@@ -80,7 +81,7 @@ class ReplyReader(Reader):
     def _call(self, index: int, parsed: dict[str, str]) -> ToolCall:
         # Some templates insist on ids of nine letters and digits.
         name = parsed["id"] or f"call{self._turn.earlier_calls + index:05}"
-        return ToolCall(name, parsed["name"], json.loads(parsed["arguments"] or "{}"))
+        return ToolCall(name, parsed["name"], self._turn.schemas[parsed["name"]].parsed(parsed["arguments"] or "{}"))
 
 
 class Reply(Generation):

@@ -12,7 +12,7 @@ from llamaroll.runtime.api.messages import Message
 from llamaroll.runtime.generate import guide, objects
 from llamaroll.runtime.generate.form import Form, form_of, joined
 from llamaroll.runtime.generate.options import CheckedOptions
-from llamaroll.runtime.generate.schema import Complaint, Schema, find
+from llamaroll.runtime.generate.schema import Complaint, Schema, changed, find
 from llamaroll.runtime.memory.engine import require_room
 from llamaroll.runtime.memory.weights import Weights
 
@@ -88,7 +88,7 @@ class Turn:
         options: CheckedOptions,
     ) -> None:
         """`schemas` are those of the request's tools. The options gain the template's stop strings."""
-        self._weights, self._schemas = weights, schemas
+        self._weights, self.schemas = weights, schemas
         choice, callable_tools = _chosen(tool_choice, request.tools, constrained=options.constrained)
         request = replace(request, tool_choice=choice)
         if request.resume and options.constrained:
@@ -121,7 +121,10 @@ class Turn:
         except CommonError as error:
             raise ArgumentError(f"tools give no usable grammar ({str(error)[:200]}).") from None
         judge = self._judge_of(self._calls_complaint) if request.tools else None
-        return session, Form(session.preserved, grammar, judge=judge, ends=session.stops, hidden=True)
+        form = Form(session.preserved, judge=judge, ends=session.stops, hidden=True)
+        if grammar:  # Until a call begins, it allows any text. That does not hold if a call is required.
+            form = replace(form, grammar=lambda _: grammar, heals=request.tool_choice != "required")
+        return session, form
 
     def _constrained(self, request: Request, options: CheckedOptions) -> tuple[Session, Form]:
         weights, form = self._weights, form_of(self._weights, options)
@@ -190,7 +193,7 @@ class Turn:
             start = find(message[field].strip(), text, start).stop
         for call in message["calls"]:
             start = find(call["name"], text, start).stop
-            if found := self._schemas[call["name"]].complaint(call["arguments"] or "{}", text, start):
+            if found := self.schemas[call["name"]].complaint(call["arguments"] or "{}", text, start):
                 return replace(found, message=f"the call of {call['name']}, {found.message}")
         return None
 
@@ -198,7 +201,7 @@ class Turn:
 def _for_the_grammar(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     if not (parameters := tool["function"].get("parameters")):
         return tool
-    return {**tool, "function": tool["function"] | {"parameters": objects.merged(parameters)}}
+    return {**tool, "function": tool["function"] | {"parameters": changed(objects.merged(parameters), guide.as_number)}}
 
 
 def _chosen(choice: ToolChoice, tools: Sequence[Mapping[str, Any]], *, constrained: bool) -> tuple[str, Sequence[Any]]:

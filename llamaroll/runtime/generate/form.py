@@ -1,5 +1,6 @@
 """What a generation's text has to look like, apart from bans and stops."""
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,10 @@ def joined(pieces: Sequence[Piece]) -> str:
 class Form:
     visible: Container[int] = ()
     """The control tokens that show in the text."""
-    grammar: Grammar | None = None
+    grammar: Callable[[str], Grammar] | None = None
+    """It gives llama.cpp's grammar, for a reply that first writes this end of its prompt again."""
+    heals: bool = True
+    """Whether the prompt's last tokens may be taken back."""
     rules: str = ""
     """Rules in llguidance's Lark, of which one is named `answer`."""
     strict: str = ""
@@ -45,7 +49,7 @@ def form_of(weights: Weights, options: CheckedOptions) -> Form:
     """Return the form that the options ask for. A grammar reads a control token as its text, so those show."""
     everything = range(weights.native.vocabulary)
     if options.grammar:
-        return Form(everything, next_token.grammar_of(weights, options.grammar))
+        return Form(everything, functools.partial(next_token.grammar_of, weights, options.grammar))
     if options.regex or options.choices:
         text = guide.rule_of_regex(options.regex) if options.regex else guide.one_of(options.choices)
         return Form(everything, rules=f"answer: TEXT\nTEXT: {text}")
@@ -55,6 +59,7 @@ def form_of(weights: Weights, options: CheckedOptions) -> Form:
     def judge(pieces: Sequence[Piece]) -> Complaint | None:
         return schema.complaint(text := joined(pieces), text, 0)
 
-    strict, exact, loose = guide.rules_of(schema)
+    # A value has countless spacings, so the tries at one that is likely and refused would never run out.
+    strict, exact, loose = guide.rules_of(schema, space=None) if options.retries else guide.rules_of(schema)
     stricter = f"answer: {strict}" * (strict != loose)
     return Form(everything, rules=f"answer: {loose}", strict=stricter, judge=judge, held=not exact)

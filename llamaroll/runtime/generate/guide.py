@@ -66,6 +66,8 @@ class Guide:
         self._matcher = llguidance.LLMatcher(tokens, lark, log_level=0, limits=_LIMITS)
         self.start = self._read = start
         self._size = tokens.vocab_size
+        self.applies: Callable[[], bool] = lambda: True
+        """While this is false, the guide allows every token."""
 
     def take_back(self, length: int) -> None:
         if length < self._read:
@@ -78,8 +80,13 @@ class Guide:
         self._read += self._matcher.try_consume_tokens(tokens[self._read :])
         return self._read
 
+    def is_complete(self, tokens: list[int]) -> bool:
+        return self.follows(tokens) == len(tokens) and self._matcher.is_accepting()
+
     def allowed(self, tokens: list[int]) -> NDArray[np.bool_]:
         """Return for each token of the vocabulary whether it may follow `tokens`."""
+        if not self.applies():
+            return np.ones(self._size, bool)
         self.take_back(len(tokens))
         self._matcher.consume_tokens(tokens[self._read :])
         self._read = len(tokens)
@@ -102,6 +109,19 @@ def _without_pattern(schema: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in schema.items() if key != "pattern"}
 
 
+def as_number(schema: dict[str, Any]) -> dict[str, Any]:
+    """Let an integer be written as any number, such as `1e3`. No grammar has exponents for it, or keeps their bounds.
+
+    An integer that has at most two digits needs none.
+    """
+    kinds = found if isinstance(found := schema.get("type"), list) else [found]
+    low, high = (schema.get(f"m{end}", schema.get(f"exclusiveM{end}")) for end in ("inimum", "aximum"))
+    if "integer" not in kinds or (low is not None and high is not None and low > -100 and high < 100):
+        return schema
+    kinds = [each for each in kinds if each not in ("integer", "number")]
+    return _unbounded(schema | {"type": [*kinds, "number"] if kinds else "number"})
+
+
 def _unbounded(schema: dict[str, Any]) -> dict[str, Any]:
     kinds = schema.get("type", "number")
     fractional = "number" in kinds if isinstance(kinds, list) else kinds == "number"
@@ -118,11 +138,17 @@ class Rules(NamedTuple):
     """This has no bounds on numbers. With bounds, llguidance allows no exponent, and would cut `1e-05` to `1`."""
 
 
-def rules_of(schema: Schema, space: str = _SPACE) -> Rules:
-    """`space` is the regular expression of the white space that may stand between two parts."""
+def rules_of(schema: Schema, space: str | None = _SPACE) -> Rules:
+    """`space` is the regular expression of the white space that may stand between two parts.
+
+    With None, one space follows each comma and colon, and there are no others.
+    """
+    spacing: dict[str, object] = {"whitespace_pattern": space}
+    if space is None:
+        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
     def rule(value: dict[str, Any], *, lenient: bool) -> str:
-        options = {"whitespace_pattern": space, "lenient": lenient, "coerce_one_of": lenient}
+        options = spacing | {"lenient": lenient, "coerce_one_of": lenient}
         return f"%json {json.dumps(value | {'x-guidance': options | {'json_allow_general_unicode_escapes': True}})}"
 
     if objects.depth(schema.json) > _MOST_LEVELS:
@@ -135,9 +161,8 @@ def rules_of(schema: Schema, space: str = _SPACE) -> Rules:
     for attempt, simpler in enumerate(tries):
         if not (fault := _fault(strict := rule(simpler, lenient=bool(attempt)))):
             unsure = re.search('"(format|minProperties)":', json.dumps(schema.json))
-            loose = (
-                strict if (free := changed(simpler, _unbounded)) == changed(simpler, dict) else rule(free, lenient=True)
-            )
+            free = changed(simpler, lambda each: _unbounded(as_number(each)))
+            loose = strict if free == changed(simpler, dict) else rule(free, lenient=True)
             loose = strict if loose is strict or _fault(loose) else loose
             return Rules(strict, not (attempt or schema.model or schema.older or unsure), loose)
     raise ArgumentError(f"{schema.field} gives no usable grammar ({_first_line(fault or '')}).")
@@ -152,7 +177,7 @@ def rule_of_value(schema: dict[str, Any]) -> str | None:
     elif pattern := schema.get("pattern"):
         around = '/[^"<\\n]*/'  # A pattern may match anywhere in its string.
         rule = f"{around * (pattern[0] != '^')} {_slashed(pattern)} {around * (pattern[-1] != '$')}"
-    elif bounds := {key: schema[key] for key in BOUNDS if key in schema}:
+    elif (bounds := {key: schema[key] for key in BOUNDS if key in schema}) or schema.get("type") == "integer":
         rule = f"%json {json.dumps(bounds | {'type': 'integer' if schema.get('type') == 'integer' else 'number'})}"
     else:
         return None

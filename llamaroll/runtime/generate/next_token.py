@@ -1,6 +1,7 @@
 """Chooses the next token: the bias, the penalties and the hook change the logits, and a grammar limits the draw."""
 
 import codecs
+import re
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -12,17 +13,26 @@ from llamaroll.native.context import Logits
 from llamaroll.runtime import arguments
 from llamaroll.runtime.generate.guide import Guide
 from llamaroll.runtime.generate.healing import Healing
-from llamaroll.runtime.generate.logprobs import log_sum
 from llamaroll.runtime.generate.options import CheckedOptions
 from llamaroll.runtime.generate.random_draw import LAST_RESORT, Odds
 from llamaroll.runtime.memory.weights import Weights
 
+_GBNF_PART = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|<[^>]*>|#.*|[\w-]+')
+"""A string, a class of characters, a token, a comment or a name."""
 
-def grammar_of(weights: Weights, gbnf: str) -> Grammar:
+
+def grammar_of(weights: Weights, gbnf: str, lead: str = "") -> Grammar:
+    """`lead` is a text that comes before the grammar's own."""
     if not weights.vocabulary.has_text:
         raise VocabularyError("this model has no tokenizer, so it cannot follow a grammar or a schema.")
     try:
-        return Grammar.parse(weights.native, gbnf)
+        grammar = Grammar.parse(weights.native, gbnf)
+        if not lead:
+            return grammar
+        name = "root-" + "x" * max(map(len, re.findall(r"[\w-]+", gbnf)))  # No rule has so long a name.
+        renamed = _GBNF_PART.sub(lambda part: name if part[0] == "root" else part[0], gbnf)
+        spelled = "".join(f"\\U{ord(each):08X}" for each in lead)
+        return Grammar.parse(weights.native, f'root ::= "{spelled}" {name}\n{renamed}')
     except CommonError as error:
         raise ArgumentError(f"grammar is not GBNF with a rule named root ({str(error)[:200]}).") from None
 
@@ -45,6 +55,8 @@ class TokenChooser:
         self._biased = arguments.tokens(options.logit_bias, weights.native.vocabulary)
         self._biases = np.array(list(options.logit_bias.values()), np.float32)
         self._suppressed = weights.vocabulary.suppressed
+        if options.retries and options.constrained:  # Each twin would double the spellings of a refused text.
+            self._suppressed = self._suppressed + weights.vocabulary.twins
         self._plain = not (
             options.logit_bias or options.penalties or options.logits_hook or grammar or self._suppressed
         )
@@ -68,25 +80,18 @@ class TokenChooser:
         """Return the token to follow `tokens`, or None if every token is ruled out or has been tried."""
         if self._plain and not (tried or self._guides or self._healing.rest(tokens)):
             return self._options.draw(row)
-        logits = self._healing.limit(self.allowed(row, tokens), tokens)
+        logits = self._healing.limit(self._guided(row, tokens), tokens)
         logits[list(tried)] = -np.inf
         return self._draw(logits, tokens, self._options.draw, masked=False)
 
     def weigh_and_choose(
-        self, row: Logits, tokens: list[int], tried: Collection[int], *, spacing: bool
+        self, row: Logits, tokens: list[int], tried: Collection[int]
     ) -> tuple[int | None, Odds | None]:
-        """Do `choose`, and also return how likely each token is when none has been tried.
-
-        With `spacing`, white space means nothing here, and other ways to space a tried text come last.
-        """
+        """Do `choose`, and also return how likely each token is when none has been tried."""
         logits, draw = self._healing.limit(self.allowed(row, tokens), tokens), self._options.draw
-        if self._fresh_grammar:
-            self._mask(logits, self._grammar_after(tokens))
         if logits.max() == -np.inf:
             return None, None
         odds = draw.weights(logits)
-        if spacing and tried:
-            self._put_off_respacing(odds, tried)
         logits[list(tried)] = -np.inf
 
         def redraw(logits: Logits) -> int:
@@ -96,24 +101,16 @@ class TokenChooser:
                 return draw.among(left)
             return draw(np.where(left > left.max() + LAST_RESORT / 2, logits, np.float32(-np.inf)))
 
-        token = self._draw(logits, tokens, redraw if tried else draw, masked=True)
-        if spacing and token is not None:
-            self._put_off_respacing(odds, [token])
-        return token, odds
-
-    def _put_off_respacing(self, odds: Odds, chosen: Collection[int]) -> None:
-        vocabulary, late = self._weights.vocabulary, np.zeros(len(odds), bool)
-        for word in {b"", *(vocabulary.pieces[token].strip() for token in chosen)}:
-            late[vocabulary.spacings.get(word, [])] = True
-        blank = [token for token in chosen if vocabulary.pieces[token].isspace()]
-        if blank:  # Whatever could come here can come after the space.
-            late[:] = True
-        late[list(chosen)] = False
-        odds[late] += 2 * LAST_RESORT
-        odds[blank] -= log_sum(odds)
+        return self._draw(logits, tokens, redraw if tried else draw, masked=True), odds
 
     def allowed(self, row: Logits, tokens: list[int]) -> Logits:
-        """Return the logits after the options and the guides have changed them."""
+        """Return the logits after the options, the guides and the grammar have changed them."""
+        logits = self._guided(row, tokens)
+        if self._fresh_grammar:
+            self._mask(logits, self._grammar_after(tokens))
+        return logits
+
+    def _guided(self, row: Logits, tokens: list[int]) -> Logits:
         logits = self._adjusted(row, tokens)
         logits[self._suppressed] = -np.inf
         for guide in self._guides:

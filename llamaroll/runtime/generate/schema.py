@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -101,6 +102,10 @@ def unwrapped(field: str, schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
+class _Number(float):
+    whole = False
+
+
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text} is too large")
@@ -153,7 +158,25 @@ class Schema:
 
     def value(self, data: str) -> Any:
         """Return what a text that fits stands for."""
-        return self.model.model_validate_json(data) if self.model else json.loads(data)
+        return self.model.model_validate_json(data) if self.model else self.parsed(data)
+
+    def parsed(self, data: str) -> Any:
+        """Parse JSON that fits. Where the schema wants an integer, `1e3` and `2.0` become one."""
+        import jsonschema
+        import referencing
+
+        def mark(validator: Any, kinds: Any, value: object, schema: object) -> Any:
+            if isinstance(value, _Number) and "integer" in kinds and "number" not in kinds:
+                value.whole = value.is_integer()
+            return self._validator.VALIDATORS["type"](validator, kinds, value, schema)
+
+        numbers: list[_Number] = []
+        value = json.loads(data, parse_float=lambda text: numbers.append(_Number(text)) or numbers[-1])  # type: ignore[func-returns-value]
+        if any(each.is_integer() for each in numbers):
+            marking = jsonschema.validators.extend(type(self._validator), {"type": mark})  # type: ignore[no-untyped-call]
+            marking(self._validator.schema, registry=referencing.Registry()).is_valid(value)
+        marks = iter(numbers)
+        return json.loads(data, parse_float=lambda text: int(Decimal(text)) if next(marks).whole else float(text))
 
     def complaint(self, data: str, text: str, start: int) -> Complaint | None:
         """Judge the JSON in `data`. The model wrote its values in `text` from `start` on, in JSON or in any markup."""
@@ -192,11 +215,14 @@ class Schema:
 def _wanted(error: Any) -> dict[str, Any]:
     # An optional value fails in each branch, but only in one for more than its type.
     while error.context and not isinstance(error.instance, dict | list):
-        error = min(error.context, key=lambda each: each.validator == "type")
+        error = min(error.context, key=lambda each: (each.validator == "type", each.validator_value != "integer"))
     keyword, value = error.validator, error.validator_value
     if not isinstance(error.instance, str):
-        bounded = type(error.instance) in (int, float) and keyword in BOUNDS
-        return {key: error.schema[key] for key in (*BOUNDS, "type") if bounded and key in error.schema}
+        if type(error.instance) not in (int, float) or keyword not in (*BOUNDS, "type"):
+            return {}
+        kinds = error.schema.get("type", "number")
+        bounds = {key: error.schema[key] for key in BOUNDS if key in error.schema}
+        return bounds | ({"type": "integer"} if "integer" in kinds and "number" not in kinds else {})
     if keyword in ("enum", "const"):
         return {"enum": [each for each in (value if keyword == "enum" else [value]) if isinstance(each, str)]}
     return {keyword: value} if keyword in ("format", "pattern") else {}

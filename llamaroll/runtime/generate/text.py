@@ -33,6 +33,8 @@ class Text:
         self._states: list[tuple[bytes, int]] = []
         """The decoder's state before each token."""
         self._stop: tuple[int, str] | None = None
+        self.retractions = 0
+        """How often text was taken back that had been shown."""
 
     @property
     def written(self) -> str:
@@ -84,6 +86,7 @@ class Text:
         if index == len(self._starts):
             return
         self._written, self._stop = self._written[: self._starts[index]], None
+        self.retractions += self._shown > len(self._written)
         self._settled, self._shown = min(self._settled, len(self._written)), min(self._shown, len(self._written))
         self._decoder.setstate(self._states[index])
         del self._starts[index:], self._states[index:]

@@ -12,7 +12,7 @@ model, and decodes only from where it turns to an untried token. All shares are 
 """
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -77,9 +77,13 @@ class Tries:
         """Rule out the untried tokens at the end of the text. After a new token, that is the text itself."""
         self._path[-1].untried = -np.inf
 
-    def rule_out(self, index: int, tokens: Iterable[int]) -> None:
+    def rule_out(self, index: int, tokens: Collection[int], weights: Odds | None = None) -> None:
+        """Go back to an index, and rule out tokens there. `weights` are those that `step` has left for that index."""
         del self._path[index + 1 :]
         self._path[index].children |= dict.fromkeys(tokens, _Node(left=-np.inf))
+        if weights is not None:
+            weights[list(tokens)] = -np.inf
+            self._path[index].untried = log_sum(weights)
 
     def forget(self, start: int, index: int) -> None:
         """Go back to an index, and count what branches off from `start` on as untried, unless it is ruled out."""

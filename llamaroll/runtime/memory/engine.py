@@ -11,7 +11,7 @@ from llamaroll.native.mtp import ContextWithHead
 from llamaroll.runtime.memory import checkpoints
 from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
 from llamaroll.runtime.memory.guard import Guard as Guard
-from llamaroll.runtime.memory.sequence_state import Current, SequenceState, Slot, StoredSequence
+from llamaroll.runtime.memory.sequence_state import Current, SequenceState, Slot, StoredSequence, common_prefix
 
 ROWS_AT_ONCE = 128
 """When every token needs its logits, a batch has at most this many. A row can take a megabyte."""
@@ -50,7 +50,7 @@ class Engine:
         self.guard, self.length, self._make, self._cells = guard, length, make, cells
         self.replay_window = native.window if native.replay else 0
         self._sequences, self._most_sequences = sequences[0], sequences[-1]
-        self._budget, self._ends = budget, ends
+        self.budget, self._ends = budget, ends
         self._checkpointing = native.model.recurrent and budget > 0
         self._open: weakref.WeakValueDictionary[int, SequenceState] = weakref.WeakValueDictionary()
         weakref.finalize(self, native.close).atexit = False
@@ -160,6 +160,13 @@ class Engine:
             sequence.agreed, sequence.checkpoints = len(stored.tokens), stored.checkpoints.copy()
             sequence.logits = found.logits if (found := sequence.checkpoints.at(len(stored.tokens))) else None
             self._evict()
+
+    def reusable(self, source: SequenceState | StoredSequence, tokens: list[int]) -> int:
+        """Estimate how many of the tokens need no decoding. Only a prefix that can be restored counts."""
+        common = common_prefix(source.tokens, tokens)
+        if not self.native.model.recurrent or common >= len(source.tokens) - self.replay_window:
+            return common
+        return source.checkpoints.restorable(common, replay_window=self.replay_window)
 
     # Changing a sequence's tokens
 
@@ -327,7 +334,7 @@ class Engine:
             self.catch_up(sequence)
             checkpoint = Checkpoint(len(sequence.tokens), sequence.slot.save(), logits)
             others = {each for other in self._open.values() for each in other.checkpoints.pinned()}
-            if checkpoint.size + sum(each.size for each in others) > self._budget:
+            if checkpoint.size + sum(each.size for each in others) > self.budget:
                 raise ContextFullError("the pinned checkpoints would not fit. Unpin one, or raise `checkpoint_bytes`.")
             sequence.checkpoints.pins |= {checkpoint.length}
             sequence.checkpoints.add(checkpoint)
@@ -356,4 +363,4 @@ class Engine:
             self.checkpoint(sequence, None)
 
     def _evict(self) -> None:
-        checkpoints.evict_to_budget([each.checkpoints for each in self._open.values()], self._budget)
+        checkpoints.evict_to_budget([each.checkpoints for each in self._open.values()], self.budget)

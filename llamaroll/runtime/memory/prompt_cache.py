@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from llamaroll.runtime.memory import checkpoints
 from llamaroll.runtime.memory.engine import Engine
-from llamaroll.runtime.memory.sequence_state import SequenceState, StoredSequence, common_prefix
+from llamaroll.runtime.memory.sequence_state import SequenceState, StoredSequence, common_prefix, stored_bytes
 from llamaroll.runtime.memory.turns import MAX_LANES, Turns, User
 from llamaroll.runtime.memory.weights import Weights
 
@@ -73,7 +72,7 @@ class PromptCache:
         if not free:
             free = [self._open() if len(self._lanes) < MAX_LANES else min(self._lanes, key=self._is_kept)]
         sources: list[SequenceState | StoredSequence] = [*(each.sequence for each in self._lanes), *self._parked]
-        reusable = {source: self._reusable(source, tokens) for source in sources}
+        reusable = {source: self._lanes[0].engine.reusable(source, tokens) for source in sources}
         lane, best = max(free, key=lambda each: reusable[each.sequence]), max(sources, key=reusable.__getitem__)
         stored = None
         if reusable[best] >= reusable[lane.sequence] + _WORTH_A_COPY:
@@ -93,13 +92,6 @@ class PromptCache:
         self._lanes.append(_Lane(engine, engine.open()))
         return self._lanes[-1]
 
-    def _reusable(self, source: SequenceState | StoredSequence, tokens: list[int]) -> int:
-        """Estimate how many of the tokens need no decoding. Only a prefix that can be restored counts."""
-        common, window = common_prefix(source.tokens, tokens), self._lanes[0].engine.replay_window
-        if not self.weights.native.recurrent or common >= len(source.tokens) - window:
-            return common
-        return source.checkpoints.restorable(common, replay_window=window)
-
     def _stored(self, source: SequenceState | StoredSequence, tokens: list[int]) -> StoredSequence:
         if isinstance(source, SequenceState):
             return next(each.engine.store(source) for each in self._lanes if each.sequence is source)
@@ -111,9 +103,5 @@ class PromptCache:
     def _park(self, stored: StoredSequence) -> None:
         self._parked = [each for each in self._parked if stored.tokens[: len(each.tokens)] != each.tokens]
         self._parked.append(stored)
-        while len(self._parked) > _MAX_PARKED or self._parked_bytes() > _PARKED_BYTES:
+        while len(self._parked) > _MAX_PARKED or stored_bytes(self._parked) > _PARKED_BYTES:
             del self._parked[0]
-
-    def _parked_bytes(self) -> int:
-        states = sum(len(each.state) + len(each.head) for each in self._parked)
-        return states + checkpoints.size(each.checkpoints for each in self._parked)

@@ -13,7 +13,7 @@ from typing import Any
 
 from llamaroll.native.context import Context, Logits
 from llamaroll.native.library import NativeError, RefusedError
-from llamaroll.runtime.memory.checkpoints import Checkpoints, How
+from llamaroll.runtime.memory.checkpoints import Checkpoints, How, size
 
 _versions = itertools.count()
 
@@ -76,6 +76,10 @@ class StoredSequence:
     """The messages, tools and variables, if the sequence is a conversation's."""
     long_rope: bool | None = None
     """Whether the state has the RoPE factors of a long context, as Phi-3's can. Earlier files do not say."""
+
+
+def stored_bytes(stored: Sequence[StoredSequence]) -> int:
+    return sum(len(each.state) + len(each.head) for each in stored) + size(each.checkpoints for each in stored)
 
 
 @dataclass(eq=False)
