@@ -238,8 +238,9 @@ for schema, wish, limit in json.loads(sys.argv[2]):
         logits[[*script, 2][min(len(tokens) - 2, len(script))]] += 1000
         return logits
     options = {"grammar": LlamaGrammar.from_json_schema(json.dumps(schema)), "logits_processor": [wanting]}
-    whole = llm([5, 6], max_tokens=limit, temperature=0, **options)["choices"][0]
-    parts = [each["choices"][0]["text"] for each in llm([5, 6], max_tokens=limit, temperature=0, stream=True, **options)]
+    options |= {"max_tokens": limit, "temperature": 0}
+    whole = llm([5, 6], **options)["choices"][0]
+    parts = [each["choices"][0]["text"] for each in llm([5, 6], stream=True, **options)]
     print(json.dumps([whole["text"], whole["finish_reason"], parts]))
 """
     unit, date = {"type": "number", "minimum": 0, "maximum": 1}, {"type": "string", "format": "date"}
@@ -251,11 +252,12 @@ for schema, wish, limit in json.loads(sys.argv[2]):
         (date, '"2023-02-29"', 40),
         (unique, '["a","a"]', 40),
         (date, '"2023-02-28"', 4),
+        ({"type": "string"}, '"ab東京"', 4),  # The limit falls inside a character, which llama-cpp-python finishes.
     ]
     found = list(map(json.loads, support.python("-c", program, chat_model, json.dumps(cases)).stdout.splitlines()))
     texts, finishes, streams = zip(*found, strict=True)
-    assert (list(map("".join, streams)), finishes) == (list(texts), ("stop",) * 5 + ("length",))
-    assert (texts[:2], texts[4:]) == (("2.5e-05", "1e3"), ('["a","b"]', '"202'))
+    assert (list(map("".join, streams)), finishes) == (list(texts), ("stop",) * 5 + ("length",) * 2)
+    assert (texts[:2], texts[4:]) == (("2.5e-05", "1e3"), ('["a","b"]', '"202', '"ab東'))
     assert json.loads(texts[2])[0] == 0.5 and 0 <= json.loads(texts[2])[1] <= 1
     assert re.fullmatch('"2023-02-2[0-8]"', texts[3])
 
