@@ -20,7 +20,7 @@ from llamaroll.native.context import Logits
 from llamaroll.runtime.generate import guide
 from llamaroll.runtime.generate.guide import Guide, Rules
 from llamaroll.runtime.generate.mending import Mender
-from llamaroll.runtime.generate.schema import Complaint, Schema
+from llamaroll.runtime.generate.schema import Complaint, Schema, SchemaError
 from llamaroll.runtime.generate.text import Text
 
 _plain_gbnf = llama_grammar.json_schema_to_gbnf
@@ -85,21 +85,26 @@ class Follower:
         return len(self.tokens) == count
 
     def run(self, generate: Callable[[list[int]], Iterator[int]], most: int) -> Iterator[int]:
-        """Yield up to `most` tokens, each once it is sure to stay. `generate` continues the tokens that it is given."""
+        """Yield each token once it is sure to stay. `generate` continues the tokens that it is given.
+
+        From `most` tokens on, nothing is held back. The caller stops there, or a little later to finish a character.
+        """
         given = 0
         while True:
             for token in generate(self.tokens):
                 if not self.accept(token):
                     break
-                last = token in self._ends or len(self.tokens) >= most
-                sure = len(self.tokens) if last else self._text.tokens_settled
-                yield from self.tokens[given:sure] + [token] * (token in self._ends)
-                given = sure
-                if last:
+                if token in self._ends:
+                    yield from [*self.tokens[given:], token]
                     return
+                sure = len(self.tokens) if len(self.tokens) >= most else self._text.tokens_settled
+                yield from self.tokens[given:sure]
+                given = sure
             else:
                 yield from self.tokens[given:]
                 return
+            if len(self.tokens) < given:
+                raise SchemaError("the model's text broke its schema as it reached its limit. Raise `max_tokens`.")
 
     def _mend(self, complaint: Complaint) -> None:
         floor = self._text.tokens_settled
