@@ -117,7 +117,7 @@ class Follower:
 
     def _follow(self, found: Guide) -> None:
         self._cut(found.follows(self.tokens))
-        self._guides.append(found)
+        self._guides += [found] * (found not in self._guides)
         self._prepare()
 
     def _rule_out(self, index: int) -> None:

@@ -103,14 +103,18 @@ def test_a_call_is_sampled_again_until_its_arguments_fit(chatting):
     assert reply.tool_calls[0].arguments in ({"path": "a.txt", "lines": 3}, {"path": "b.txt", "lines": 3})
 
 
+CITY = {"anyOf": [{"enum": ["Oslo", "Rome"]}, {"type": "string", "minLength": 500}]}
+"""llama.cpp's grammar would keep to an enum that stood alone."""
+
+
 @pytest.mark.parametrize(
     ("schema", "wish", "kept"),
     [
         ({"type": "number", "multipleOf": 0.01}, "19.99", True),
         ({"type": "string", "pattern": r"^\p{L}+$"}, "abc", True),
         (True, "1", True),
-        ({"type": "string", "enum": ["Oslo", "Rome"]}, "東京", False),
-        ({"type": "string", "enum": ["Oslo", "Rome"]}, "", False),
+        (CITY, "東京", False),
+        (CITY, "", False),
         ({"type": "number", "maximum": 1}, "2.50", False),
         ({"type": "number"}, "1e999", False),
         ({"type": "string", "format": "date"}, "tomorrow", False),
@@ -132,7 +136,7 @@ def test_a_fitting_argument_stays_and_another_does_not(chatting, schema, wish, k
     assert bool(reply._job.complaints) is not kept
     if kept:
         assert list(map(str, values)) == [wish]
-    elif "enum" in schema:
+    elif schema is CITY:
         assert values in (["Oslo"], ["Rome"])
     else:
         assert not {"2.5", "inf", "tomorrow"} & set(map(str, values))
@@ -215,6 +219,26 @@ def test_a_model_that_never_ends_a_number_is_held_to_its_bounds(chatting):
         [5], schema={"type": "integer", "minimum": 0, "maximum": 120}, logit_bias=ones, max_tokens=200
     )
     assert list(reply) == ["1", "1", "1"]
+
+
+@pytest.mark.parametrize("verified", [False, True])
+@pytest.mark.parametrize("seeds", [30, pytest.param(400, marks=pytest.mark.slow)])
+def test_a_model_that_writes_any_numbers_ends_with_fitting_ones(chatting, verified, seeds):
+    """Some of its tokens hold the start or the end of a number, and what stands beside it."""
+    words = ["\u2581-", "\u25811", ",-", ",2", "0,", "5]", "e-", "[1", "12"]
+    model = chatting(architecture="mamba2", words=words)
+    likely = [model.tokenize(each.replace("\u2581", " "), start=False)[0] for each in [*words, *"0125.e, ]-"]]
+    items = [{"type": "number", "minimum": 0, "maximum": 1}, {"type": "integer", "minimum": 100, "maximum": 200}]
+    schema = {"type": "array", "prefixItems": items * 2, "items": False, "minItems": 4}
+
+    def hook(_, logits):
+        logits[:], logits[likely] = -20, 0
+
+    for seed in range(seeds):
+        verdicts = iter([False] * 3 + [True])
+        options = {"verify": lambda _, verdicts=verdicts: next(verdicts)} if verified else {}
+        reply = model.generate([5], schema=schema, logits_hook=hook, temperature=1, seed=seed, **options)
+        jsonschema.validate(json.loads(reply.read()), schema)
 
 
 def test_a_number_out_of_bounds_is_never_shown_and_spoils_no_other(chatting):

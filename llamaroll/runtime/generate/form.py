@@ -59,7 +59,7 @@ def form_of(weights: Weights, options: CheckedOptions) -> Form:
     def judge(pieces: Sequence[Piece]) -> Complaint | None:
         return schema.complaint(text := joined(pieces), text, 0)
 
-    # A value has countless spacings, so the tries at one that is likely and refused would never run out.
+    # A value has countless spellings, so the tries at one that is likely and refused would never run out.
     strict, exact, loose = guide.rules_of(schema, space=None) if options.retries else guide.rules_of(schema)
     stricter = f"answer: {strict}" * (strict != loose)
     return Form(everything, rules=f"answer: {loose}", strict=stricter, judge=judge, held=not exact)

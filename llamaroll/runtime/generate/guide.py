@@ -66,8 +66,8 @@ class Guide:
         self._matcher = llguidance.LLMatcher(tokens, lark, log_level=0, limits=_LIMITS)
         self.start = self._read = start
         self._size = tokens.vocab_size
-        self.applies: Callable[[], bool] = lambda: True
-        """While this is false, the guide allows every token."""
+        self.applies: Callable[[], bool] | None = None
+        """If this is set, the guide allows every token while it is false, and after tokens that break the grammar."""
 
     def take_back(self, length: int) -> None:
         if length < self._read:
@@ -85,7 +85,7 @@ class Guide:
 
     def allowed(self, tokens: list[int]) -> NDArray[np.bool_]:
         """Return for each token of the vocabulary whether it may follow `tokens`."""
-        if not self.applies():
+        if self.applies and not (self.applies() and self.follows(tokens) == len(tokens)):
             return np.ones(self._size, bool)
         self.take_back(len(tokens))
         self._matcher.consume_tokens(tokens[self._read :])
@@ -141,7 +141,7 @@ class Rules(NamedTuple):
 def rules_of(schema: Schema, space: str | None = _SPACE) -> Rules:
     """`space` is the regular expression of the white space that may stand between two parts.
 
-    With None, one space follows each comma and colon, and there are no others.
+    None leaves a value few spellings: one space follows each comma and colon, and an integer has only digits.
     """
     spacing: dict[str, object] = {"whitespace_pattern": space}
     if space is None:
@@ -161,7 +161,7 @@ def rules_of(schema: Schema, space: str | None = _SPACE) -> Rules:
     for attempt, simpler in enumerate(tries):
         if not (fault := _fault(strict := rule(simpler, lenient=bool(attempt)))):
             unsure = re.search('"(format|minProperties)":', json.dumps(schema.json))
-            free = changed(simpler, lambda each: _unbounded(as_number(each)))
+            free = changed(simpler, lambda each: _unbounded(each if space is None else as_number(each)))
             loose = strict if free == changed(simpler, dict) else rule(free, lenient=True)
             loose = strict if loose is strict or _fault(loose) else loose
             return Rules(strict, not (attempt or schema.model or schema.older or unsure), loose)

@@ -82,7 +82,7 @@ class Mender:
         lark = _with_a_fitting_value(self.complaints[-1], before, written[place.stop :])
         guides = [self._guide_from(lark, index)] if lark else []
         if self._strict and len(self.complaints) > _PATIENT_TRIES:
-            guides.append(self._strict)
+            guides.insert(0, self._strict)
         elif self._strict and self._strict.follows(tokens) >= self._start + index:
             self._tight.add(self._before_the_break(tokens))
             guides.append(self._strict)
@@ -120,9 +120,7 @@ def _with_a_fitting_value(complaint: Complaint, before: str, after: str) -> str 
     """Return the grammar of any text that has a fitting value between the two texts, if the complaint tells of one."""
     if not (value := guide.rule_of_value(complaint.wanted)):
         return None
-    ending = re.findall(r"^\s*(?:<[^<>]*>\n?|.?.?)", after)[0]  # This ends the value.
     if value.startswith("%"):
-        return (
-            f"start: {guide.literal(before)} value TEXT\nvalue: {value}\nTEXT: {guide.literal(ending)} {guide.ANYTHING}"
-        )
+        return f"start: {guide.literal(before)} value TEXT?\nvalue: {value}\nTEXT: /[^-+.0-9eE]/ {guide.ANYTHING}"
+    ending = re.findall(r"^\s*(?:<[^<>]*>\n?|.?.?)", after)[0]  # This ends the string.
     return f"start: TEXT\nTEXT: {guide.literal(before)} ({value}) {guide.literal(ending)} {guide.ANYTHING}"

@@ -69,7 +69,7 @@ class TokenChooser:
 
     def guide(self, guide: Guide) -> None:
         """Make the tokens follow a guide, until they go back before its start."""
-        self._guides.append(guide)
+        self._guides += [guide] * (guide not in self._guides)
 
     def take_back(self, length: int) -> None:
         self._grammar, self._guides = None, [guide for guide in self._guides if guide.start <= length]
