@@ -103,7 +103,7 @@ def test_a_call_is_sampled_again_until_its_arguments_fit(chatting):
     assert reply.tool_calls[0].arguments in ({"path": "a.txt", "lines": 3}, {"path": "b.txt", "lines": 3})
 
 
-CITY = {"anyOf": [{"enum": ["Oslo", "Rome"]}, {"type": "string", "minLength": 500}]}
+CITY = {"anyOf": [{"type": "string", "enum": ["Oslo", "Rome"]}, {"type": "integer"}]}
 """llama.cpp's grammar would keep to an enum that stood alone."""
 
 
@@ -239,6 +239,15 @@ def test_a_model_that_writes_any_numbers_ends_with_fitting_ones(chatting, verifi
         options = {"verify": lambda _, verdicts=verdicts: next(verdicts)} if verified else {}
         reply = model.generate([5], schema=schema, logits_hook=hook, temperature=1, seed=seed, **options)
         jsonschema.validate(json.loads(reply.read()), schema)
+
+
+def test_a_complaint_names_the_place_of_a_number_in_any_spelling_and_of_a_repeated_key():
+    for schema, text, place in [
+        ({"items": {"maximum": 1}}, "[10e0, 1]", range(1, 5)),
+        ({"items": {"items": {"maximum": 1}}}, "[[1], [1.50]]", range(7, 11)),
+        ({"minProperties": 2}, '{"a":1,"a":2}', range(8, 9)),
+    ]:
+        assert Schema("schema", schema).complaint(text, text, 0).places == [place]
 
 
 def test_a_number_out_of_bounds_is_never_shown_and_spoils_no_other(chatting):

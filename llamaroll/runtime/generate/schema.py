@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ Path = tuple[str | int, ...]
 _BEFORE_A_VALUE = re.compile(r""">\n?|"?\s*[:=,]\s*["']?""")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _WRAPPER = {"type", "name", "description", "strict", "schema", "json_schema"}
-_NUMBER = re.compile(r"-?\d[-+.\deE]*")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 class SchemaError(LlamarollError):
@@ -170,8 +171,12 @@ class Schema:
                 value.whole = value.is_integer()
             return self._validator.VALIDATORS["type"](validator, kinds, value, schema)
 
+        def note(text: str) -> _Number:
+            numbers.append(_Number(text))
+            return numbers[-1]
+
         numbers: list[_Number] = []
-        value = json.loads(data, parse_float=lambda text: numbers.append(_Number(text)) or numbers[-1])  # type: ignore[func-returns-value]
+        value = json.loads(data, parse_float=note)
         if any(each.is_integer() for each in numbers):
             marking = jsonschema.validators.extend(type(self._validator), {"type": mark})  # type: ignore[no-untyped-call]
             marking(self._validator.schema, registry=referencing.Registry()).is_valid(value)
@@ -190,6 +195,8 @@ class Schema:
                 return None
         path, message, wanted = found
         places = [place for at, place in _places(value, text, [start], ()) if at[: len(path)] == path]
+        if message.endswith("enough properties") and (twice := _repeated_keys(data)):
+            places = [find(twice[0], text, find(twice[0], text, start).stop)]
         where = "/".join(map(str, path))
         return Complaint(f"at /{where}: {message[:200]}", places or [range(start, len(text))], wanted)
 
@@ -210,6 +217,13 @@ class Schema:
         except pydantic.ValidationError as refusal:
             return _inside(value, refusal.errors()[0]["loc"]), refusal.errors()[0]["msg"], {}
         return None
+
+
+def _repeated_keys(data: str) -> list[str]:
+    """Return the keys that an object has twice. A grammar counts those as two properties."""
+    objects: list[list[tuple[str, object]]] = []
+    json.loads(data, object_pairs_hook=objects.append)
+    return [key for pairs in objects for key, count in Counter(key for key, _ in pairs).items() if count > 1]
 
 
 def _wanted(error: Any) -> dict[str, Any]:
@@ -255,7 +269,8 @@ def _places(value: object, text: str, cursor: list[int], path: Path) -> Iterator
     written = json.dumps(value, ensure_ascii=False)
     forms = (written[1:-1], value) if isinstance(value, str) else (written,)
     start = found.end() if (found := _BEFORE_A_VALUE.match(text, cursor[0])) else cursor[0]
-    if type(value) in (int, float) and (number := _NUMBER.match(text, start)):  # It can be spelled in many ways.
+    spellings = (each for each in _NUMBER.finditer(text, cursor[0]) if json.loads(each[0]) == value)
+    if type(value) in (int, float) and (number := next(spellings, None)):
         place = range(*number.span())
     else:
         place = next(filter(None, (find(form, text, cursor[0]) for form in forms)), range(start, start))
