@@ -4,12 +4,14 @@ scripts/test --all tests/runtime/test_figures.py -rP
 """
 
 import itertools
+import json
 import statistics
 import time
 from functools import partial
 
 import numpy as np
 import pytest
+import support
 from scripted import QWEN_CALL, TOOLS, answer
 
 import llamaroll
@@ -101,6 +103,61 @@ def test_best_of_8(model, decoded):
     for batch, rival in ((False, False), (True, False), (True, True)):
         speed = ratio(times[in_turn, rival], times[together, batch])
         print(f"speed of a batch with unified={batch}, over runs in turn with unified={rival}: {speed}")
+
+
+SCORING = """
+import ctypes, json, sys, time, llama_cpp, numpy as np
+path, way, (prompt, continuations) = sys.argv[1], sys.argv[2], json.load(sys.stdin)
+options = {"n_ctx": 1280, "n_threads": 1, "n_threads_batch": 1, "flash_attn": True, "verbose": False}
+llm, which = llama_cpp.Llama(path, logits_all=way == "save_state", **options), (0, 1)  # the recurrent state alone
+llm.eval([1, 2]), llm.reset()
+started = time.process_time()
+llm.eval(prompt)
+if way == "save_state":
+    state = llm.save_state()
+else:
+    state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size_ext(llm.ctx, *which))()
+    llama_cpp.llama_state_seq_get_data_ext(llm.ctx, state, len(state), *which)
+for tokens in continuations:
+    if way == "save_state":
+        llm.load_state(state), llm.eval(tokens[:-1])
+        rows = llm.scores[len(prompt) : llm.n_tokens]
+    else:
+        llama_cpp.llama_state_seq_set_data_ext(llm.ctx, state, len(state), *which)
+        assert llm._ctx.kv_cache_seq_rm(0, len(prompt), -1)
+        llm._batch.set_batch(tokens[:-1], len(prompt), logits_all=True), llm._ctx.decode(llm._batch)
+        rows = np.ctypeslib.as_array(llm._ctx.get_logits(), (len(tokens) - 1, llm.n_vocab()))
+    llm.logits_to_logprobs(rows)
+print(time.process_time() - started)
+"""
+
+
+def test_scoring_100_continuations(library, stock, talking, decoded):
+    """These are CPU times with one thread. llama-cpp-python goes back by its `save_state`, or by llama.cpp's C calls."""
+    path, rng, shares = talking("talking-hybrid", quantized=True), np.random.default_rng(1), []
+    continuations = np.column_stack([range(1000, 1100), rng.integers(1000, 9000, (100, 7))]).tolist()
+
+    def ours():
+        model.score([1, 2], continuations[:31]), decoded.clear()
+        started, wall, inside = time.process_time(), time.perf_counter(), -seconds_decoding()
+        model.score(prompt, continuations)
+        shares.append(1 - (inside + seconds_decoding()) / (time.perf_counter() - wall))
+        assert sum(decoded) == 1000 + 100 * 7
+        return time.process_time() - started
+
+    def seconds_decoding():
+        return model._scorer._place[0].native.seconds_decoding
+
+    def theirs(way):
+        options = {"input": json.dumps([prompt, continuations]), "env": {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}}
+        return float(support.python("-c", SCORING, path, way, **options).stdout)
+
+    with llamaroll.load(path, threads=1) as model:
+        prompt = model.tokenize(" ".join(f"Day {i} was {i * i % 31} degrees." for i in range(200)))[:1000]
+        times = measure.paired({"ours": ours} | {way: partial(theirs, way) for way in ("save_state", "C")}, seconds=0)
+    print(f"{statistics.median(times['ours']):.2f} s, of which {statistics.median(shares):.1%} is outside llama.cpp")
+    for way in ("save_state", "C"):
+        print(f"time over that of llama-cpp-python with {way}: {ratio(times['ours'], times[way])}")
 
 
 def test_two_streams_in_turn(model, decoded):
