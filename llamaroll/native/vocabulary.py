@@ -90,16 +90,6 @@ class Vocabulary:
         return [token for token in self.alphabetical if self.pieces[token].isspace()]
 
     @functools.cached_property
-    def twins(self) -> list[int]:
-        """The byte tokens for which there is also an ordinary token."""
-        c, pieces = self._c, self.pieces
-        with self._model.in_use():
-            single = {token for token in self.alphabetical if len(pieces[token]) == 1}
-            raw = {token for token in single if c.llama_vocab_get_attr(self._pointer, token) & c.LLAMA_TOKEN_ATTR_BYTE}
-        ordinary = {pieces[token] for token in single - raw}
-        return sorted(token for token in raw if pieces[token] in ordinary)
-
-    @functools.cached_property
     def start(self) -> list[int]:
         """The tokens that come before every text."""
         with self._model.in_use():

@@ -121,6 +121,19 @@ def test_a_verified_value_has_the_models_odds_among_those_that_are_left(chatting
     assert seen.keys() == {"[2]", "[3]"} and 18 < seen["[2]"] < 43, seen
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("space_prefix", [False, True])
+def test_other_tokens_for_a_refused_text_use_up_no_tries(chatting, temperature, space_prefix):
+    """The model likes every way to spell the first answer better than the second answer."""
+    keys = {"tokenizer.ggml.add_space_prefix": space_prefix}
+    model, asked = chatting(architecture="mamba2", words=["ab", "abab", "ba", "aba"], **keys), []
+    first, second = "ab" * 12, "ab" * 12 + "é"
+    bias = {token: -30 for token in range(model.vocabulary_size) if model.detokenize([token]) == "\ufffd"}
+    options = {"choices": [first, second], "logit_bias": bias, "temperature": temperature, "seed": 1}
+    reply = model.generate([5], verify=lambda text: asked.append(text) or text == second, **options)
+    assert (reply.read(), asked) == (second, [first, second])
+
+
 class NotThirteen(pydantic.BaseModel):
     n: int
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
@@ -65,7 +65,7 @@ class Guide:
         lark = f'%llguidance {{"no_forcing": true}}\n{lark}'  # Forced text would spell out a control token's start.
         self._matcher = llguidance.LLMatcher(tokens, lark, log_level=0, limits=_LIMITS)
         self.start = self._read = start
-        self._size = tokens.vocab_size
+        self._tokenizer, self._size = tokens, tokens.vocab_size
         self.applies: Callable[[], bool] | None = None
         """If this is set, the guide allows every token while it is false, and after tokens that break the grammar."""
 
@@ -94,6 +94,19 @@ class Guide:
         if self._matcher.is_error():
             raise SchemaError(f"the text cannot go on within its schema ({_first_line(self._matcher.get_error())}).")
         return mask
+
+    def respellings(self, allowed: list[int]) -> Iterator[int]:
+        """Yield the allowed tokens whose text, with all that must follow it, the tokenizer begins with another one."""
+        spelled = self._tokenizer.decode_bytes
+        pieces = {token: spelled([token]) for token in allowed if token not in self._tokenizer.eos_tokens}
+        usual = {piece: token for token, piece in pieces.items()}  # A byte token comes before its ordinary twin.
+        for token, piece in pieces.items():
+            (after := self._matcher.deep_copy()).consume_token(token)
+            found = self._tokenizer.tokenize_bytes(data := piece + after.compute_ff_bytes())
+            if (first := spelled(found[:1])) and spelled(found) == b" " + data:  # Some tokenizers add a space.
+                first = first[1:] or spelled(found[1:2])
+            if usual.get(first, token) != token and data.startswith(first):
+                yield token
 
 
 def _first_line(error: str) -> str:

@@ -19,6 +19,8 @@ from llamaroll.runtime.memory.weights import Weights
 
 _GBNF_PART = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|<[^>]*>|#.*|[\w-]+')
 """A string, a class of characters, a token, a comment or a name."""
+_FEW = 256
+"""Where a guide allows more tokens, the text is mostly free, and a model seldom spells that in a strange way."""
 
 
 def grammar_of(weights: Weights, gbnf: str, lead: str = "") -> Grammar:
@@ -55,8 +57,6 @@ class TokenChooser:
         self._biased = arguments.tokens(options.logit_bias, weights.native.vocabulary)
         self._biases = np.array(list(options.logit_bias.values()), np.float32)
         self._suppressed = weights.vocabulary.suppressed
-        if options.retries and options.constrained:  # Each twin would double the spellings of a refused text.
-            self._suppressed = self._suppressed + weights.vocabulary.twins
         self._plain = not (
             options.logit_bias or options.penalties or options.logits_hook or grammar or self._suppressed
         )
@@ -89,8 +89,11 @@ class TokenChooser:
     ) -> tuple[int | None, Odds | None]:
         """Do `choose`, and also return how likely each token is when none has been tried."""
         logits, draw = self._healing.limit(self.allowed(row, tokens), tokens), self._options.draw
-        if logits.max() == -np.inf:
+        if not len(allowed := np.flatnonzero(logits > -np.inf)):
             return None, None
+        # Countless lists of tokens spell a refused text, and they would all come before a text that is unlikely.
+        if self._options.retries and self._guides and len(allowed) <= _FEW and not self._healing.rest(tokens):
+            logits[list(self._guides[0].respellings(allowed.tolist()))] = -np.inf
         odds = draw.weights(logits)
         logits[list(tried)] = -np.inf
 
