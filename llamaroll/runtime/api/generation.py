@@ -7,9 +7,10 @@ from typing import Any
 
 from llamaroll._errors import ArgumentError, ConcurrentUseError
 from llamaroll.runtime.generate import async_loop, loop
-from llamaroll.runtime.generate.job import Finish, Job
+from llamaroll.runtime.generate.job import Job
 from llamaroll.runtime.generate.logprobs import Logprob
 from llamaroll.runtime.generate.schema import SchemaError
+from llamaroll.runtime.generate.writing import Finish
 from llamaroll.runtime.wrapper import Wrapper
 
 

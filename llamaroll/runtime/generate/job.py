@@ -14,8 +14,7 @@ from llamaroll.runtime.generate.drafting import Proposer
 from llamaroll.runtime.generate.form import Form, form_of
 from llamaroll.runtime.generate.options import CheckedOptions
 from llamaroll.runtime.generate.statistics import counting
-from llamaroll.runtime.generate.writing import Finish as Finish
-from llamaroll.runtime.generate.writing import Writing
+from llamaroll.runtime.generate.writing import Finish, Writing
 from llamaroll.runtime.memory.branches import Branches
 from llamaroll.runtime.memory.engine import Engine, Guard
 from llamaroll.runtime.memory.sequence_state import SequenceState, common_prefix

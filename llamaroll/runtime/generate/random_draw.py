@@ -33,14 +33,14 @@ def _locate(point: float, weights: Logits) -> tuple[int, float]:
 class RandomDraw:
     def __init__(self, *, temperature: float, top_k: int, top_p: float, min_p: float, seed: int | None) -> None:
         self._temperature = arguments.real("temperature", temperature, 0, 1e6)
-        self.greedy = not self._temperature
+        self._greedy = not self._temperature
         self._top_k = arguments.whole("top_k", top_k, 0)
         self._top_p = arguments.real("top_p", top_p, 0, 1)
         self._min_p = arguments.real("min_p", min_p, 0, 1)
         self._random = np.random.default_rng(None if seed is None else arguments.whole("seed", seed, 0, 2**64))
 
     def __call__(self, logits: Logits) -> int:
-        if self.greedy or not np.isfinite(peak := logits.max()):
+        if self._greedy or not np.isfinite(peak := logits.max()):
             return int(logits.argmax())
         if (tokens := self._likeliest(logits)) is not None:
             return int(tokens[self._draw(logits[tokens] - peak)])
@@ -49,7 +49,7 @@ class RandomDraw:
     def weights(self, logits: Logits) -> Odds:
         """Return how likely a draw is to give each token. For a greedy draw, they are the model's own odds."""
         weights: Odds = (logits.astype(np.float64) - logits.max()) / max(self._temperature or 1, _LOWEST_TEMPERATURE)
-        if not self.greedy:
+        if not self._greedy:
             tokens = np.arange(len(logits)) if (found := self._likeliest(logits)) is None else found
             shares = np.exp(weights[tokens]).astype(np.float32)
             outside = np.ones(len(logits), bool)
@@ -59,7 +59,7 @@ class RandomDraw:
 
     def among(self, weights: Odds) -> int:
         """Return an index by its weight alone, or the heaviest if the draws are greedy."""
-        return int(weights.argmax()) if self.greedy else self._pick(np.exp(weights - weights.max()).astype(np.float32))
+        return int(weights.argmax()) if self._greedy else self._pick(np.exp(weights - weights.max()).astype(np.float32))
 
     def _likeliest(self, logits: Logits) -> NDArray[np.intp] | None:
         """Return the tokens that `top_k` allows, unless it allows all."""
