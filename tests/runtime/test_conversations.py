@@ -184,7 +184,7 @@ def test_a_bad_call_is_named_and_leaves_the_conversation_as_it_was(chatting, tmp
         (lambda: chat.add(calling(name="f", arguments="{")), r"tool_calls\[0\]\.function\.arguments is not JSON"),
         (lambda: chat.add(calling(name="f", arguments="[1]")), r"tool_calls\[0\]\.function\.arguments is a list"),
         (lambda: chat.add(calling(arguments={})), r"tool_calls\[0\]\.function\.name"),
-        (lambda: Conversation(context, [{"role": "system", "content": "a"}]).reply(), "No user query"),
+        (lambda: Conversation(context).reply({"role": "system", "content": "alone"}), "No user query found"),
         (lambda: chat.reply("x" * 300), "do not fit"),
         (lambda: chat.reply("a", schema={"type": 5}), "schema"),
         (lambda: chat.reply("a", tool_choice="required"), "tool_choice"),

@@ -133,7 +133,7 @@ print(time.process_time() - started)
 
 
 def test_scoring_100_continuations(library, stock, talking, decoded):
-    """These are CPU times with one thread. llama-cpp-python goes back by its `save_state`, or by llama.cpp's C calls."""
+    """These are CPU times with one thread. llama-cpp-python goes back by `save_state`, or by llama.cpp's C calls."""
     path, rng, shares = talking("talking-hybrid", quantized=True), np.random.default_rng(1), []
     continuations = np.column_stack([range(1000, 1100), rng.integers(1000, 9000, (100, 7))]).tolist()
 

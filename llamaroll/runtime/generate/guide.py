@@ -189,7 +189,7 @@ def rule_of_value(schema: dict[str, Any]) -> str | None:
         rule = _slashed(FORMATS[schema["format"]])
     elif pattern := schema.get("pattern"):
         around = '/[^"<\\n]*/'  # A pattern may match anywhere in its string.
-        rule = f"{around * (pattern[0] != '^')} {_slashed(pattern)} {around * (pattern[-1] != '$')}"
+        rule = f"{around * (pattern[0] != '^')} {_slashed(pattern, 'd')} {around * (pattern[-1] != '$')}"
     elif (bounds := {key: schema[key] for key in BOUNDS if key in schema}) or schema.get("type") == "integer":
         rule = f"%json {json.dumps(bounds | {'type': 'integer' if schema.get('type') == 'integer' else 'number'})}"
     else:
@@ -204,8 +204,8 @@ def rule_of_regex(pattern: str) -> str:
     return rule
 
 
-def _slashed(pattern: str) -> str:
-    return f"/{llguidance.regex_to_lark(pattern)}/"
+def _slashed(pattern: str, ascii_classes: str = "") -> str:
+    return f"/{llguidance.regex_to_lark(pattern, ascii_classes)}/"
 
 
 def literal(text: str) -> str:

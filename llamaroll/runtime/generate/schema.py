@@ -62,22 +62,28 @@ def _multiple_of(validator: Any, step: float, value: Any, _: object) -> Iterator
         yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
 
 
-def _anchored(pattern: str) -> str:
-    """In Python, `$` also matches before a line break at the end. In JSON Schema it does not."""
-    return re.sub(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$", lambda part: {"$": r"\Z"}.get(part[0], part[0]), pattern)
+def _for_python(pattern: str) -> str:
+    r"""Unlike JSON Schema's, Python's `$` also matches before a last line break, and `\d` any script's digits."""
+
+    def translated(part: re.Match[str]) -> str:
+        if part[0].startswith("["):
+            return re.sub(r"(?s)\\.", lambda escape: "0-9" if escape[0] == r"\d" else escape[0], part[0])
+        return {"$": r"\Z", r"\d": "[0-9]"}.get(part[0], part[0])
+
+    return re.sub(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$", translated, pattern)
 
 
-def _with_anchored_keys(schema: dict[str, Any]) -> dict[str, Any]:
+def _with_keys_for_python(schema: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(patterns := schema.get("patternProperties"), dict):
         return schema
-    return schema | {"patternProperties": {_anchored(pattern): each for pattern, each in patterns.items()}}
+    return schema | {"patternProperties": {_for_python(pattern): each for pattern, each in patterns.items()}}
 
 
 def _pattern(_: object, pattern: str, value: object, __: object) -> Iterator[Exception]:
     """Python's `re` lacks Unicode's classes, which JSON Schema has."""
     import jsonschema
 
-    if isinstance(value, str) and not regex.search(_anchored(pattern), value):
+    if isinstance(value, str) and not regex.search(_for_python(pattern), value):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
@@ -154,7 +160,7 @@ class Schema:
         ours = {"multipleOf": _multiple_of, "pattern": _pattern, "format": _format}
         exact = jsonschema.validators.extend(kind, ours)  # type: ignore[no-untyped-call]
         # With `$schema`, a reference to the root would turn to jsonschema's own keywords.
-        plain = {key: each for key, each in changed(self.json, _with_anchored_keys).items() if key != "$schema"}
+        plain = {key: each for key, each in changed(self.json, _with_keys_for_python).items() if key != "$schema"}
         self._validator = exact(plain, registry=referencing.Registry())  # An empty registry downloads nothing.
 
     def value(self, data: str) -> Any:
