@@ -103,14 +103,18 @@ def test_a_call_is_sampled_again_until_its_arguments_fit(chatting):
     assert reply.tool_calls[0].arguments in ({"path": "a.txt", "lines": 3}, {"path": "b.txt", "lines": 3})
 
 
+CITY = {"anyOf": [{"type": "string", "enum": ["Oslo", "Rome"]}, {"type": "integer"}]}
+"""llama.cpp's grammar would keep to an enum that stood alone."""
+
+
 @pytest.mark.parametrize(
     ("schema", "wish", "kept"),
     [
         ({"type": "number", "multipleOf": 0.01}, "19.99", True),
         ({"type": "string", "pattern": r"^\p{L}+$"}, "abc", True),
         (True, "1", True),
-        ({"type": "string", "enum": ["Oslo", "Rome"]}, "東京", False),
-        ({"type": "string", "enum": ["Oslo", "Rome"]}, "", False),
+        (CITY, "東京", False),
+        (CITY, "", False),
         ({"type": "number", "maximum": 1}, "2.50", False),
         ({"type": "number"}, "1e999", False),
         ({"type": "string", "format": "date"}, "tomorrow", False),
@@ -132,7 +136,7 @@ def test_a_fitting_argument_stays_and_another_does_not(chatting, schema, wish, k
     assert bool(reply._job.complaints) is not (kept or "enum" in schema)  # The grammar itself keeps to an enum.
     if kept:
         assert list(map(str, values)) == [wish]
-    elif "enum" in schema:
+    elif schema is CITY:
         assert values in (["Oslo"], ["Rome"])
     else:
         assert not {"2.5", "inf", "tomorrow"} & set(map(str, values))
@@ -154,6 +158,7 @@ def taking(schema):
     [
         ({"pattern": "^[0-9]+$"}, "12\n", "12"),
         ({"pattern": "^[0-9]{3}$"}, "abc", "[0-9]{3}"),
+        ({"pattern": r"^\d[\d.]$"}, "\u0665\u0665", "[0-9][0-9.]"),
         ({"pattern": r"^[$]\$$"}, "$$", r"\$\$"),
         ({"format": "date"}, "2023-02-29", "2023-02-2[0-8]"),
         ({"format": "date"}, "2024-02-29", "2024-02-29"),
@@ -196,6 +201,54 @@ def test_a_line_break_at_the_end_of_a_key_does_not_match_a_pattern():
 def test_a_value_arrives_as_it_was_written(chatting, schema, wish):
     model = chatting()
     assert model.generate("Hi", schema=schema, **wanting(model, wish)).read_value() == json.loads(wish)
+
+
+@pytest.mark.parametrize("bounds", [{}, {"minimum": 0, "maximum": 5000}])
+def test_an_integer_may_have_an_exponent_and_is_still_an_integer(chatting, bounds):
+    model, integer = chatting(), {"type": "integer"} | bounds
+    schema = {"type": "array", "prefixItems": [integer, {"anyOf": [{"type": "null"}, integer]}, {"type": "number"}]}
+    found = model.generate("Hi", schema=schema, **wanting(model, "[1e3,2.5e2,1e3]")).read_value()
+    assert repr(found) == "[1000, 250, 1000.0]"
+    assert repr(called(model, taking(integer), x="1e3")) == "{'x': 1000}"
+    assert type(called(model, taking(integer), x="2.5")["x"]) is int
+
+
+def test_a_model_that_never_ends_a_number_is_held_to_its_bounds(chatting):
+    model = chatting()
+    ones = {model.tokenize("1", start=False)[0]: 100, model.tokenize("<|im_end|>", start=False)[0]: 50}
+    reply = model.generate(
+        [5], schema={"type": "integer", "minimum": 0, "maximum": 120}, logit_bias=ones, max_tokens=200
+    )
+    assert list(reply) == ["1", "1", "1"]
+
+
+@pytest.mark.parametrize("verified", [False, True])
+@pytest.mark.parametrize("seeds", [30, pytest.param(400, marks=pytest.mark.slow)])
+def test_a_model_that_writes_any_numbers_ends_with_fitting_ones(chatting, verified, seeds):
+    """Some of its tokens hold the start or the end of a number, and what stands beside it."""
+    words = ["\u2581-", "\u25811", ",-", ",2", "0,", "5]", "e-", "[1", "12"]
+    model = chatting(architecture="mamba2", words=words)
+    likely = [model.tokenize(each.replace("\u2581", " "), start=False)[0] for each in [*words, *"0125.e, ]-"]]
+    items = [{"type": "number", "minimum": 0, "maximum": 1}, {"type": "integer", "minimum": 100, "maximum": 200}]
+    schema = {"type": "array", "prefixItems": items * 2, "items": False, "minItems": 4}
+
+    def hook(_, logits):
+        logits[:], logits[likely] = -20, 0
+
+    for seed in range(seeds):
+        verdicts = iter([False] * 3 + [True])
+        options = {"verify": lambda _, verdicts=verdicts: next(verdicts)} if verified else {}
+        reply = model.generate([5], schema=schema, logits_hook=hook, temperature=1, seed=seed, **options)
+        jsonschema.validate(json.loads(reply.read()), schema)
+
+
+def test_a_complaint_names_the_place_of_a_number_in_any_spelling_and_of_a_repeated_key():
+    for schema, text, place in [
+        ({"items": {"maximum": 1}}, "[10e0, 1]", range(1, 5)),
+        ({"items": {"items": {"maximum": 1}}}, "[[1], [1.50]]", range(7, 11)),
+        ({"minProperties": 2}, '{"a":1,"a":2}', range(8, 9)),
+    ]:
+        assert Schema("schema", schema).complaint(text, text, 0).places == [place]
 
 
 def test_a_number_out_of_bounds_is_never_shown_and_spoils_no_other(chatting):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
@@ -65,7 +65,9 @@ class Guide:
         lark = f'%llguidance {{"no_forcing": true}}\n{lark}'  # Forced text would spell out a control token's start.
         self._matcher = llguidance.LLMatcher(tokens, lark, log_level=0, limits=_LIMITS)
         self.start = self._read = start
-        self._size = tokens.vocab_size
+        self._tokenizer, self._size = tokens, tokens.vocab_size
+        self.applies: Callable[[], bool] | None = None
+        """If this is set, the guide allows every token while it is false, and after tokens that break the grammar."""
 
     def take_back(self, length: int) -> None:
         if length < self._read:
@@ -78,8 +80,13 @@ class Guide:
         self._read += self._matcher.try_consume_tokens(tokens[self._read :])
         return self._read
 
+    def is_complete(self, tokens: list[int]) -> bool:
+        return self.follows(tokens) == len(tokens) and self._matcher.is_accepting()
+
     def allowed(self, tokens: list[int]) -> NDArray[np.bool_]:
         """Return for each token of the vocabulary whether it may follow `tokens`."""
+        if self.applies and not (self.applies() and self.follows(tokens) == len(tokens)):
+            return np.ones(self._size, bool)
         self.take_back(len(tokens))
         self._matcher.consume_tokens(tokens[self._read :])
         self._read = len(tokens)
@@ -87,6 +94,19 @@ class Guide:
         if self._matcher.is_error():
             raise SchemaError(f"the text cannot go on within its schema ({_first_line(self._matcher.get_error())}).")
         return mask
+
+    def respellings(self, allowed: list[int]) -> Iterator[int]:
+        """Yield the allowed tokens whose text, with all that must follow it, the tokenizer begins with another one."""
+        spelled = self._tokenizer.decode_bytes
+        pieces = {token: spelled([token]) for token in allowed if token not in self._tokenizer.eos_tokens}
+        usual = {piece: token for token, piece in pieces.items()}  # A byte token comes before its ordinary twin.
+        for token, piece in pieces.items():
+            (after := self._matcher.deep_copy()).consume_token(token)
+            found = self._tokenizer.tokenize_bytes(data := piece + after.compute_ff_bytes())
+            if (first := spelled(found[:1])) and spelled(found) == b" " + data:  # Some tokenizers add a space.
+                first = first[1:] or spelled(found[1:2])
+            if usual.get(first, token) != token and data.startswith(first):
+                yield token
 
 
 def _first_line(error: str) -> str:
@@ -100,6 +120,19 @@ def _fault(rule: str) -> str | None:
 
 def _without_pattern(schema: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in schema.items() if key != "pattern"}
+
+
+def as_number(schema: dict[str, Any]) -> dict[str, Any]:
+    """Let an integer be written as any number, such as `1e3`. No grammar has exponents for it, or keeps their bounds.
+
+    An integer that has at most two digits needs none.
+    """
+    kinds = found if isinstance(found := schema.get("type"), list) else [found]
+    low, high = (schema.get(f"m{end}", schema.get(f"exclusiveM{end}")) for end in ("inimum", "aximum"))
+    if "integer" not in kinds or (low is not None and high is not None and low > -100 and high < 100):
+        return schema
+    kinds = [each for each in kinds if each not in ("integer", "number")]
+    return _unbounded(schema | {"type": [*kinds, "number"] if kinds else "number"})
 
 
 def _unbounded(schema: dict[str, Any]) -> dict[str, Any]:
@@ -118,11 +151,17 @@ class Rules(NamedTuple):
     """This has no bounds on numbers. With bounds, llguidance allows no exponent, and would cut `1e-05` to `1`."""
 
 
-def rules_of(schema: Schema, space: str = _SPACE) -> Rules:
-    """`space` is the regular expression of the white space that may stand between two parts."""
+def rules_of(schema: Schema, space: str | None = _SPACE) -> Rules:
+    """`space` is the regular expression of the white space that may stand between two parts.
+
+    None leaves a value few spellings: one space follows each comma and colon, and an integer has only digits.
+    """
+    spacing: dict[str, object] = {"whitespace_pattern": space}
+    if space is None:
+        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
     def rule(value: dict[str, Any], *, lenient: bool) -> str:
-        options = {"whitespace_pattern": space, "lenient": lenient, "coerce_one_of": lenient}
+        options = spacing | {"lenient": lenient, "coerce_one_of": lenient}
         return f"%json {json.dumps(value | {'x-guidance': options | {'json_allow_general_unicode_escapes': True}})}"
 
     if objects.depth(schema.json) > _MOST_LEVELS:
@@ -135,9 +174,8 @@ def rules_of(schema: Schema, space: str = _SPACE) -> Rules:
     for attempt, simpler in enumerate(tries):
         if not (fault := _fault(strict := rule(simpler, lenient=bool(attempt)))):
             unsure = re.search('"(format|minProperties)":', json.dumps(schema.json))
-            loose = (
-                strict if (free := changed(simpler, _unbounded)) == changed(simpler, dict) else rule(free, lenient=True)
-            )
+            free = changed(simpler, lambda each: _unbounded(each if space is None else as_number(each)))
+            loose = strict if free == changed(simpler, dict) else rule(free, lenient=True)
             loose = strict if loose is strict or _fault(loose) else loose
             return Rules(strict, not (attempt or schema.model or schema.older or unsure), loose)
     raise ArgumentError(f"{schema.field} gives no usable grammar ({_first_line(fault or '')}).")
@@ -151,8 +189,8 @@ def rule_of_value(schema: dict[str, Any]) -> str | None:
         rule = _slashed(FORMATS[schema["format"]])
     elif pattern := schema.get("pattern"):
         around = '/[^"<\\n]*/'  # A pattern may match anywhere in its string.
-        rule = f"{around * (pattern[0] != '^')} {_slashed(pattern)} {around * (pattern[-1] != '$')}"
-    elif bounds := {key: schema[key] for key in BOUNDS if key in schema}:
+        rule = f"{around * (pattern[0] != '^')} {_slashed(pattern, 'd')} {around * (pattern[-1] != '$')}"
+    elif (bounds := {key: schema[key] for key in BOUNDS if key in schema}) or schema.get("type") == "integer":
         rule = f"%json {json.dumps(bounds | {'type': 'integer' if schema.get('type') == 'integer' else 'number'})}"
     else:
         return None
@@ -166,8 +204,8 @@ def rule_of_regex(pattern: str) -> str:
     return rule
 
 
-def _slashed(pattern: str) -> str:
-    return f"/{llguidance.regex_to_lark(pattern)}/"
+def _slashed(pattern: str, ascii_classes: str = "") -> str:
+    return f"/{llguidance.regex_to_lark(pattern, ascii_classes)}/"
 
 
 def literal(text: str) -> str:

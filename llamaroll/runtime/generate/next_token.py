@@ -1,6 +1,7 @@
 """Chooses the next token: the bias, the penalties and the hook change the logits, and a grammar limits the draw."""
 
 import codecs
+import re
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -12,17 +13,28 @@ from llamaroll.native.context import Logits
 from llamaroll.runtime import arguments
 from llamaroll.runtime.generate.guide import Guide
 from llamaroll.runtime.generate.healing import Healing
-from llamaroll.runtime.generate.logprobs import log_sum
 from llamaroll.runtime.generate.options import CheckedOptions
 from llamaroll.runtime.generate.random_draw import LAST_RESORT, Odds
 from llamaroll.runtime.memory.weights import Weights
 
+_GBNF_PART = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|<[^>]*>|#.*|[\w-]+')
+"""A string, a class of characters, a token, a comment or a name."""
+_FEW = 256
+"""Where a guide allows more tokens, the text is mostly free, and a model seldom spells that in a strange way."""
 
-def grammar_of(weights: Weights, gbnf: str) -> Grammar:
+
+def grammar_of(weights: Weights, gbnf: str, lead: str = "") -> Grammar:
+    """`lead` is a text that comes before the grammar's own."""
     if not weights.vocabulary.has_text:
         raise VocabularyError("this model has no tokenizer, so it cannot follow a grammar or a schema.")
     try:
-        return Grammar.parse(weights.native, gbnf)
+        grammar = Grammar.parse(weights.native, gbnf)
+        if not lead:
+            return grammar
+        name = "root-" + "x" * max(map(len, re.findall(r"[\w-]+", gbnf)))  # No rule has so long a name.
+        renamed = _GBNF_PART.sub(lambda part: name if part[0] == "root" else part[0], gbnf)
+        spelled = "".join(f"\\U{ord(each):08X}" for each in lead)
+        return Grammar.parse(weights.native, f'root ::= "{spelled}" {name}\n{renamed}')
     except CommonError as error:
         raise ArgumentError(f"grammar is not GBNF with a rule named root ({str(error)[:200]}).") from None
 
@@ -57,7 +69,7 @@ class TokenChooser:
 
     def guide(self, guide: Guide) -> None:
         """Make the tokens follow a guide, until they go back before its start."""
-        self._guides.append(guide)
+        self._guides += [guide] * (guide not in self._guides)
 
     def take_back(self, length: int) -> None:
         self._grammar, self._guides = None, [guide for guide in self._guides if guide.start <= length]
@@ -68,25 +80,21 @@ class TokenChooser:
         """Return the token to follow `tokens`, or None if every token is ruled out or has been tried."""
         if self._plain and not (tried or self._guides or self._healing.rest(tokens)):
             return self._options.draw(row)
-        logits = self._healing.limit(self.allowed(row, tokens), tokens)
+        logits = self._healing.limit(self._guided(row, tokens), tokens)
         logits[list(tried)] = -np.inf
         return self._draw(logits, tokens, self._options.draw, masked=False)
 
     def weigh_and_choose(
-        self, row: Logits, tokens: list[int], tried: Collection[int], *, spacing: bool
+        self, row: Logits, tokens: list[int], tried: Collection[int]
     ) -> tuple[int | None, Odds | None]:
-        """Do `choose`, and also return how likely each token is when none has been tried.
-
-        With `spacing`, white space means nothing here, and other ways to space a tried text come last.
-        """
+        """Do `choose`, and also return how likely each token is when none has been tried."""
         logits, draw = self._healing.limit(self.allowed(row, tokens), tokens), self._options.draw
-        if self._fresh_grammar:
-            self._mask(logits, self._grammar_after(tokens))
-        if logits.max() == -np.inf:
+        if not len(allowed := np.flatnonzero(logits > -np.inf)):
             return None, None
+        # Countless lists of tokens spell a refused text, and they would all come before a text that is unlikely.
+        if self._options.retries and self._guides and len(allowed) <= _FEW and not self._healing.rest(tokens):
+            logits[list(self._guides[0].respellings(allowed.tolist()))] = -np.inf
         odds = draw.weights(logits)
-        if spacing and tried:
-            self._put_off_respacing(odds, tried)
         logits[list(tried)] = -np.inf
 
         def redraw(logits: Logits) -> int:
@@ -96,24 +104,16 @@ class TokenChooser:
                 return draw.among(left)
             return draw(np.where(left > left.max() + LAST_RESORT / 2, logits, np.float32(-np.inf)))
 
-        token = self._draw(logits, tokens, redraw if tried else draw, masked=True)
-        if spacing and token is not None:
-            self._put_off_respacing(odds, [token])
-        return token, odds
-
-    def _put_off_respacing(self, odds: Odds, chosen: Collection[int]) -> None:
-        vocabulary, late = self._weights.vocabulary, np.zeros(len(odds), bool)
-        for word in {b"", *(vocabulary.pieces[token].strip() for token in chosen)}:
-            late[vocabulary.spacings.get(word, [])] = True
-        blank = [token for token in chosen if vocabulary.pieces[token].isspace()]
-        if blank:  # Whatever could come here can come after the space.
-            late[:] = True
-        late[list(chosen)] = False
-        odds[late] += 2 * LAST_RESORT
-        odds[blank] -= log_sum(odds)
+        return self._draw(logits, tokens, redraw if tried else draw, masked=True), odds
 
     def allowed(self, row: Logits, tokens: list[int]) -> Logits:
-        """Return the logits after the options and the guides have changed them."""
+        """Return the logits after the options, the guides and the grammar have changed them."""
+        logits = self._guided(row, tokens)
+        if self._fresh_grammar:
+            self._mask(logits, self._grammar_after(tokens))
+        return logits
+
+    def _guided(self, row: Logits, tokens: list[int]) -> Logits:
         logits = self._adjusted(row, tokens)
         logits[self._suppressed] = -np.inf
         for guide in self._guides:

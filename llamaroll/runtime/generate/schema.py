@@ -3,9 +3,11 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -19,7 +21,7 @@ Path = tuple[str | int, ...]
 _BEFORE_A_VALUE = re.compile(r""">\n?|"?\s*[:=,]\s*["']?""")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _WRAPPER = {"type", "name", "description", "strict", "schema", "json_schema"}
-_NUMBER = re.compile(r"-?\d[-+.\deE]*")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 class SchemaError(LlamarollError):
@@ -60,22 +62,28 @@ def _multiple_of(validator: Any, step: float, value: Any, _: object) -> Iterator
         yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
 
 
-def _anchored(pattern: str) -> str:
-    """In Python, `$` also matches before a line break at the end. In JSON Schema it does not."""
-    return re.sub(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$", lambda part: {"$": r"\Z"}.get(part[0], part[0]), pattern)
+def _for_python(pattern: str) -> str:
+    r"""Unlike JSON Schema's, Python's `$` also matches before a last line break, and `\d` any script's digits."""
+
+    def translated(part: re.Match[str]) -> str:
+        if part[0].startswith("["):
+            return re.sub(r"(?s)\\.", lambda escape: "0-9" if escape[0] == r"\d" else escape[0], part[0])
+        return {"$": r"\Z", r"\d": "[0-9]"}.get(part[0], part[0])
+
+    return re.sub(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$", translated, pattern)
 
 
-def _with_anchored_keys(schema: dict[str, Any]) -> dict[str, Any]:
+def _with_keys_for_python(schema: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(patterns := schema.get("patternProperties"), dict):
         return schema
-    return schema | {"patternProperties": {_anchored(pattern): each for pattern, each in patterns.items()}}
+    return schema | {"patternProperties": {_for_python(pattern): each for pattern, each in patterns.items()}}
 
 
 def _pattern(_: object, pattern: str, value: object, __: object) -> Iterator[Exception]:
     """Python's `re` lacks Unicode's classes, which JSON Schema has."""
     import jsonschema
 
-    if isinstance(value, str) and not regex.search(_anchored(pattern), value):
+    if isinstance(value, str) and not regex.search(_for_python(pattern), value):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
@@ -99,6 +107,10 @@ def unwrapped(field: str, schema: dict[str, Any]) -> dict[str, Any]:
         if schema.keys() & {"type", "strict"}:
             raise ArgumentError(f"{field} is OpenAI's wrapper without a schema in it. Add the key `schema`.")
     return schema
+
+
+class _Number(float):
+    whole = False
 
 
 def _finite(text: str) -> float:
@@ -148,12 +160,34 @@ class Schema:
         ours = {"multipleOf": _multiple_of, "pattern": _pattern, "format": _format}
         exact = jsonschema.validators.extend(kind, ours)  # type: ignore[no-untyped-call]
         # With `$schema`, a reference to the root would turn to jsonschema's own keywords.
-        plain = {key: each for key, each in changed(self.json, _with_anchored_keys).items() if key != "$schema"}
+        plain = {key: each for key, each in changed(self.json, _with_keys_for_python).items() if key != "$schema"}
         self._validator = exact(plain, registry=referencing.Registry())  # An empty registry downloads nothing.
 
     def value(self, data: str) -> Any:
         """Return what a text that fits stands for."""
-        return self.model.model_validate_json(data) if self.model else json.loads(data)
+        return self.model.model_validate_json(data) if self.model else self.parsed(data)
+
+    def parsed(self, data: str) -> Any:
+        """Parse JSON that fits. Where the schema wants an integer, `1e3` and `2.0` become one."""
+        import jsonschema
+        import referencing
+
+        def mark(validator: Any, kinds: Any, value: object, schema: object) -> Any:
+            if isinstance(value, _Number) and "integer" in kinds and "number" not in kinds:
+                value.whole = value.is_integer()
+            return self._validator.VALIDATORS["type"](validator, kinds, value, schema)
+
+        def note(text: str) -> _Number:
+            numbers.append(_Number(text))
+            return numbers[-1]
+
+        numbers: list[_Number] = []
+        value = json.loads(data, parse_float=note)
+        if any(each.is_integer() for each in numbers):
+            marking = jsonschema.validators.extend(type(self._validator), {"type": mark})  # type: ignore[no-untyped-call]
+            marking(self._validator.schema, registry=referencing.Registry()).is_valid(value)
+        marks = iter(numbers)
+        return json.loads(data, parse_float=lambda text: int(Decimal(text)) if next(marks).whole else float(text))
 
     def complaint(self, data: str, text: str, start: int) -> Complaint | None:
         """Judge the JSON in `data`. The model wrote its values in `text` from `start` on, in JSON or in any markup."""
@@ -167,6 +201,8 @@ class Schema:
                 return None
         path, message, wanted = found
         places = [place for at, place in _places(value, text, [start], ()) if at[: len(path)] == path]
+        if message.endswith("enough properties") and (twice := _repeated_keys(data)):
+            places = [find(twice[0], text, find(twice[0], text, start).stop)]
         where = "/".join(map(str, path))
         return Complaint(f"at /{where}: {message[:200]}", places or [range(start, len(text))], wanted)
 
@@ -189,14 +225,24 @@ class Schema:
         return None
 
 
+def _repeated_keys(data: str) -> list[str]:
+    """Return the keys that an object has twice. A grammar counts those as two properties."""
+    objects: list[list[tuple[str, object]]] = []
+    json.loads(data, object_pairs_hook=objects.append)
+    return [key for pairs in objects for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+
+
 def _wanted(error: Any) -> dict[str, Any]:
     # An optional value fails in each branch, but only in one for more than its type.
     while error.context and not isinstance(error.instance, dict | list):
-        error = min(error.context, key=lambda each: each.validator == "type")
+        error = min(error.context, key=lambda each: (each.validator == "type", each.validator_value != "integer"))
     keyword, value = error.validator, error.validator_value
     if not isinstance(error.instance, str):
-        bounded = type(error.instance) in (int, float) and keyword in BOUNDS
-        return {key: error.schema[key] for key in (*BOUNDS, "type") if bounded and key in error.schema}
+        if type(error.instance) not in (int, float) or keyword not in (*BOUNDS, "type"):
+            return {}
+        kinds = error.schema.get("type", "number")
+        bounds = {key: error.schema[key] for key in BOUNDS if key in error.schema}
+        return bounds | ({"type": "integer"} if "integer" in kinds and "number" not in kinds else {})
     if keyword in ("enum", "const"):
         return {"enum": [each for each in (value if keyword == "enum" else [value]) if isinstance(each, str)]}
     return {keyword: value} if keyword in ("format", "pattern") else {}
@@ -229,7 +275,8 @@ def _places(value: object, text: str, cursor: list[int], path: Path) -> Iterator
     written = json.dumps(value, ensure_ascii=False)
     forms = (written[1:-1], value) if isinstance(value, str) else (written,)
     start = found.end() if (found := _BEFORE_A_VALUE.match(text, cursor[0])) else cursor[0]
-    if type(value) in (int, float) and (number := _NUMBER.match(text, start)):  # It can be spelled in many ways.
+    spellings = (each for each in _NUMBER.finditer(text, cursor[0]) if json.loads(each[0]) == value)
+    if type(value) in (int, float) and (number := next(spellings, None)):
         place = range(*number.span())
     else:
         place = next(filter(None, (find(form, text, cursor[0]) for form in forms)), range(start, start))
