@@ -73,7 +73,7 @@ def test_a_product_on_arm_takes_few_instructions(on_arm, kind):
         none, stocks, ours = (instructions(on_arm, kind, columns, *how) for how in ((0, 0), (0, 1), (1, 1)))
         ratios.append((ours - none) / (stocks - none))
     print(kind, *(f"{ratio:.2f}" for ratio in ratios))
-    assert all(0 < ratio < 1.5 for ratio in ratios)
+    assert all(0 < ratio < 1.3 for ratio in ratios)
 
 
 def test_the_busiest_thread_of_each_op(patched, tmp_path):

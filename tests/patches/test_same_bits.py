@@ -104,7 +104,10 @@ def test_a_routed_mixture_has_the_same_bits_where_stocks_arithmetic_has_not(libr
 
 
 def in_format(library, source, destination, quant):
-    """Quantizes as llama-quantize does, with an importance matrix of ones."""
+    """Quantizes as llama-quantize does, with an importance matrix of ones.
+
+    llama.cpp has no fallback for a matrix that is too narrow for Q1_0, so such a one is asked for in Q8_0.
+    """
     c, ffi = library.c, library.ffi
     tensors = gguf.GGUFReader(source).tensors
     kept = [
@@ -118,7 +121,10 @@ def in_format(library, source, destination, quant):
     params = ffi.new("llama_model_quantize_params *", c.llama_model_quantize_default_params())
     params.ftype = getattr(c, f"LLAMA_FTYPE_MOSTLY_{quant}")
     params.imatrix = matrix = ffi.new("struct llama_model_imatrix_data[]", [*entries, (ffi.NULL, ffi.NULL, 0)])
-    assert matrix
+    narrow = [ffi.new("char[]", each.name.encode()) for each in tensors if quant == "Q1_0" and each.shape[0] % 128]
+    overrides = [*((name, c.GGML_TYPE_Q8_0) for name in narrow), (ffi.NULL, 0)]
+    params.tt_overrides = types = ffi.new("struct llama_model_tensor_override[]", overrides)
+    assert ffi.NULL not in (matrix, types)
     assert c.llama_model_quantize(bytes(source), bytes(destination), params) == 0
     return destination
 
@@ -194,7 +200,7 @@ def test_python_gives_the_plain_text_with_drafts_forks_and_batches(library, talk
         return [(each.token, each.logprob) for each in generation.logprobs]
 
     with llamaroll.load(talking("talking-hybrid", quantized=True)) as model:
-        plain = [outcome(model.generate(prompt, **options)) for options in samplers]
+        plain = [outcome(model.generate(model.tokenize(prompt), **options)) for options in samplers]
         assert len({tuple(each) for each in plain}) == len(samplers)
         for depth, unified in zip((1, 3, 8, 20, None), itertools.cycle((False, True))):
             with model.context(sequences=5, unified=unified, length=256) as context:
@@ -210,27 +216,35 @@ def test_python_gives_the_plain_text_with_drafts_forks_and_batches(library, talk
                 )
 
 
+def logprobs(library, path, tokens, **settings):
+    """Yields those of each 512 tokens, which get a context of their own."""
+    with Model(library, path) as model:
+        for start in range(0, len(tokens), 512):
+            with Context(model, Settings(sequences=1, length=512, ubatch=512, threads=2, **settings)) as context:
+                found = context.decode({0: tokens[start : start + 512]})[0].astype(np.float64)
+            found -= found.max(axis=1, keepdims=True)
+            yield found - np.log(np.exp(found).sum(axis=1, keepdims=True))
+
+
+@pytest.fixture(scope="module")
+def unrounded(library, talking):
+    """SmolLM2 with weights and a cache in F32, so that it shares no rounding with what it judges."""
+    with llamaroll.load(talking("smollm2")) as model:
+        tokens = model.tokenize((support.ROOT / "docs/python.md").read_text())[:4096]
+    return tokens, list(logprobs(library, talking("smollm2"), tokens, same_bits=False))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("quant", FORMATS)
-def test_a_real_model_is_as_accurate_as_with_stocks_arithmetic(library, talking, tmp_path, quant):
+def test_a_real_model_is_as_accurate_as_with_stocks_arithmetic(library, talking, unrounded, tmp_path, quant):
     """Prints SmolLM2's KL divergence from its F32 self, with the same bits and without."""
-    with llamaroll.load(talking("smollm2")) as model:
-        tokens = model.tokenize((support.ROOT / "docs/python.md").read_text())[: 4096 if quant in FORMATS[:3] else 512]
-
-    def logprobs(path, same_bits):
-        with Model(library, path) as model:
-            settings = Settings(sequences=1, length=512, ubatch=512, flash=True, threads=2, same_bits=same_bits)
-            for start in range(0, len(tokens), 512):
-                with Context(model, settings) as context:
-                    found = context.decode({0: tokens[start : start + 512]})[0]
-                found -= found.max(axis=1, keepdims=True)
-                yield found - np.log(np.exp(found).sum(axis=1, keepdims=True))
-
-    right = list(logprobs(talking("smollm2"), same_bits=False))
+    tokens, right = unrounded
     path = in_format(library, talking("smollm2"), tmp_path / "model.gguf", quant)
-    ours, stocks = (
-        np.mean([(np.exp(p) * (p - q)).sum(axis=1) for p, q in zip(right, logprobs(path, same_bits), strict=True)])
-        for same_bits in (True, False)
-    )
-    print(f"{quant}: {ours:.5f} against {stocks:.5f}, {ours / stocks:.3f}")
+
+    def divergence(same_bits):
+        found = logprobs(library, path, tokens, flash=True, same_bits=same_bits)
+        return np.mean([(np.exp(p) * (p - q)).sum(axis=1) for p, q in zip(right, found, strict=True)])
+
+    ours, stocks = divergence(same_bits=True), divergence(same_bits=False)
+    print(f"{quant}: {ours:.3g} against {stocks:.3g}, {ours / stocks:.3f}")
     assert ours <= 1.02 * stocks
