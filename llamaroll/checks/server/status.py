@@ -62,21 +62,22 @@ def _rollback_status(build: Build) -> bool:
 def _start_fields(build: Build) -> bool:
     """Each request starts from another source, or loses its matching tokens for another cause."""
     first, second = text(200, 1), text(200, 2)
-    steps: list[tuple[list[int], dict[str, object], tuple[str, int, int, str | None]]] = [
-        (first, {}, ("none", 0, 0, None)),
-        ([*first, 5], {}, ("slot", 200, 0, None)),
-        ([*first, 6], {"id_slot": 1}, ("other_slot", 200, 0, None)),
-        (second, {}, ("none", 0, 0, None)),
-        (second, {"id_slot": 1}, ("other_slot", 199, 0, None)),
-        ([*first, 7], {}, ("memory", 200, 0, None)),
-        ([*first[:20], 5, *text(50, 3)], {}, ("none", 20, 20, "no_checkpoint")),
-        (second, {"cache_prompt": False}, ("none", 199, 199, "cache_off")),
-        (second, {"lora": [{"id": 0, "scale": 0.5}]}, ("none", 199, 199, "lora")),
+    steps: list[tuple[list[int], dict[str, object], dict[str, int]]] = [
+        (first, {}, {}),
+        ([*first, 5], {}, {"match": 200, "from_slot": 200}),
+        ([*first, 6], {"id_slot": 1}, {"match": 200, "from_other_slot": 200}),
+        (second, {}, {}),
+        (second, {"id_slot": 1}, {"match": 199, "from_other_slot": 199}),
+        ([*first, 7], {}, {"match": 200, "from_memory": 200}),
+        ([*first[:20], 5, *text(50, 3)], {}, {"match": 20, "again": 20, "again_no_checkpoint": 20}),
+        (second, {"cache_prompt": False}, {"match": 199, "again": 199, "again_cache_off": 199}),
+        (second, {"lora": [{"id": 0, "scale": 0.5}]}, {"match": 199, "again": 199, "again_lora": 199}),
     ]
     with connected(build, "-np", 2, "--no-cache-idle-slots", lora=True) as client:
-        for prompt, options, wanted in steps:
+        for prompt, options, counts in steps:
             timings = client.ask(prompt, 9, **{"id_slot": 0} | options)["timings"]
-            if tuple(timings.get(f"cache_{name}") for name in ("source", "match_n", "again_n", "again_why")) != wanted:
+            wanted = {f"cache_{name}_n": count for name, count in ({"match": 0, "again": 0} | counts).items()}
+            if {name: timings[name] for name in timings if name.startswith("cache_") and name != "cache_n"} != wanted:
                 return False
         return client.server.log.count("matching tokens decoded again") == len(steps)
 

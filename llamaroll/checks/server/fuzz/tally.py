@@ -63,7 +63,7 @@ class Tally:
         reused = timings.get("cache_n", 0)
         reached["requests that reused a prefix"] += reused > 0
         reached["prompt tokens reused"] += reused
-        reached["requests that started from another slot"] += timings.get("cache_source") == "other_slot"
+        reached["requests that started from another slot"] += "cache_from_other_slot_n" in timings
         # Only a shift can have served tokens with which no other text begins.
         others = (text[:reused] for other, texts in self._held.items() if other != number for text in texts)
         may_shift = reused > 0 and self._settings.one_layer and "--cache-reuse" in self._settings.flags

@@ -82,14 +82,20 @@ struct server_start_hook : server_hook {
 
         source = n_kept > 0 ? source : "none";
 
-        slot.stats.start = {
-            { "cache_source", source },
-            { "cache_match_n", n_match },
-            { "cache_match_message", role ? json(i_message) : json() },
-            { "cache_match_role", role ? json(role) : json() },
-            { "cache_again_n", n_again },
-            { "cache_again_why", n_again > 0 && cur.why ? json(cur.why->name) : json() },
-        };
+        // clients take each value in timings for a number, so a source or a cause is named by its key
+        json & fields = slot.stats.start;
+
+        fields = { { "cache_match_n", n_match }, { "cache_again_n", n_again } };
+
+        if (n_kept > 0) {
+            fields[string_format("cache_from_%s_n", source)] = n_kept;
+        }
+        if (role) {
+            fields["cache_match_message"] = i_message;
+        }
+        if (n_again > 0 && cur.why) {
+            fields[string_format("cache_again_%s_n", cur.why->name)] = n_again;
+        }
 
         const std::string where = role ? string_format(", in message %d (%s)", i_message, role) : "";
         const std::string why = n_again > 0 && cur.why ? string_format(" (%s: %s)", cur.why->name, cur.why->text) : "";
