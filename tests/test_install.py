@@ -61,6 +61,6 @@ def test_the_readmes_example_runs_from_a_read_only_cache_with_no_compiler(instal
     shutil.rmtree(cache / "declarations")
     before = support.contents(cache)
     done = visit(0)
-    assert done.stdout.startswith(" 4, 5, 6")
+    assert done.stdout.startswith(" young woman named")
     assert done.stderr == ""
     assert support.contents(cache) == before
