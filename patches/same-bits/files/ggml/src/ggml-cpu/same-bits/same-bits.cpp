@@ -3,6 +3,7 @@
 #include "ggml-impl.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 namespace ggml::cpu::same_bits {
@@ -53,6 +54,26 @@ static void top_k(const ggml_compute_params * params, ggml_tensor * dst) {
     }
 }
 
+// the usual kernel leaves it to the compiler whether the end of a row rounds once or twice, and a row may hold tokens
+static bool scale_with_bias(const ggml_compute_params * params, ggml_tensor * dst) {
+    const float s = ggml_get_op_params_f32(dst, 0);
+    const float b = ggml_get_op_params_f32(dst, 1);
+
+    if (b == 0.0f || dst->type != GGML_TYPE_F32 || !ggml_is_contiguous(dst->src[0]) || !ggml_is_contiguous(dst)) {
+        return false;
+    }
+
+    const int64_t n  = ggml_nelements(dst);
+    const int64_t i0 = n * params->ith / params->nth;
+    const int64_t i1 = n * (params->ith + 1) / params->nth;
+
+    const float * x = (const float *) dst->src[0]->data;
+
+    std::transform(x + i0, x + i1, (float *) dst->data + i0, [=](float v) { return std::fma(v, s, b); });
+
+    return true;
+}
+
 static ggml_op get_op(const ggml_tensor * node) {
     // that transform works on one row at a time
     const bool is_hadamard =
@@ -72,6 +93,7 @@ bool ggml_cpu_same_bits_compute(ggml_compute_params * params, ggml_tensor * node
         case GGML_OP_FLASH_ATTN_EXT: attention(params, node); return true;
         case GGML_OP_SSM_CONV:       convolution(params, node); return true;
         case GGML_OP_TOP_K:          top_k(params, node); return true;
+        case GGML_OP_SCALE:          return scale_with_bias(params, node);
         default:                     return false;
     }
 }
