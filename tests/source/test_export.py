@@ -100,7 +100,7 @@ def test_edits_are_built_with_patch_and_without(project, commit):
 @pytest.mark.slow
 def test_edits_that_need_a_patch_are_not_dropped_with_it(project):
     project.run("source")
-    project.edit(6, 106)
+    project.edit(105, 205)
     assert "uncommitted edits" in project.error("build", "--without", "first")
     support.git(project.vendor, "commit", "-qam", "mine")
     assert "Also leaving out what depends on that: mine" in project.run("build", "--without", "first").stderr

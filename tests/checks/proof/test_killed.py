@@ -15,7 +15,7 @@ from llamaroll.build.result import Build
 from llamaroll.checks.oracle.verdict import Verdict
 from llamaroll.checks.proof.prover import Prover
 from llamaroll.checks.server import catalogue
-from llamaroll.harness import lab, llama_server
+from llamaroll.harness import llama_server
 from llamaroll.harness.pool import Worker
 from llamaroll.source import recipe
 
@@ -42,7 +42,7 @@ def test_a_killed_worker_proves_nothing_and_is_not_cached(patched, stock, jobs, 
     def build(source, options):
         if len(source.patches) == len(full.patches):
             return patched
-        monkeypatch.setattr(lab, "run", jobs.killed)
+        monkeypatch.setattr("llamaroll.checks.driver.jobs.run", jobs.killed)
         return stock
 
     full = recipe.of_series()
