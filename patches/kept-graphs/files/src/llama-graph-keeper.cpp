@@ -15,7 +15,7 @@ static std::string get_backend_name(ggml_backend_t backend) {
     return reg ? ggml_backend_reg_name(reg) : "";
 }
 
-void llama_graph_keeper::init(ggml_backend_sched_t sched, bool enabled) {
+void llama_graph_keeper::init(ggml_backend_sched_t sched, llm_arch arch, bool enabled) {
     // the buffers of some other backends drop what they know of a graph's tensors when the next graph is allocated
     static const std::set<std::string> known = { "BLAS", "CPU", "CUDA", "RPC", "Vulkan" };
 
@@ -25,6 +25,9 @@ void llama_graph_keeper::init(ggml_backend_sched_t sched, bool enabled) {
 
     this->sched   = sched;
     this->enabled = enabled;
+
+    // the drafters that are given vectors in every round are not among these
+    embd_is_media = llm_arch_supports_mixed_batch(arch);
 
     forget();
 
@@ -45,6 +48,16 @@ void llama_graph_keeper::forget() {
 
 llama_graph_keeper::graph * llama_graph_keeper::find(const llama_ubatch & ubatch, uint32_t n_outputs,
                                                      int64_t max_nodes) {
+    // a picture's graph can have other nodes, which makes the allocator drop its plan. the graphs of the text after it
+    // are built again, so that the next plan is made for the same graph as when none is kept
+    if (ubatch.embd && embd_is_media) {
+        for (graph & g : kept) {
+            g.active = nullptr;
+        }
+
+        return &others;
+    }
+
     // the end of a prompt has a few outputs, and its shape seldom comes again
     if (ubatch.n_tokens > N_TOKENS || (n_outputs > 0 && n_outputs < ubatch.n_tokens)) {
         return &others;

@@ -19,7 +19,7 @@ class llama_graph_keeper {
     static constexpr uint32_t N_TOKENS = 64;
 
     // starts again for a new scheduler
-    void init(ggml_backend_sched_t sched, bool enabled);
+    void init(ggml_backend_sched_t sched, llm_arch arch, bool enabled);
 
     // returns the result to use for a ubatch, which is `usual` if its graph is not one to keep
     // `active` is the result whose graph the scheduler has, or null, both before and after
@@ -47,7 +47,8 @@ class llama_graph_keeper {
 
     ggml_backend_sched_t sched = nullptr;
 
-    bool enabled = false;
+    bool enabled       = false;
+    bool embd_is_media = false;
 
     graph others;
 
