@@ -60,10 +60,14 @@ def _folder(recipe: Recipe, manifest: dict[str, Any]) -> Path:
 
 
 def ready_made(recipe: Recipe, options: Options) -> Build | None:
-    """Finds a build of a recipe that can run here, although another compiler or another machine may have made it."""
+    """Finds a build of a recipe that can run here, although another compiler or another machine may have made it.
+
+    A build that holds Python's binding comes first, since there may be no compiler to make one.
+    """
     wanted = recipe.describe().items()
     fitting = (build for build in cached() if wanted <= build.manifest.items() and options.served_by(build.manifest))
-    return next((build for build in fitting if usable(build.folder)), None)
+    ranked = sorted(fitting, key=lambda build: not build.binding_dir.exists())
+    return next((build for build in ranked if usable(build.folder)), None)
 
 
 def _minutes(workshop: Workshop, options: Options) -> int:

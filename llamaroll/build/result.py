@@ -60,6 +60,11 @@ class Build:
         return self.folder / "bin"
 
     @property
+    def binding_dir(self) -> Path:
+        """The folder where `llamaroll build` puts what Python needs to load the build without a compiler."""
+        return self.folder / "python"
+
+    @property
     def patches(self) -> list[str]:
         return [entry["name"] for entry in self.manifest.get("patches", [])]
 

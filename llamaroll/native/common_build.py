@@ -41,9 +41,8 @@ def _key(build: Build) -> str:
 
 
 def _bundled(build: Build) -> tuple[Path, Path]:
-    return _library_in(
-        build
-    ) or build.folder / "python" / "libllama-common.so", build.folder / "python" / f"common-{_key(build)}.so"
+    library = _library_in(build) or build.binding_dir / "libllama-common.so"
+    return library, build.binding_dir / f"common-{_key(build)}.so"
 
 
 def bundle(build: Build) -> None:

@@ -40,7 +40,7 @@ def _bundled_and_key(build: Build, suffix: str) -> tuple[Path, str]:
     headers = [header for folder in build.include_dirs for header in sorted(folder.glob("*.h"))]
     inputs = [platform.machine(), *map(_files.sha256, [*headers, _GATES_H, _GATES_C])]
     # A copied build may meet another release of cffi, which checks for itself that it can read the module.
-    return build.folder / "python" / f"{_files.digest(inputs)}{suffix}", _files.digest([cffi.__version__, *inputs])
+    return build.binding_dir / f"{_files.digest(inputs)}{suffix}", _files.digest([cffi.__version__, *inputs])
 
 
 def _cached(build: Build, suffix: str) -> Path:

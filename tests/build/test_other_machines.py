@@ -32,6 +32,16 @@ def test_a_cache_serves_without_a_compiler_or_the_right_to_write(project):
     )
 
 
+def test_without_a_compiler_the_build_that_python_can_load_is_taken(project):
+    """`llamaroll build` leaves a second build in the cache, which only lends libllama-common to the first."""
+    built = project.build()
+    folder = Path(built["lib_dir"]).parent
+    for name in ("0-sorts-first", "z-sorts-last"):
+        shutil.copytree(folder, folder.with_name(name), symlinks=True)
+    (folder / "python").mkdir()
+    assert support.report("build", env=project.env | NO_COMPILER) == built
+
+
 @pytest.mark.slow
 def test_a_build_from_another_machine_serves_only_if_it_can_run(project):
     folder = Path(project.build()["lib_dir"]).parent
