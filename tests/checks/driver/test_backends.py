@@ -153,7 +153,7 @@ def test_snapshots_move_with_their_cell_under_tensor_split(architecture):
     prompts = [text(30, seed) for seed in range(3)]
     wide = {"ssm.state_size": 128, "ssm.inner_size": 512}  # Narrower heads would all lie on one device.
     flags = ["-m", server_models.model(build, architecture, "target", wide), "-np", 3, "-fa", "on", "--rs-window", 3]
-    flags += ["--kv-unified", "--no-cache-idle-slots"]
+    flags += ["--no-gdn-replay", "--kv-unified", "--no-cache-idle-slots"]
     replies = []
     with rpc.Server(build) as one, rpc.Server(build) as other:
         for mode in ("layer", "tensor"):
