@@ -1,8 +1,6 @@
 """`llama_cpp.Llama`, with rewinds that work on recurrent models."""
 
-import contextvars
 import copy
-import ctypes
 import inspect
 import itertools
 import warnings
@@ -19,7 +17,7 @@ from llama_cpp.llama_cache import LlamaRAMCache
 
 from llamaroll import _cpus
 from llamaroll._errors import ArgumentError, LlamarollError
-from llamaroll.compat import _openai
+from llamaroll.compat import _context, _openai
 from llamaroll.compat._grammars import Follower, Grammars
 from llamaroll.compat._prompts import Formatter, Quoting
 from llamaroll.models import header
@@ -32,33 +30,8 @@ from llamaroll.runtime.memory.checkpoints import Checkpoint, Checkpoints
 
 c: Any = llama_cpp.llama_cpp
 
-_SNAPSHOTS, _REPLAY = 1, 2
-"""The values of llama_rs_mode."""
 _CHECKPOINTS_IN_A_STATE = 4
 """Each can take 150 MiB of a cache, so a state carries only a few."""
-_rollback = contextvars.ContextVar[tuple[int, int | None] | None]("rollback", default=None)
-"""The window for replay mode, and that for snapshots if they are to be used where replay is not free."""
-_plain_init = c.llama_init_from_model
-
-
-def _replay_is_free(model: object, params: Any) -> bool:
-    if not (cost := getattr(c._lib, "llama_model_get_replay_cost", None)):
-        return False
-    cost.argtypes = ctypes.c_void_p, ctypes.c_bool
-    return not cost(model, params.offload_kqv)
-
-
-def _init(model: object, params: Any) -> Any:
-    """Make a context with what `_rollback` holds. The base class's constructor has no way to pass that."""
-    if not (windows := _rollback.get()):
-        return _plain_init(model, params)
-    replays = windows[1] is None or _replay_is_free(model, params)
-    params.n_rs_seq = windows[0 if replays else 1]
-    if not hasattr(c._lib, "llama_init_from_model_rs"):
-        return _plain_init(model, params)
-    function = c._lib.llama_init_from_model_rs
-    function.argtypes, function.restype = [*_plain_init.argtypes, ctypes.c_int], _plain_init.restype
-    return function(model, params, _REPLAY if replays else _SNAPSHOTS)
 
 
 def _size(states: Iterable[llama_cpp.LlamaState]) -> int:
@@ -72,7 +45,6 @@ def _size(states: Iterable[llama_cpp.LlamaState]) -> int:
     return total + sum(shared.values())
 
 
-c.llama_init_from_model = _init
 # This cache adds up only `llama_state_size`, which cannot grow because `load_state` reads that many bytes.
 LlamaRAMCache.cache_size = property(lambda cache: _size(cache.cache_state.values()))  # type: ignore[method-assign,assignment]
 
@@ -84,30 +56,6 @@ def _explain_if_no_model(path: Path) -> None:
             header.architecture_of(path)
     except LlamarollError as error:
         raise ArgumentError(str(error)) from None
-
-
-class _Memory:
-    """The memory of sequence 0, which is the only sequence that `Llama` generates in."""
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    def length(self) -> int:
-        return int(c.llama_memory_seq_pos_max(self._context.memory, 0)) + 1
-
-    def truncate(self, length: int) -> bool:
-        return bool(c.llama_memory_seq_rm(self._context.memory, 0, length, -1))
-
-    def save(self) -> bytes:
-        which = 0, c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-        data = (ctypes.c_uint8 * c.llama_state_seq_get_size_ext(self._context.ctx, *which))()
-        c.llama_state_seq_get_data_ext(self._context.ctx, data, len(data), *which)
-        return bytes(data)
-
-    def restore(self, state: bytes) -> bool:
-        data = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
-        flags = c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-        return bool(c.llama_state_seq_set_data_ext(self._context.ctx, data, len(data), 0, flags))
 
 
 class Llama(llama_cpp.Llama):
@@ -144,14 +92,12 @@ class Llama(llama_cpp.Llama):
         for name in ("n_threads", "n_threads_batch"):
             if (options.get(name) or 0) <= 0:
                 options[name] = _cpus.threads()
-        token = _rollback.set((window, snapshots if on_gpu else None))
         try:
-            super().__init__(model_path, **options)
+            with _context.rollback(window, snapshots if on_gpu else None):
+                super().__init__(model_path, **options)
         except ValueError:
             _explain_if_no_model(Path(model_path))
             raise
-        finally:
-            _rollback.reset(token)
         self._window = self.context_params.n_rs_seq
         self._quoting, self._grammars = Quoting(self._model), Grammars(self._model)
         self._use_our_formatter()
@@ -159,11 +105,9 @@ class Llama(llama_cpp.Llama):
         self._logits_all = bool(options.get("logits_all"))
         self._recurrent = bool(self._is_recurrent or self._is_hybrid)
         if self._recurrent:
-            has_modes = hasattr(c._lib, "llama_get_rs_mode")
-            replays = has_modes and c._lib.llama_get_rs_mode(ctypes.c_void_p(self._ctx.ctx)) >= _REPLAY
             self._granted = c.llama_n_rs_seq(self._ctx.ctx)
-            self._replay_window = self._granted if replays else 0
-            self._memory = _Memory(self._ctx)
+            self._replay_window = self._granted if _context.replays(self._ctx) else 0
+            self._memory = _context.Memory(self._ctx)
             me: Any = weakref.proxy(self)  # a cycle would keep the model in memory after its last use
             self._ctx.kv_cache_seq_rm = lambda seq_id, p0, p1: Llama._remove(me, seq_id, p0, p1)  # type: ignore[method-assign]
 

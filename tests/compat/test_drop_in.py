@@ -41,7 +41,7 @@ import functools, llama_cpp
 llama_cpp.llama_cpp.llama_supports_gpu_offload = lambda: True
 load = functools.partial(load, n_gpu_layers=1)
 """
-AS_ON_A_GPU = AS_ON_CUDA + "import sys; sys.modules[Llama.__module__]._replay_is_free = lambda *_: False\n"
+COSTLY_REPLAY = "from llamaroll.compat import _context; _context._replay_is_free = lambda *_: False\n"
 """The model then gets snapshots."""
 
 
@@ -50,7 +50,7 @@ def run(patched, stock):
     def run(program, name="qwen35", *, ours=True, status=0):
         """A name such as "deepseek4:snapshots" asks for the mode that a GPU gets. RWKV then has no window."""
         architecture, _, snapshots = name.partition(":")
-        program = AS_ON_A_GPU * bool(snapshots) + program
+        program = (AS_ON_CUDA + COSTLY_REPLAY * ours) * bool(snapshots) + program
         env = {} if ours else {"LLAMA_CPP_LIB_PATH": str(stock.lib_dir)}
         model = server_models.model(patched, architecture, "test")
         done = support.python("-c", (OURS if ours else STOCK) + program, model, env=env, status=status)
